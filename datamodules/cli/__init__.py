@@ -1,0 +1,1 @@
+"""The `datamodules` command. The only package that imports Hydra."""

@@ -1,0 +1,1 @@
+"""Runs a plan: workers, cursor, device and cache."""

@@ -1,0 +1,35 @@
+"""Every random draw is keyed by what it is for, so no generator state is ever carried or saved."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import xxhash
+
+
+def derive(*key: int | str) -> int:
+    return xxhash.xxh3_64_intdigest("/".join(map(str, key)).encode())
+
+
+def generator(*key: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive(*key))
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the generators that other people's code draws from. Call inside `kept_globals`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def kept_globals() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

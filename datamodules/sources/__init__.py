@@ -1,0 +1,1 @@
+"""Which samples exist: folders, lists, archives, datasets and benchmark layouts."""

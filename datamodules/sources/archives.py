@@ -1,0 +1,97 @@
+"""Zip and tar files, read in place. A member is a byte range, so any worker can read any member."""
+
+import os
+import posixpath
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from datamodules.errors import DataError, MediaError
+from datamodules.sources.stores import FileSystem, Listing, Store, by_folder, check_file_size, hash_keys
+
+SUFFIXES = (".zip", ".tar")
+COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".7z", ".rar")
+_MEMBER = np.dtype([("offset", "i8"), ("stored", "i8"), ("size", "i8"), ("method", "i2"), ("crc", "u4")])
+_TAR = -1
+_ZIP_HEADER = 30
+
+_Members = Iterator[tuple[str, tuple[int, int, int, int, int]]]
+
+
+class Archive(Store):
+    def __init__(self, files: FileSystem, name: str) -> None:
+        self.root, self.remote = files.locate(name), files.remote
+        self._files, self._name = files, name
+        members = files.guarded(name, self._index)
+        self._names = pa.array(members, pa.large_binary())
+        hashes = hash_keys(members)
+        order = np.argsort(hashes)
+        self._hashes = hashes[order]
+        self._members = np.array(list(members.values()), _MEMBER)[order]
+
+    def _index(self) -> dict[bytes, tuple[int, ...]]:
+        read = self._zip_members if self._name.lower().endswith(".zip") else self._tar_members
+        try:
+            with self._files.open(self._name) as file:
+                return {os.fsencode(_clean(name)): member for name, member in read(file)}
+        except (zipfile.BadZipFile, tarfile.TarError) as error:
+            raise DataError(f"{self.root} is damaged or compressed ({error}). Copy or pack it again.") from None
+
+    def _zip_members(self, file: IO[bytes]) -> _Members:
+        for info in zipfile.ZipFile(file).infolist():
+            if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise DataError(f"{self.root} is encrypted or uses a rare compression. Pack it again with `zip -0 -r`.")
+            if not info.is_dir():
+                yield info.filename, (info.header_offset, info.compress_size, info.file_size, info.compress_type, info.CRC)
+
+    def _tar_members(self, file: IO[bytes]) -> _Members:
+        with tarfile.open(fileobj=file, mode="r:") as tar:
+            for info in tar:
+                data = tar.getmember(info.linkname) if info.islnk() else info
+                if data.isfile():
+                    yield info.name, (data.offset_data, data.size, data.size, _TAR, 0)
+                elif data.issym():  # listed, so that reading it reports a bad file
+                    yield info.name, (0, 0, 0, _TAR, 0)
+            file.seek(tar.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops silently at a bad header
+                raise tarfile.ReadError("it ends early")
+
+    def read(self, key: str) -> bytes:
+        wanted = hash_keys([os.fsencode(key)])[0]
+        at = int(np.searchsorted(self._hashes, wanted))
+        if at == len(self._hashes) or self._hashes[at] != wanted:
+            raise MediaError("the archive has no such member")
+        offset, stored, size, method, crc = self._members[at].item()
+        check_file_size(max(size, stored))
+        if method == _TAR:
+            return self._files.read_range(self._name, offset, offset + size) if size else b""
+        # The header's length is in the header. Guess generously, so that one read nearly always does.
+        block = self._files.read_range(self._name, offset, offset + stored + 1024)
+        try:
+            start = _ZIP_HEADER + sum(struct.unpack_from("<HH", block, _ZIP_HEADER - 4))
+            data = block[start : start + stored]
+            if len(data) < stored:
+                data = self._files.read_range(self._name, offset + start, offset + start + stored)
+            if method == zipfile.ZIP_DEFLATED:
+                data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, size + 1)
+        except (struct.error, zlib.error) as error:
+            raise MediaError(f"the zip member is damaged ({error})") from None
+        if zlib.crc32(data) != crc:
+            raise MediaError("the zip member fails its checksum")
+        return data
+
+    def version(self, key: str) -> str:
+        return self._files.version(self._name)
+
+    def folders(self, only: Collection[str] | None = None) -> Listing:
+        return by_folder(map(os.fsdecode, self._names.to_pylist()))
+
+
+def _clean(name: str) -> str:
+    return posixpath.normpath(name.replace("\\", "/")).lstrip("/")

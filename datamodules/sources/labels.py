@@ -1,0 +1,54 @@
+"""One class map for all splits."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from datamodules.errors import DataError, SettingError, some, suggest
+from datamodules.sources.samples import Samples
+
+MAX_CLASS_INDEX = 99_999
+"""Larger whole numbers are identifiers, not positions in a classifier's output."""
+
+
+def with_indices(samples: Samples) -> Samples:
+    """Mark labels that are all plain whole numbers as class indices. `007` is a name."""
+    numeric = all(re.fullmatch(r"0|[1-9][0-9]{0,8}", name) and int(name) <= MAX_CLASS_INDEX for name in samples.names)
+    return replace(samples, naming="indices") if samples.names and numeric else samples
+
+
+def class_map(tables: Sequence[Samples]) -> list[str]:
+    """The classes that these tables define: in the data's own order if it has one, else sorted as torchvision does."""
+    named = [table for table in tables if table.names and table.naming != "indices"]
+    if not named:
+        return [str(index) for index in range(max((int(n) + 1 for table in tables for n in table.names), default=0))]
+    if all(table.naming == "given" for table in named):
+        return list(dict.fromkeys(name for table in named for name in table.names))
+    return sorted({table.names[label] for table in named for label in table.used_labels()})
+
+
+def as_class_list(classes: Sequence[str] | Mapping[str, int]) -> list[str]:
+    if isinstance(classes, Mapping):
+        if sorted(classes.values()) != list(range(len(classes))):
+            raise SettingError(f"`classes` must number its {len(classes)} names from 0, each number once.")
+        classes = sorted(classes, key=classes.__getitem__)
+    names = [str(name) for name in classes]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise SettingError(f"`classes` names {some(repeated)} more than once. Give each class its own name.")
+    return names
+
+
+def encode(samples: Samples, classes: list[str], split: str, origin: str) -> Samples:
+    """Number a table's labels by the class map, which came from `origin`."""
+    position = {name: index for index, name in enumerate(classes)}
+    used = [samples.names[label] for label in samples.used_labels()]
+    if samples.naming == "indices" and not all(name in position for name in used):
+        position = {str(index): index for index in range(len(classes))}
+    if unknown := [name for name in used if name not in position]:
+        raise DataError(
+            f"The {split} split has the class {some(list(map(repr, unknown)))}, which is not among the "
+            f"{len(classes)} of {origin} ({some(classes)}).{suggest(unknown[0], classes)} "
+            "Rename it, leave it out with `exclude`, or list every class in `classes`."
+        )
+    return samples.relabelled(classes, [position.get(name, -1) for name in samples.names])

@@ -1,0 +1,143 @@
+"""From a path or URL to samples: decides whether it is a folder, a list, an archive or a known layout."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from braceexpand import braceexpand
+
+from datamodules.errors import DataError, DataNotFoundError, some, suggest
+from datamodules.sources import archives, tables
+from datamodules.sources.archives import Archive
+from datamodules.sources.folders import read_tree, read_webdataset, scan
+from datamodules.sources.lists import read_list
+from datamodules.sources.registry import providers
+from datamodules.sources.request import Found, Request, stem, suffix
+from datamodules.sources.samples import concatenate, from_names
+from datamodules.sources.stores import FileSystem, Store, open_files, redact
+
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_LAYOUT_DEPTH = 2
+
+
+def read_location(location: str, request: Request) -> Found:
+    files, name = open_parent(location, request.storage_options)
+    kind = files.kind(name)
+    if kind == "directory":
+        return _read_folder(open_files(location, request.storage_options), request)
+    if kind == "file":
+        return _read_file(files, name, request)
+    if re.search(r"[*{]", location):
+        start = re.search(r"[^/]*[*{].*", location)
+        assert start is not None
+        files = open_files(location[: start.start()] or ".", request.storage_options)
+        names = [key for pattern in braceexpand(start[0]) for key in (files.glob(pattern) if "*" in pattern else [pattern])]
+        if absent := [key for key in names if files.kind(key) != "file"]:
+            raise DataNotFoundError(f"{redact(location)} names {some(absent)}, which is not a file. Correct the pattern.")
+        if names:
+            return merge([_read_file(files, key, request) for key in names])
+    near = [] if files.remote or files.kind("") is None else files.glob("*")
+    raise DataNotFoundError(
+        f"{files.locate(name)} does not exist.{suggest(name, [*near, *providers])} "
+        "Give a folder, list, archive or URL, or the name of a registered dataset."
+    )
+
+
+def open_parent(location: str, options: Mapping[str, Any]) -> tuple[FileSystem, str]:
+    """The folder that holds `location`, and its name there."""
+    if "://" not in location:
+        location = open_files(location).root
+    parent, _, name = location.rstrip("/").rpartition("/")
+    if parent.endswith(":/"):  # a bucket
+        return open_files(location, options), ""
+    return open_files(parent or "/", options), name
+
+
+def open_root(location: str, options: Mapping[str, Any]) -> Store:
+    files, name = open_parent(location, options)
+    if files.kind(name) is None:
+        raise DataNotFoundError(f"root={redact(location)!r} does not exist. Give the folder that holds the listed files.")
+    return Archive(files, name) if name.lower().endswith(archives.SUFFIXES) else open_files(location, options)
+
+
+def merge(parts: list[Found]) -> Found:
+    splits = dict.fromkeys(split for part in parts for split in part)
+    return {split: concatenate([part[split] for part in parts if split in part]) for split in splits}
+
+
+def _read_file(files: FileSystem, name: str, request: Request) -> Found:
+    if name.lower().endswith(archives.COMPRESSED_SUFFIXES):
+        raise DataError(f"{files.locate(name)} cannot be read in place. Decompress it to a plain .tar, or use a .zip.")
+    if name.lower().endswith(archives.SUFFIXES):
+        archive, map_file = Archive(files, name), f"{name[:-4]}_map.txt"
+        if files.kind(map_file) == "file":
+            return read_list(files, map_file, replace(request, root=archive))
+        return _read_folder(archive, request)
+    if request.is_media(name):
+        return {None: from_names(files, [name], None)}
+    if request.layout in request.layouts:
+        return request.layouts[request.layout].read(files, [name], request)
+    if (found := _read_layout(files, [name], request)) is not None:
+        return found
+    if suffix(name) not in tables.SUFFIXES:
+        raise DataError(
+            f"{files.locate(name)} is not a kind of file that lists {request.noun}. "
+            f"Give a folder, a zip or tar file, or a list saved as {', '.join(tables.SUFFIXES)}."
+        )
+    return read_list(files, name, request)
+
+
+def _read_folder(store: Store, request: Request) -> Found:
+    listing = dict(store.folders())
+    shallow = [folder for folder in listing if folder.count("/") < _LAYOUT_DEPTH]
+    others = sorted(posixpath.join(f, name) for f in shallow for name in listing[f] if not request.is_media(name))
+    if (found := _read_layout(store, sorted(filter(None, shallow)) + others, request)) is not None:
+        return found
+    if request.layout in request.layouts:
+        pattern = request.layouts[request.layout].marker
+        raise DataNotFoundError(f"layout={request.layout!r} needs a file named like {pattern} in {store.root}.")
+    if metadata := [key for key in others if posixpath.basename(key).lower() in _METADATA]:
+        return _read_metadata(store, metadata, request)
+    packed = [key for key in others if key.lower().endswith(archives.SUFFIXES)]
+    if packed and isinstance(store, FileSystem) and not any(map(request.is_media, _names(listing))):
+        return merge([_in_split(_read_file(store, key, request), key, request) for key in packed])
+    if isinstance(store, Archive) and (samples := read_webdataset(store, listing, request)) is not None:
+        return {None: samples}
+    return read_tree(store, scan(store, request, listing), request, unwrap=isinstance(store, Archive))
+
+
+def _read_metadata(store: Store, keys: list[str], request: Request) -> Found:
+    """Hugging Face's ImageFolder: a table in the top folder or in each split's."""
+    return merge([_in_split(read_list(store, key, request), key, request) for key in keys])
+
+
+def _in_split(found: Found, key: str, request: Request) -> Found:
+    """Give samples without a split the one in their file's name, as in `train-0001.tar` or `val/metadata.csv`."""
+    words = re.split(r"[^a-zA-Z]+", f"{posixpath.dirname(key)}/{stem(key)}")
+    named = next(filter(None, map(request.split_named, words)), None)
+    return {split or named: samples for split, samples in found.items()}
+
+
+def _read_layout(store: Store, keys: list[str], request: Request) -> Found | None:
+    chosen = request.layout in request.layouts
+    matches = {}
+    for name, layout in request.layouts.items():
+        if chosen and name != request.layout:
+            continue
+        marked = [key for key in keys if re.fullmatch(layout.marker, posixpath.basename(key), re.I)]
+        if layout.confirm and not chosen:
+            marked = [key for key in marked if layout.confirm(store, key)]
+        if marked:
+            matches[name] = marked
+    if request.layout == "folders" or not matches:
+        return None
+    if len(matches) > 1:
+        raise DataError(f"{store.root} has the files of {' and '.join(matches)}. Choose one, as in layout={min(matches)!r}.")
+    name, marked = matches.popitem()
+    return request.layouts[name].read(store, marked, request)
+
+
+def _names(listing: dict[str, list[str]]) -> Any:
+    return (name for files in listing.values() for name in files)

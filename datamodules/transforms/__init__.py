@@ -1,0 +1,1 @@
+"""Pixels to pixels. Parameters are drawn apart from applying them, so images and clips share each transform."""
