@@ -1,12 +1,18 @@
 """Every random draw is keyed by what it is for, so no generator state is ever carried or saved."""
 
 import contextlib
+import os
 import random
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 import xxhash
+
+
+def default_seed(given: int | None) -> int:
+    """The given seed, else the one that `seed_everything` recorded, else 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0) if given is None else given)
 
 
 def derive(*key: int | str) -> int:

@@ -30,6 +30,7 @@ class Archive(Store):
         self._files, self._name = files, name
         members = files.guarded(name, self._index)
         self._names = pa.array(members, pa.large_binary())
+        self._listing: dict[str, list[str]] = {}
         hashes = hash_keys(members)
         order = np.argsort(hashes)
         self._hashes = hashes[order]
@@ -90,7 +91,11 @@ class Archive(Store):
         return self._files.version(self._name)
 
     def folders(self, only: Collection[str] | None = None) -> Listing:
-        return by_folder(map(os.fsdecode, self._names.to_pylist()))
+        if only is None:
+            return by_folder(map(os.fsdecode, self._names.to_pylist()))
+        if not self._listing:  # folders of frames are asked for one at a time
+            self._listing = dict(self.folders())
+        return ((folder, self._listing[folder]) for folder in only if folder in self._listing)
 
 
 def _clean(name: str) -> str:

@@ -49,7 +49,7 @@ class Items(Store):
         return name
 
     def version(self, key: str) -> str:
-        raise SettingError(f"`cache` cannot tell when a {self.root} changes. Give the files as `data`, or set cache=None.")
+        raise NotImplementedError("A dataset object does not say when it changes.")
 
     def folders(self, only: Collection[str] | None = None) -> Listing:
         return iter(())

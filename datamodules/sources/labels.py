@@ -28,6 +28,17 @@ def class_map(tables: Sequence[Samples]) -> list[str]:
     return sorted({table.names[label] for table in named for label in table.used_labels()})
 
 
+def read_class_file(lines: list[str]) -> list[str]:
+    """Names in order. ImageNet's lists describe each synset after its id, and others number their lines."""
+    if all(re.match(r"n\d{8}\s", line) for line in lines):
+        return [line.split()[0] for line in lines]
+    numbered = [re.fullmatch(r"(\d+)[\s,;:]+(.+)", line) for line in lines]
+    numbers = [int(match[1]) if match else -1 for match in numbered]
+    if len(lines) > 1 and numbers in (list(range(len(lines))), list(range(1, len(lines) + 1))):
+        return [match[2] for match in numbered if match]
+    return lines
+
+
 def as_class_list(classes: Sequence[str] | Mapping[str, int]) -> list[str]:
     if isinstance(classes, Mapping):
         if sorted(classes.values()) != list(range(len(classes))):

@@ -44,6 +44,8 @@ class Request:
     video: bool = False
     splits: tuple[str, ...] = ("train", "val", "test", "predict")
     layouts: Mapping[str, Layout] = field(default_factory=dict)
+    list_layouts: tuple[str, ...] = ()
+    """Names that settle what a list's numbers mean."""
     layout: str | None = None
     columns: Mapping[str, str | None] = field(default_factory=dict)
     storage_options: Mapping[str, Any] = field(default_factory=dict)

@@ -229,8 +229,8 @@ class RemoteFiles(FileSystem):
 
     def folders(self, only: Collection[str] | None = None) -> Listing:
         self._connect("")[0].invalidate_cache()
-        depth = 1 if only is not None and set(only) == {""} else None
-        return by_folder(self._relative(self._call("", "find", maxdepth=depth)))
+        folder, depth = (next(iter(only)), 1) if only is not None and len(only) == 1 else ("", None)
+        return by_folder(self._relative(self._call(folder, "find", maxdepth=depth)))
 
 
 def open_files(location: str, options: Mapping[str, Any] | None = None) -> FileSystem:

@@ -1,0 +1,113 @@
+"""The fast path for ordinary JPEGs: libjpeg-turbo, stopped below the last row that is needed."""
+
+import math
+import re
+import struct
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image
+
+from datamodules.decoding.media import Box, Media, check_pixels
+from datamodules.decoding.pillow import decode_with_pillow
+from datamodules.errors import MediaError
+from datamodules.settings import Size
+
+BLOCK = 16
+"""Rows that are decoded together when colour is subsampled."""
+_SEQUENTIAL, _PROGRESSIVE, _SCAN, _EXIF = (0xC0, 0xC1), 0xC2, 0xDA, 0xE1
+_DAMAGE = ("premature end", "bad huffman code", "instead of rst")
+# For each EXIF orientation: transpose, then flip top to bottom, then left to right.
+_TURNS = {2: (0, 0, 1), 3: (0, 1, 1), 4: (0, 1, 0), 5: (1, 0, 0), 6: (1, 0, 1), 7: (1, 1, 1), 8: (1, 1, 0)}
+
+
+class Header(NamedTuple):
+    size: Size
+    height_at: int
+    scan_at: int
+    progressive: bool
+    orientation: int
+
+
+def read_header(data: bytes) -> Header | None:
+    """None for anything but an 8-bit grey or colour JPEG."""
+    at, orientation, frame = 2, 1, None
+    while data[:2] == b"\xff\xd8" and at + 10 <= len(data) and data[at] == 0xFF:
+        marker, length = struct.unpack_from(">BH", data, at + 1)
+        if marker in (*_SEQUENTIAL, _PROGRESSIVE):
+            bits, height, width, channels = struct.unpack_from(">BHHB", data, at + 4)
+            if bits != 8 or channels not in (1, 3) or not height * width:
+                return None
+            frame = (height, width), at + 5, marker == _PROGRESSIVE
+        elif marker == _EXIF and data[at + 4 : at + 10] == b"Exif\0\0":
+            orientation = _orientation(data[at + 4 : at + 2 + length])
+        elif marker == _SCAN:
+            return frame and Header(frame[0], frame[1], at + 2 + length, frame[2], orientation)
+        at += 2 + length
+    return None
+
+
+def _orientation(segment: bytes) -> int:
+    exif = Image.Exif()
+    with warnings.catch_warnings(action="ignore"):  # damaged metadata does not harm the pixels
+        try:
+            exif.load(segment)
+            return exif.get(ExifTags.Base.Orientation, 1)
+        except (SyntaxError, struct.error, ValueError):
+            return 1
+
+
+class Jpeg(Media):
+    def __init__(self, data: bytes, header: Header) -> None:
+        check_pixels(header.size)
+        if data.rfind(b"\xff\xd9") < header.scan_at:
+            raise MediaError("the JPEG is truncated")
+        self.data, self.header = data, header
+        self.turn = _TURNS.get(header.orientation, (0, 0, 0))
+        self.size = header.size[::-1] if self.turn[0] else header.size
+
+    def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
+        shrink = 1
+        if enough is not None:
+            shrink = next((n for n in (8, 4, 2) if box.height >= n * enough[0] and box.width >= n * enough[1]), 1)
+        transposed, flip_rows, flip_columns = self.turn
+        top = self.size[0] - box.top - box.height if flip_rows else box.top
+        left = self.size[1] - box.left - box.width if flip_columns else box.left
+        stored = Box(left, top, box.width, box.height) if transposed else Box(top, left, box.height, box.width)
+        pixels = self._decode(stored.top + stored.height, shrink)
+        if pixels is None:
+            yield box.cut(decode_with_pillow(self.data))
+            return
+        pixels = Box(*(round(side / shrink) for side in stored)).cut(pixels)
+        if transposed:
+            pixels = cv2.transpose(pixels)
+        if flip_rows or flip_columns:
+            pixels = cv2.flip(pixels, flip_columns - flip_rows * flip_columns * 2)
+        yield pixels
+
+    def _decode(self, bottom: int, shrink: int) -> np.ndarray | None:
+        """The rows down to `bottom` at least, or None for an oddity that Pillow should judge."""
+        (height, width), at = self.header.size, self.header.height_at
+        data = self.data
+        # Two more rows, as colour is interpolated from the row below.
+        rows = height if self.header.progressive else min(math.ceil((bottom + 2 * shrink) / BLOCK) * BLOCK, height)
+        if rows < 8 * shrink or width < 8 * shrink:
+            rows = height
+        if rows < height:
+            data = b"".join((data[:at], rows.to_bytes(2), memoryview(data)[at + 2 :]))
+        pixels = np.empty((math.ceil(rows / shrink), math.ceil(width / shrink), 3), np.uint8)
+        smallest = {"min_height": pixels.shape[0], "min_width": pixels.shape[1]} if shrink > 1 else {}
+        try:
+            simplejpeg.decode_jpeg(data, buffer=pixels, strict=True, **smallest)
+        except ValueError as error:
+            message = str(error).lower()
+            if any(sign in message for sign in _DAMAGE):
+                raise MediaError(str(error)) from None
+            # Having read every row it was told of, the decoder remarks on the data that is left.
+            if not re.search("extraneous bytes before marker 0xd[0-79]", message):
+                return None
+        return pixels

@@ -1,0 +1,69 @@
+"""An opened image or video. An image is a video of one frame."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.errors import MediaError
+from datamodules.settings import Size
+
+MAX_PIXELS = 256_000_000
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def cut(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
+
+    def scaled(self, size: Size, to: Sequence[int]) -> "Box":
+        """This box of a `size` picture, in a copy of it whose size is `to`."""
+        if size == to:
+            return self
+        top, left = (min(round(self[axis] * to[axis] / size[axis]), to[axis] - 1) for axis in (0, 1))
+        bottom, right = (round((self[axis] + self[axis + 2]) * to[axis] / size[axis]) for axis in (0, 1))
+        return Box(top, left, max(bottom - top, 1), max(right - left, 1))
+
+
+class Media(ABC):
+    size: Size
+    """As displayed: upright and with square pixels."""
+    count: int = 1
+    times: np.ndarray | None = None
+    """Seconds from the first frame, where that is known."""
+
+    @abstractmethod
+    def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
+        """`box` of each frame, as `[H, W, 3]` uint8 RGB. `indices` ascend.
+
+        The pixels may be stored, and so returned, at another scale than `size`. With `enough`, a decoder may
+        also lower the scale as long as the box stays that large.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Release any open file."""
+
+    @property
+    def whole(self) -> Box:
+        return Box(0, 0, *self.size)
+
+
+class Pixels(Media):
+    """Frames that are already decoded."""
+
+    def __init__(self, frames: Sequence[np.ndarray] | np.ndarray) -> None:
+        self._frames = frames
+        self.size, self.count = frames[0].shape[:2], len(frames)
+
+    def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
+        return (box.cut(self._frames[index]) for index in indices)
+
+
+def check_pixels(size: Size) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise MediaError(f"it has {size[1]:,} x {size[0]:,} pixels, past the limit of {MAX_PIXELS:,}; shrink it")

@@ -1,0 +1,44 @@
+"""Every other image format, and unusual JPEGs."""
+
+import io
+import struct
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from datamodules.decoding.media import check_pixels
+from datamodules.errors import MediaError
+
+# Formats are named because Pillow hands others, such as EPS, to outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+
+
+def decode_with_pillow(data: bytes) -> np.ndarray:
+    if not data:
+        raise MediaError("the file is empty")
+    with warnings.catch_warnings(action="ignore"):  # about metadata, and about sizes that are checked here
+        try:
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            check_pixels((image.height, image.width))
+            image.load()
+        except Image.UnidentifiedImageError:
+            kind = "a JPEG of a kind that is not supported, such as 12-bit" if data[:2] == b"\xff\xd8" else "not an image"
+            raise MediaError(f"it is {kind} (it starts with {data[:12]!r})") from None
+        except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+            raise MediaError(str(error)) from None
+        return from_pillow(image)
+
+
+def from_pillow(image: Image.Image) -> np.ndarray:
+    """Upright 8-bit RGB. Alpha is dropped, as torchvision drops it."""
+    try:
+        image = ImageOps.exif_transpose(image)
+    except (SyntaxError, struct.error):  # damaged metadata
+        image.load()
+    if image.mode[0] in "IF":  # Pillow would clip these to white
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+            raise MediaError("it has 32-bit pixels, whose range is unknown; save it with 8 or 16 bits")
+        image = Image.fromarray((values >> 8).astype(np.uint8))
+    return np.array(image.convert("RGB"))

@@ -1,0 +1,35 @@
+"""How many workers a rank may run, and where."""
+
+import os
+from pathlib import Path
+
+import loky
+import torch
+
+from datamodules.loading.world import World
+
+MOST_DEFAULT_WORKERS = 32
+
+
+def usable_cores(world: World) -> int:
+    """This rank's share of the cores that affinity and container quotas allow."""
+    cores = loky.cpu_count()
+    # A launcher that binds each rank to cores of its own has shared them out already.
+    bound = "SLURM_CPUS_PER_TASK" in os.environ and cores <= int(os.environ["SLURM_CPUS_PER_TASK"])
+    return max(cores if bound and int(os.environ.get("SLURM_NTASKS", 1)) > 1 else cores // world.per_node, 1)
+
+
+def numa_cores(world: World, device: torch.device, system: Path = Path("/sys")) -> set[int]:
+    """The allowed cores of the NUMA node nearest this rank's GPU, or of its share of the nodes. Empty if unknown."""
+    nodes = sorted(int(path.name[4:]) for path in (system / "devices/system/node").glob("node[0-9]*"))
+    if not nodes:
+        return set()
+    node = nodes[world.rank % world.per_node * len(nodes) // world.per_node]
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        nearest = system / f"bus/pci/devices/{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0/numa_node"
+        if nearest.exists() and int(nearest.read_text()) >= 0:
+            node = int(nearest.read_text())
+    spans = (system / f"devices/system/node/node{node}/cpulist").read_text().strip().split(",")
+    ends = [[int(end) for end in span.split("-")] for span in spans if span]
+    return {core for span in ends for core in range(span[0], span[-1] + 1)} & os.sched_getaffinity(0)

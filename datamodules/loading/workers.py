@@ -1,0 +1,93 @@
+"""PyTorch's DataLoader as a pool: work goes in through its sampler, so the workers hold no state."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from datamodules.errors import DataModulesError
+from datamodules.loading.feeds import Work
+
+_SILENCE_SECONDS = 1800
+"""Ends a job whose worker is stuck where no signal reaches it."""
+
+
+@dataclass(frozen=True)
+class PoolOptions:
+    workers: int
+    prefetch: int = 2
+    persistent: bool = True
+    pin: bool = False
+    start_method: str | None = None
+    cores: frozenset[int] = frozenset()
+
+
+def attempt(build: Callable[[Work], Any], work: Work) -> Any:
+    """Our errors come back as values: they keep their place in line, and gain no worker's traceback."""
+    try:
+        return build(work)
+    except DataModulesError as error:
+        return error
+
+
+class _Task(Dataset):
+    def __init__(self, build: Callable[[Work], Any], cores: frozenset[int]) -> None:
+        self._build, self._cores = build, cores
+
+    def start(self, worker: int) -> None:
+        cv2.setNumThreads(0)
+        if self._cores:
+            os.sched_setaffinity(0, self._cores)
+
+    def __getitem__(self, work: Work) -> Any:
+        return attempt(self._build, work)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.works: Iterator[Work] = iter(())
+
+    def __iter__(self) -> Iterator[Work]:
+        return self.works
+
+
+class Pool:
+    def __init__(self, build: Callable[[Work], Any], options: PoolOptions) -> None:
+        self._queue, task, parallel = _Queue(), _Task(build, options.cores), options.workers > 0
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            self._loader = DataLoader(
+                task,
+                batch_size=None,
+                sampler=self._queue,
+                collate_fn=_as_it_is,
+                num_workers=options.workers,
+                pin_memory=options.pin,
+                timeout=_SILENCE_SECONDS if parallel else 0,
+                worker_init_fn=task.start,
+                multiprocessing_context=options.start_method if parallel else None,
+                generator=torch.Generator(),  # or it would draw from the global one
+                prefetch_factor=options.prefetch if parallel else None,
+                persistent_workers=parallel,
+            )
+
+    def run(self, works: Iterator[Work]) -> Iterator[Any]:
+        self._queue.works = works
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            return iter(self._loader)
+
+    def close(self) -> None:
+        iterator: Any = self._loader._iterator
+        if iterator is not None:
+            iterator._shutdown_workers()
+        self._loader._iterator = None
+
+
+def _as_it_is(value: Any) -> Any:
+    return value

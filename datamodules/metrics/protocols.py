@@ -1,0 +1,123 @@
+"""Which gallery images count as a query's matches, and which are removed before ranking."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+
+import numpy as np
+
+from datamodules.errors import DataError, SettingError, some
+from datamodules.sources.request import stem
+from datamodules.sources.samples import Paths, Samples
+
+_GRADES = {
+    "oxford": (("good", "ok", "easy", "hard"), ("junk",)),
+    "easy": (("easy",), ("junk", "hard")),
+    "medium": (("easy", "hard"), ("junk",)),
+    "hard": (("hard",), ("junk", "easy")),
+}
+REVISITED = ("easy", "medium", "hard")
+PROTOCOLS = ("class", "reid", *_GRADES)
+
+
+class Protocol(ABC):
+    name: str
+    queries: int
+    gallery: int
+
+    @abstractmethod
+    def judge(self, query: int) -> tuple[np.ndarray, np.ndarray]:
+        """The gallery positions of a query's matches, and of the images to remove."""
+
+    def variants(self) -> dict[str, "Protocol"]:
+        """Other protocols whose mAP is customarily reported alongside."""
+        return {}
+
+
+class _ByLabel(Protocol):
+    """The same class. Under "reid", views from the query's own camera are removed, as is the identity -1."""
+
+    def __init__(self, name: str, query: Samples, gallery: Samples) -> None:
+        self.name, self.queries, self.gallery = name, len(query), len(gallery)
+        if query.labels.ndim == 2:
+            raise DataError("Retrieval needs one label for each image, but the data has several. Give each one.")
+        if not (np.isin(query.labels, gallery.labels) & (query.labels >= 0)).any():
+            found = [some([table.names[label] for label in table.used_labels()]) or "none" for table in (query, gallery)]
+            raise DataError(
+                f"The queries and the gallery share no label (queries: {found[0]}; gallery: {found[1]}). "
+                "Spell the labels alike in both."
+            )
+        self._labels, self._order = query.labels, np.argsort(gallery.labels, kind="stable")
+        self._sorted = gallery.labels[self._order]
+        self._cameras = query.column("camera"), gallery.column("camera")
+        positions = {path: at for at, path in enumerate(_identities(gallery))}
+        self._itself = np.array([positions.get(path, -1) for path in _identities(query)])
+        self._junk = np.array([], int)
+        if name == "reid":
+            if "camera" not in query.columns:
+                raise SettingError("protocol='reid' needs each image's camera. Add a `camera` column, or use protocol='class'.")
+            self._junk = np.flatnonzero(gallery.labels == (gallery.names.index("-1") if "-1" in gallery.names else -2))
+
+    def judge(self, query: int) -> tuple[np.ndarray, np.ndarray]:
+        label, itself = self._labels[query], self._itself[query]
+        same = self._order[self._sorted.searchsorted(label) : self._sorted.searchsorted(label, "right") if label >= 0 else 0]
+        removed = same == itself
+        if self.name == "class":
+            return same[~removed], same[removed]
+        camera = self._cameras[0][query]
+        removed |= ((self._cameras[1][same] == camera) & (camera >= 0)) | np.isin(same, self._junk)
+        return same[~removed], np.concatenate([same[removed], self._junk])
+
+
+class _ByTruth(Protocol):
+    def __init__(self, name: str, truths: np.ndarray, positions: dict[str, list[int]], gallery: int) -> None:
+        self.name, self.queries, self.gallery = name, len(truths), gallery
+        self._truths, self._positions = truths, positions
+
+    def judge(self, query: int) -> tuple[np.ndarray, np.ndarray]:
+        matches, removed = (
+            {at for grade in grades for name in self._truths[query].get(grade, ()) for at in self._positions.get(name, ())}
+            for grades in _GRADES[self.name]
+        )
+        return np.array(sorted(matches - removed), int), np.array(sorted(removed), int)
+
+    def variants(self) -> dict[str, Protocol]:
+        names = REVISITED if self.name in REVISITED else ()
+        return {name: _ByTruth(name, self._truths, self._positions, self.gallery) for name in names}
+
+
+class Among(Protocol):
+    """A protocol for only some of its queries and gallery images."""
+
+    def __init__(self, whole: Protocol, queries: np.ndarray, gallery: np.ndarray) -> None:
+        self.name, self.queries, self.gallery = whole.name, int(queries.sum()), int(gallery.sum())
+        self._whole, self._masks = whole, (queries, gallery)
+        self._queries, self._positions = np.flatnonzero(queries), np.cumsum(gallery) - 1
+
+    def judge(self, query: int) -> tuple[np.ndarray, np.ndarray]:
+        matches, removed = (self._positions[rows[self._masks[1][rows]]] for rows in self._whole.judge(self._queries[query]))
+        return matches, removed
+
+    def variants(self) -> dict[str, Protocol]:
+        return {name: Among(variant, *self._masks) for name, variant in self._whole.variants().items()}
+
+
+def protocol_for(name: str | None, query: Samples, gallery: Samples) -> Protocol:
+    truths = query.columns.get("truth")
+    if truths is None:
+        if name in _GRADES:
+            raise SettingError(f"protocol={name!r} needs Oxford or Paris ground-truth files. Use 'class' or 'reid'.")
+        return _ByLabel(name or ("reid" if (query.column("camera") >= 0).any() else "class"), query, gallery)
+    usable = ("medium", "easy", "hard", "oxford") if "easy" in truths[0] else ("oxford",)
+    if name not in (None, *usable):
+        raise SettingError(f"protocol={name!r} does not fit this ground truth. Use {' or '.join(map(repr, usable))}.")
+    positions = defaultdict(list)
+    for at, path in enumerate(Paths(gallery)):
+        positions[stem(path)].append(at)
+    return _ByTruth(name or usable[0], truths, dict(positions), len(gallery))
+
+
+def _identities(table: Samples) -> list[object]:
+    """What makes a query and a gallery image the same image. Datasets share names, so they go by the object."""
+    boxes = [str(box) for box in table.columns["box"]] if "box" in table.columns else [""] * len(table)
+    owners = [id(getattr(table.store(row), "dataset", None)) for row in range(len(table))]
+    return list(zip(owners, Paths(table), boxes))

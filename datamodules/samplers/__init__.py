@@ -1,0 +1,1 @@
+"""Which samples form which step, at what size. No I/O."""

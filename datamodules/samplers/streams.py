@@ -1,0 +1,37 @@
+"""A stream is an endless order of samples, made of passes over the data, that can be read at any position."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Stream:
+    """
+    Attributes:
+        take: The samples of the batch between two positions.
+        length: Positions in one pass.
+        rows: The samples that this node may read, from which a bad file's substitute is drawn.
+        group: How many adjacent rows must stay on one device.
+        nodes: How many equal parts a batch is made of.
+    """
+
+    take: Callable[[int, int], np.ndarray]
+    length: int
+    rows: np.ndarray
+    group: int = 1
+    nodes: int = 1
+
+
+def from_passes(order: Callable[[int], np.ndarray], rows: np.ndarray) -> Stream:
+    """Join the passes `order(0)`, `order(1)` and so on, which must be equally long."""
+    cached = functools.lru_cache(maxsize=2)(order)
+    length = len(cached(0))
+
+    def take(start: int, stop: int) -> np.ndarray:
+        passes = range(start // length, (stop - 1) // length + 1)
+        return np.concatenate([cached(n)[max(start - n * length, 0) : stop - n * length] for n in passes])
+
+    return Stream(take, length, rows)

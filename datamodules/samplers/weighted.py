@@ -1,0 +1,71 @@
+"""Sampling with replacement, for long-tailed data."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from datamodules.errors import SettingError, some
+from datamodules.samplers.base import Sampler
+from datamodules.samplers.plan import Job
+from datamodules.samplers.streams import Stream, from_passes
+from datamodules.seeds import generator
+from datamodules.settings import check_number, settings
+
+
+@settings
+class WeightedSampler(Sampler):
+    """Draws as many samples as there are, with replacement. By default every class is equally likely.
+
+    Args:
+        power: A sample's weight is its class's size to the power of minus this: 1 balances the classes, 0.5 is
+            square-root sampling. Used only when neither kind of weight is given.
+        class_weights: The weight of each sample of a class, in class order or by name (others weigh 1).
+        sample_weights: One weight for each of `dm.paths("train")`. Multiplies `class_weights`.
+    """
+
+    power: float = 1.0
+    class_weights: Sequence[float] | Mapping[str, float] | None = None
+    sample_weights: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        check_number("power", self.power)
+
+    def _stream(self, job: Job) -> Stream:
+        edges = np.cumsum(self._weights(job))
+        if not 0 < edges[-1] < np.inf:
+            raise SettingError(f"The sampling weights sum to {edges[-1]}. Make at least one of them positive.")
+
+        def order(number: int) -> np.ndarray:
+            # Looking up sorted draws and shuffling the result is several times quicker than looking up random ones.
+            rng = generator(job.seed, "order", number)
+            draws = rng.uniform(0, edges[-1], len(edges))
+            draws.sort()
+            rows = job.rows.take(np.searchsorted(edges, draws, "right"), mode="clip")
+            rng.shuffle(rows)
+            return rows
+
+        return from_passes(order, job.rows)
+
+    def _weights(self, job: Job) -> np.ndarray:
+        labels = job.labels[job.rows]
+        if self.class_weights is None and self.sample_weights is None:
+            return (np.maximum(np.bincount(labels + 1), 1.0) ** -self.power)[labels + 1]
+        weights = np.ones(len(labels))
+        by_class = self.class_weights
+        if isinstance(by_class, Mapping):
+            named = {str(name): weight for name, weight in by_class.items()}
+            if unknown := sorted(named.keys() - set(job.classes)):
+                raise SettingError(f"class_weights names {some(unknown)}. The classes are {some(job.classes)}.")
+            by_class = [named.get(name, 1.0) for name in job.classes]
+        if by_class is not None:
+            weights *= _checked("class_weights", by_class, len(job.classes))[labels]
+        if self.sample_weights is not None:
+            weights *= _checked("sample_weights", self.sample_weights, len(job.labels))[job.rows]
+        return weights
+
+
+def _checked(name: str, values: Sequence[float], count: int) -> np.ndarray:
+    weights = np.asarray(values, float)
+    if weights.shape != (count,) or not (weights >= 0).all():
+        raise SettingError(f"{name} has {weights.size} values. Give {count}, none of them negative or NaN.")
+    return weights

@@ -1,0 +1,66 @@
+"""A view is everything that was drawn for one output image or clip. Rendering it draws nothing more."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamodules.decoding.media import Box, Media
+from datamodules.settings import Size
+from datamodules.transforms import kernels
+
+Op = tuple[Any, ...]
+"""A kernel's name, then its arguments."""
+
+
+class Erasure(NamedTuple):
+    box: Box
+    fill: np.ndarray
+    """In normalised units; broadcasts over `[T, 3, height, width]`."""
+
+
+@dataclass(slots=True)
+class View:
+    """Cut `box`, resize it to `size`, apply `moves` to each frame, then `ops` to the whole clip."""
+
+    box: Box
+    size: Size
+    interpolation: str
+    moves: tuple[Op, ...] = ()
+    ops: tuple[Op, ...] = ()
+    frames: Sequence[int] = (0,)
+    erasures: Sequence[Erasure] = ()
+
+    @property
+    def output_size(self) -> Size:
+        return next((tuple(move[1][-2:]) for move in reversed(self.moves) if len(move) > 1), self.size)
+
+
+def render(media: Media, views: Sequence[View], *, reduced: bool = False) -> list[np.ndarray]:
+    """Each view as `[T, H, W, 3]` uint8, from one pass through the media and one full frame at a time."""
+    box = views[0].box if all(view.box == views[0].box for view in views) else media.whole
+    enough = None
+    if reduced:  # with a margin, so that the resize still does the filtering
+        scale = 1.25 * max(view.size[axis] / view.box[axis + 2] for view in views for axis in (0, 1))
+        enough = round(box.height * scale), round(box.width * scale)
+    indices = sorted({index for view in views for index in view.frames})
+    done: list[dict[int, np.ndarray]] = [{} for _ in views]
+    for index, frame in zip(indices, media.frames(indices, box, enough), strict=True):
+        resized: dict[tuple[Box, Size], np.ndarray] = {}
+        for view, frames in zip(views, done):
+            if index not in view.frames:
+                continue
+            if (view.box, view.size) not in resized:
+                part = frame if view.box == box else view.box.scaled(media.size, frame.shape[:2]).cut(frame)
+                resized[view.box, view.size] = kernels.resize(part, view.size, view.interpolation)
+            pixels = resized[view.box, view.size]
+            for name, *args in view.moves:
+                pixels = kernels.MOVES[name](pixels, *args)
+            frames[index] = kernels.as_rgb(pixels)
+    clips = []
+    for view, frames in zip(views, done):
+        clip = frames[view.frames[0]][None] if len(view.frames) == 1 else np.stack([frames[i] for i in view.frames])
+        clips.append(kernels.apply(clip, view.ops))
+        frames.clear()
+    return clips
