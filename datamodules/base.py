@@ -1,10 +1,11 @@
 """The Lightning side of all three DataModules."""
 
+import functools
 import importlib
 import importlib.util
 import os
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +22,8 @@ from datamodules.loading.loader import BaseLoader, EvaluationLoader, TrainingLoa
 from datamodules.loading.parcel import Layout
 from datamodules.loading.world import World, current_world
 from datamodules.options import SPLITS, Options
-from datamodules.samplers.base import Sampler, ShuffleSampler
 from datamodules.previews import summaries
+from datamodules.samplers.base import Sampler, ShuffleSampler
 from datamodules.samplers.placement import FullBatchSampler
 from datamodules.samplers.plan import Job, Shape
 from datamodules.seeds import default_seed
@@ -47,7 +48,9 @@ if TYPE_CHECKING or importlib.util.find_spec("lightning") is None:
     _Lightning = pytorch_lightning.LightningDataModule
 else:
 
-    class _Lightning(pytorch_lightning.LightningDataModule, importlib.import_module("lightning.pytorch").LightningDataModule):
+    class _Lightning(
+        pytorch_lightning.LightningDataModule, importlib.import_module("lightning.pytorch").LightningDataModule
+    ):
         """Each namespace's Trainer accepts only its own base class."""
 
 
@@ -108,11 +111,19 @@ class DataModule(Options, _Lightning):
         if self._found is None:
             options, given = self.storage_options or {}, self._given_classes
             excluded = as_exclusions(read_names(self.exclude, "exclude", options) if self.exclude else [])
-            request = replace(self._request(), layout=self.layout, columns=self.columns or {}, storage_options=options, excluded=excluded)
+            request = replace(
+                self._request(),
+                layout=self.layout,
+                columns=self.columns or {},
+                storage_options=options,
+                excluded=excluded,
+            )
             splits = self._arrange(discover(self.data, request, self.root))
             if isinstance(given, str | os.PathLike):
                 given = read_class_file(read_names(given, "classes", options))
-            self._found = Catalog(splits, None if given is None else as_class_list(given), open_splits=self._open_classes)
+            self._found = Catalog(
+                splits, None if given is None else as_class_list(given), open_splits=self._open_classes
+            )
         return self._found
 
     def _table(self, split: str) -> Samples:
@@ -125,10 +136,15 @@ class DataModule(Options, _Lightning):
             warn(f"val_split={self.val_split} is not used, as the data has a validation split. Remove one of the two.")
             return splits
         if any(table.stream is not None for table in splits["train"].values()):
-            raise SettingError(f"val_split={self.val_split} cannot divide a stream. Pass data={{'train': ..., 'val': ...}}.")
+            raise SettingError(
+                f"val_split={self.val_split} cannot divide a stream. Pass data={{'train': ..., 'val': ...}}."
+            )
         held = {name: self._hold_out(table) for name, table in splits["train"].items()}
         val = concatenate([table.take(held[name]) for name, table in splits["train"].items()])
-        return splits | {"train": {name: t.take(~held[name]) for name, t in splits["train"].items()}, "val": {"val": val}}
+        return splits | {
+            "train": {name: t.take(~held[name]) for name, t in splits["train"].items()},
+            "val": {"val": val},
+        }
 
     # Loaders
 
@@ -188,18 +204,21 @@ class DataModule(Options, _Lightning):
         return loaders if len(loaders) > 1 else loaders.popitem()[1]
 
     def _evaluation_loader(self, split: str, rows: range) -> EvaluationLoader:
-        def feed() -> Feed:
-            world, stream, full = self._world, self._table(split).stream, self.pad_label is not None
-            size = self.eval_batch_size or max(self._global_batch_size // world.devices, 1)
-            shape = self._shape(training=False)
-            if stream is not None:
-                return StreamFeed(stream, size * world.devices, shape, self._seed, world, full=full, sharded=self.sharded_stream)
-            return EvaluationFeed(rows, size, shape, self._seed, world, full=full)
-
         self._table(split)
+        feed = functools.partial(self._evaluation_feed, split, rows)
         loader = EvaluationLoader(SplitSupplier(self, split, training=False), feed)
         self._loaders.add(loader)
         return loader
+
+    def _evaluation_feed(self, split: str, rows: range) -> Feed:
+        world, stream, full = self._world, self._table(split).stream, self.pad_label is not None
+        size = self.eval_batch_size or max(self._global_batch_size // world.devices, 1)
+        shape = self._shape(training=False)
+        if stream is not None:
+            return StreamFeed(
+                stream, size * world.devices, shape, self._seed, world, full=full, sharded=self.sharded_stream
+            )
+        return EvaluationFeed(rows, size, shape, self._seed, world, full=full)
 
     @property
     def _world(self) -> World:
@@ -213,8 +232,16 @@ class DataModule(Options, _Lightning):
     def _global_batch_size(self) -> int:
         return self.batch_size * self._world.devices if self.batch_size else self.global_batch_size or 0
 
-    def _feed_settings(self) -> Hashable:
-        return self._global_batch_size, self._world, self._seed, self._shape(training=True), self.sampler, self.mixup, self._table("train")
+    def _feed_settings(self) -> object:
+        return (
+            self._global_batch_size,
+            self._world,
+            self._seed,
+            self._shape(training=True),
+            self.sampler,
+            self.mixup,
+            self._table("train"),
+        )
 
     def _training_feed(self) -> ResumableFeed:
         world, table, sampler = self._world, self._table("train"), self._sampler
@@ -222,7 +249,9 @@ class DataModule(Options, _Lightning):
         if table.stream is not None:
             if type(sampler) is not ShuffleSampler:
                 raise SettingError(f"{sampler!r} cannot reorder a stream. Use sampler=ShuffleSampler(drop_last=...).")
-            return StreamFeed(table.stream, size, shape, self._seed, world, sampler.drop_last, pairs, sharded=self.sharded_stream)
+            return StreamFeed(
+                table.stream, size, shape, self._seed, world, sampler.drop_last, pairs, sharded=self.sharded_stream
+            )
         if size < world.devices and not any(isinstance(each, FullBatchSampler) for each in samplers_in(sampler)):
             raise SettingError(f"global_batch_size={size} is smaller than the {world.devices} devices. Raise it.")
         job = Job(
@@ -306,7 +335,12 @@ class DataModule(Options, _Lightning):
         check_version(state)
         catalog, saved = self._catalog, list(state["classes"])
         resumes = bool(cursors) and "place" in state and "train" in catalog
-        if saved != catalog.classes and not catalog.given and not self._open_classes and (not resumes or set(catalog.classes) <= set(saved)):
+        if (
+            saved != catalog.classes
+            and not catalog.given
+            and not self._open_classes
+            and (not resumes or set(catalog.classes) <= set(saved))
+        ):
             catalog.use_classes(saved, "the checkpoint")
         if not resumes:
             return
@@ -315,7 +349,8 @@ class DataModule(Options, _Lightning):
         changed = differences(state["identity"], self._identity())
         if changed and self.on_changed_data == "raise":
             raise DataError(
-                "Cannot resume exactly, because this is not what the checkpoint was trained on:\n  " + "\n  ".join(changed)
+                "Cannot resume exactly, because this is not what the checkpoint was trained on:\n  "
+                + "\n  ".join(changed)
                 + "\nUndo the change, or set on_changed_data='restart' to begin the saved epoch afresh with the saved weights."
             )
         mined = {} if changed else state["negatives"]
@@ -350,7 +385,9 @@ class DataModule(Options, _Lightning):
         """
         from datamodules.previews.batches import draw_batch
 
-        return draw_batch(self, split or ("train" if "train" in self._catalog else self._catalog.splits()[0]), batch, limit)
+        return draw_batch(
+            self, split or ("train" if "train" in self._catalog else self._catalog.splits()[0]), batch, limit
+        )
 
     def plot_classes(self) -> "Figure":
         """Plot each class's samples in every split, and in one epoch as the sampler draws them."""

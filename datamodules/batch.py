@@ -60,4 +60,5 @@ class Batch:
 
     def __repr__(self) -> str:
         shapes = tree_map_only(Tensor, lambda t: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}", vars(self))
-        return f"Batch({', '.join(f'{name}={shape}' for name, shape in shapes.items() if shape is not None)})"
+        fields = ", ".join(f"{name}={shape}" for name, shape in shapes.items() if shape is not None)
+        return f"Batch({fields})".replace("'", "")

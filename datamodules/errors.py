@@ -25,6 +25,12 @@ class DataNotFoundError(DataError, FileNotFoundError):
     """A folder, list or listed file is missing or empty."""
 
 
+class MissingFilesError(DataNotFoundError):
+    """Some of a list's files are missing. `files` says where each is listed."""
+
+    files: dict[str, str]
+
+
 class MediaError(DataModulesError):
     """An image or video cannot be decoded, or too many could not."""
 

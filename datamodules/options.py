@@ -111,7 +111,9 @@ class Options:
         if self.data is None or (isinstance(self.data, str) and not self.data):
             raise SettingError(f"data={self.data!r} names nothing. Give a folder, list, archive, URL or dataset.")
         if self.batch_size is not None and self.global_batch_size is not None:
-            raise SettingError(f"batch_size={self.batch_size} and global_batch_size={self.global_batch_size}: give only one.")
+            raise SettingError(
+                f"batch_size={self.batch_size} and global_batch_size={self.global_batch_size}: give only one."
+            )
         if self.batch_size is None and self.global_batch_size is None:
             self.batch_size = DEFAULT_BATCH_SIZE
         for name, kind in (("augment", Augment), ("mixup", Mixup), ("sampler", Sampler)):
@@ -139,7 +141,9 @@ class Options:
         for name in ("transform", "collate"):
             value = getattr(self, name)
             _check_keys(name, value, (*SPLITS, "eval"))
-            if not all(each is None or callable(each) for each in (value.values() if isinstance(value, Mapping) else [value])):
+            if not all(
+                each is None or callable(each) for each in (value.values() if isinstance(value, Mapping) else [value])
+            ):
                 raise SettingError(f"{name}={value!r} must be a callable, or a mapping from splits to callables.")
 
 

@@ -91,10 +91,14 @@ class RetrievalDataModule(DataModule):
 
     def embed(self, model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
         """Run `model` on each of the batch's views, and combine the results into one row for each image."""
-        views = [model(view).flatten(1) for view in (batch.inputs if isinstance(batch.inputs, list) else [batch.inputs])]
+        views = [
+            model(view).flatten(1) for view in (batch.inputs if isinstance(batch.inputs, list) else [batch.inputs])
+        ]
         return torch.cat(views, dim=1) if self.combine == "concat" else torch.stack(views).sum(0)
 
-    def score(self, query_embeddings: Any, gallery_embeddings: Any = None, *, measures: Sequence[str] = MEASURES) -> dict[str, float]:
+    def score(
+        self, query_embeddings: Any, gallery_embeddings: Any = None, *, measures: Sequence[str] = MEASURES
+    ) -> dict[str, float]:
         """Rank the gallery for each query, and average over the queries that have a match to find.
 
         Args:
@@ -110,7 +114,7 @@ class RetrievalDataModule(DataModule):
         return self._scoring("test", measures).score(query_embeddings, gallery)
 
     def metric(self, split: str = "val", *, measures: Sequence[str] = MEASURES) -> RetrievalScores:
-        """A torchmetrics metric that gathers the "val" or "test" loader's embeddings from all devices and scores them."""
+        """A torchmetrics metric that gathers and scores the "val" or "test" loader's embeddings from all devices."""
         check_choice("split", split, ("val", "test"))
         table = self._table(split)
         return RetrievalScores(self._scoring(split, measures), table.column("query"), table.column("gallery"))
@@ -128,7 +132,12 @@ class RetrievalDataModule(DataModule):
             raise SettingError(f"Hard negatives need a BalancedSampler, but sampler={self._sampler!r}.")
         if negatives is not None:
             negatives, count = torch.as_tensor(negatives).cpu().numpy(), len(self._table("train"))
-            if negatives.dtype.kind not in "iu" or negatives.ndim != 2 or len(negatives) != count or negatives.max() >= count:
+            if (
+                negatives.dtype.kind not in "iu"
+                or negatives.ndim != 2
+                or len(negatives) != count
+                or negatives.max() >= count
+            ):
                 raise SettingError(
                     f"negatives is {negatives.dtype}{list(negatives.shape)}. Give [{count}, M] integers below {count}."
                 )
@@ -141,7 +150,9 @@ class RetrievalDataModule(DataModule):
         """The training images in order and without augmentation, for mining negatives from their embeddings."""
         return self._evaluation_loader("train", range(len(self._table("train"))))
 
-    def show_results(self, query_embeddings: Any, gallery_embeddings: Any = None, *, queries: int | Sequence[int] = 5, top: int = 8) -> "Figure":
+    def show_results(
+        self, query_embeddings: Any, gallery_embeddings: Any = None, *, queries: int | Sequence[int] = 5, top: int = 8
+    ) -> "Figure":
         """Draw some queries, each beside its nearest gallery images, with hits and misses marked.
 
         Args:
@@ -170,23 +181,37 @@ class RetrievalDataModule(DataModule):
     def _arrange(self, splits: Splits) -> Splits:
         """Make "val" and "test" single tables whose rows are marked as queries, gallery images or both."""
         if any(table.stream is not None for sets in splits.values() for table in sets.values()):
-            raise SettingError("Retrieval needs to know every label ahead. Give a map-style dataset, not an iterable one.")
+            raise SettingError(
+                "Retrieval needs to know every label ahead. Give a map-style dataset, not an iterable one."
+            )
         if ("query" in splits) != ("gallery" in splits):
             raise DataError(f"The data has the splits {', '.join(splits)}. Give both query and gallery, or neither.")
         train = splits.get("train", {})
-        if len(train) == 1 and any(role in table.columns for table in train.values() for role in _ROLES) and len(splits) == 1:
+        if (
+            len(train) == 1
+            and any(role in table.columns for table in train.values() for role in _ROLES)
+            and len(splits) == 1
+        ):
             (table,) = train.values()  # flags without a split column: rows with neither are for training
             flagged = np.any([table.columns[role] for role in _ROLES if role in table.columns], axis=0)
             if not all(role in table.columns for role in _ROLES):
                 flagged[:] = True
-            splits = {name: {name: table.take(rows)} for name, rows in (("train", ~flagged), ("test", flagged)) if rows.any()}
+            splits = {
+                name: {name: table.take(rows)} for name, rows in (("train", ~flagged), ("test", flagged)) if rows.any()
+            }
         splits = super()._arrange(splits)
         for split in {"val", "test", *_ROLES} & splits.keys():
             if len(splits[split]) > 1:
-                raise SettingError(f"Retrieval takes one {split} set, not {list(splits[split])}. Use a DataModule for each.")
-        tables = {split: _with_roles(concatenate(list(sets.values()))) for split, sets in splits.items() if split != "predict"}
+                raise SettingError(
+                    f"Retrieval takes one {split} set, not {list(splits[split])}. Use a DataModule for each."
+                )
+        tables = {
+            split: _with_roles(concatenate(list(sets.values()))) for split, sets in splits.items() if split != "predict"
+        }
         if "query" in tables:
-            test = concatenate([tables[role].with_columns(query=role == "query", gallery=role == "gallery") for role in _ROLES])
+            test = concatenate(
+                [tables[role].with_columns(query=role == "query", gallery=role == "gallery") for role in _ROLES]
+            )
         elif "test" in tables or "val" in tables:
             test = tables.get("test") or tables["val"]
         elif "train" in tables:
@@ -197,11 +222,16 @@ class RetrievalDataModule(DataModule):
         if "val" in tables or "query" in tables or "test" in tables:
             arranged["val"] = tables.get("val") or test
         if not len(arranged["query"]) or not len(arranged["gallery"]):
-            raise DataError(f"The data has {len(arranged['query'])} queries and {len(arranged['gallery'])} gallery images. Flag some of each.")
+            raise DataError(
+                f"The data has {len(arranged['query'])} queries and {len(arranged['gallery'])} gallery images. "
+                "Flag some of each."
+            )
         return splits | {split: {split: table} for split, table in arranged.items()}
 
     def _hold_out(self, table: Samples) -> np.ndarray:
-        return splitting.whole_classes(table, self.val_split) if self.val_split_by == "class" else super()._hold_out(table)
+        return (
+            splitting.whole_classes(table, self.val_split) if self.val_split_by == "class" else super()._hold_out(table)
+        )
 
     @property
     def _sampler(self) -> Sampler:

@@ -1,7 +1,6 @@
 """Builds a split's workers from a DataModule's settings."""
 
-import os
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +67,7 @@ class SplitSupplier(Supplier):
         cores = frozenset(numa_cores(world, self.device()) if dm.numa else ())
         return PoolOptions(workers, dm.prefetch, dm.persistent_workers, pin, dm.start_method, cores)
 
-    def revision(self) -> Hashable:
+    def revision(self) -> object:
         dm = self.dm
         objects = dm._catalog.classes, dm.augment, dm.mixup, dm.transform, dm.collate, dm.sampler
         return len(dm._hooks), self.device(), dm._world, dm.normalize, dm.cache, *objects
@@ -91,22 +90,28 @@ class SplitSupplier(Supplier):
             return opener
         for store in samples.stores:
             if isinstance(store, Items):
-                raise SettingError(f"`cache` cannot tell when a {store.root} changes. Give its files as `data`, or set cache=None.")
+                raise SettingError(
+                    f"`cache` cannot tell when a {store.root} changes. Give its files as `data`, or set cache=None."
+                )
         compact = dm.cache == "compact"
         codec = Codec(compact, dm.cache_max_side or (COMPACT_MAX_SIDE if compact else None))
         if self.training or dm.cache_eval or codec == Codec(False, None):
-            opener.cache = Cache(cache_root(dm.cache_dir), os.path.commonprefix(dm._catalog.roots()), codec, dm.cache_gb)
+            opener.cache = Cache(cache_root(dm.cache_dir), dm._catalog.location(), codec, dm.cache_gb)
         return opener
 
     def builder(self, feed: Feed) -> Builder:
         dm, training, recipe = self.dm, self.training, self.recipe()
         resizes = training and changes_size(dm.sampler)
         if resizes and recipe.transform is not None:
-            raise SettingError("`transform` fixes the size, so a multi-scale sampler cannot. Use `augment` with `add_transform`.")
+            raise SettingError(
+                "`transform` fixes the size, so a multi-scale sampler cannot. Use `augment` with `add_transform`."
+            )
         if recipe.augment.backend == "timm" and (recipe.video or recipe.steps or not dm.normalize):
             raise SettingError("backend='timm' gives normalised single images. Use backend='fast' here.")
         if training and dm.mixup is not None and not dm._catalog.classes:
-            raise SettingError("`mixup` needs classes, but the training data has no labels. Pass `classes`, or mixup=None.")
+            raise SettingError(
+                "`mixup` needs classes, but the training data has no labels. Pass `classes`, or mixup=None."
+            )
         if dm.decode == "device":
             device.jpeg_decoder()
         raises = dm.on_error == "raise" or dm._is_scored(self.split)

@@ -73,7 +73,8 @@ class VideoDataModule(DataModule):
         check_choice("axes", self.axes, ("CTHW", "TCHW"))
         if sum(map(bool, (self.frame_stride, self.fps, self.segments))) > 1:
             raise SettingError(
-                f"frame_stride={self.frame_stride}, fps={self.fps} and segments={self.segments} each choose frames. Give one."
+                f"frame_stride={self.frame_stride}, fps={self.fps} and segments={self.segments} each choose frames. "
+                "Give one."
             )
         if self.decode == "device":
             raise SettingError("decode='device' is for JPEG images. Leave it unset for video.")
@@ -108,7 +109,10 @@ class VideoDataModule(DataModule):
         return replace(super()._shape(training=training), frames=self.num_frames, clips=clips)
 
     def _adapt_recipe(self, recipe: Recipe) -> Recipe:
-        classes, unflipped = self.classes, [self.no_flip] if isinstance(self.no_flip, str) else list(map(str, self.no_flip))
+        classes, unflipped = (
+            self.classes,
+            [self.no_flip] if isinstance(self.no_flip, str) else list(map(str, self.no_flip)),
+        )
         if unknown := [name for name in unflipped if name not in classes]:
             raise SettingError(f"no_flip names {some(unknown)}. The classes are {some(classes)}.")
         if recipe.transform is not None and self.eval_crops > 1 and not recipe.training:

@@ -57,7 +57,8 @@ class Builder:
             if self.pad_label is None:
                 parcel.notices.append(
                     f"A device had no sample for a step, so it got one padding row (valid=False, label {NO_LABEL}). "
-                    "The metrics in datamodules.metrics ignore it; give others only the rows where `batch.valid` is true."
+                    "The metrics in datamodules.metrics ignore it; give others only the rows where `batch.valid` is "
+                    "true."
                 )
         if len(loaded) < work.size:
             loaded += [(PADDING, loaded[0][1] if loaded else self.reader.filler(work))] * (work.size - len(loaded))
@@ -70,7 +71,9 @@ class Builder:
             parcel.inputs = self._join_ready(samples, mixes, slice(*parcel.work.keep))
         else:
             views = range(max(len(samples[0].outputs), 1))
-            parcel.stacks = [self._stack(samples, part, mixes) for part in ([views] if self.layout.video else [[v] for v in views])]
+            parcel.stacks = [
+                self._stack(samples, part, mixes) for part in ([views] if self.layout.video else [[v] for v in views])
+            ]
         if self.collate is not None:
             self._run_collate(parcel, samples, self.collate)
         cache = self.reader.opener.cache
@@ -167,7 +170,9 @@ class Builder:
         if self.layout.video and all(isinstance(view, Tensor) and view.ndim == 5 for view in views):
             return self.layout.rows(torch.stack(views, 1)).contiguous()
         if self.layout.channels_last:
-            views = tree_map_only(Tensor, lambda x: x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x, views)
+            views = tree_map_only(
+                Tensor, lambda x: x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x, views
+            )
         return views[0] if len(views) == 1 else views
 
     def _run_collate(self, parcel: Parcel, samples: list[Sample], function: Callable[..., Any]) -> None:

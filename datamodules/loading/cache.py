@@ -1,11 +1,11 @@
-"""The cache folder. Each entry is a file that appears by one rename, so a crash or a second job leaves no half entry."""
+"""The cache folder. Each entry appears by one rename, so a crash or a second job leaves no half entry."""
 
 import contextlib
 import json
 import os
 import shutil
-import uuid
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,9 @@ def stored_caches(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
 class Cache:
     def __init__(self, root: Path, data: str, codec: Codec, budget_gb: float | None) -> None:
         mode = "compact" if codec.compact else "raw"
-        self.folder = root / f"v{cache_entry.VERSION}-{mode}{codec.max_side or ''}-{xxhash.xxh3_64_hexdigest(os.fsencode(data))}"
+        self.folder = (
+            root / f"v{cache_entry.VERSION}-{mode}{codec.max_side or ''}-{xxhash.xxh3_64_hexdigest(os.fsencode(data))}"
+        )
         self._prefix = f"{self.folder}/"
         self._codec, self._budget_gb = codec, budget_gb
         self.notice: str | None = None

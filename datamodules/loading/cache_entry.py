@@ -87,7 +87,9 @@ class Entry(Media):
             os.close(descriptor)
         if len(data) < _TRAILER.size:
             raise ValueError(path)
-        found, *sides, self.count, chunks, timed, magic, version, expected = _TRAILER.unpack(data[-_TRAILER.size :].data)
+        found, *sides, self.count, chunks, timed, magic, version, expected = _TRAILER.unpack(
+            data[-_TRAILER.size :].data
+        )
         index = data[-(_TRAILER.size + 16 * chunks + 8 * timed * self.count) : -8]
         if (found, magic, version) != (stamp, _MAGIC, VERSION) or checksum(index.data) != expected:
             raise ValueError(path)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import loky
 import torch
@@ -26,8 +27,11 @@ def numa_cores(world: World, device: torch.device, system: Path = Path("/sys")) 
         return set()
     node = nodes[world.rank % world.per_node * len(nodes) // world.per_node]
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        nearest = system / f"bus/pci/devices/{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0/numa_node"
+        card: Any = torch.cuda.get_device_properties(device)
+        nearest = (
+            system
+            / f"bus/pci/devices/{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0/numa_node"
+        )
         if nearest.exists() and int(nearest.read_text()) >= 0:
             node = int(nearest.read_text())
     spans = (system / f"devices/system/node/node{node}/cpulist").read_text().strip().split(",")

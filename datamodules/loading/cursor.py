@@ -1,6 +1,6 @@
 """Where training stands, and how that is saved and restored."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -27,9 +27,9 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[st
 class Cursor:
     """`settings` gives everything that the feed depends on, so that the feed is made again when that changes."""
 
-    def __init__(self, make_feed: Callable[[], ResumableFeed], settings: Callable[[], Hashable]) -> None:
+    def __init__(self, make_feed: Callable[[], ResumableFeed], settings: Callable[[], object]) -> None:
         self._make_feed, self._settings = make_feed, settings
-        self._feed: tuple[Hashable, ResumableFeed] | None = None
+        self._feed: tuple[object, ResumableFeed] | None = None
         self.reset()
 
     def __getstate__(self) -> dict[str, Any]:

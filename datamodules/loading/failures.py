@@ -42,7 +42,10 @@ class Ledger:
         for path, cause in parcel.failures.items():
             if path not in self._known:
                 self._known[path] = cause
-                warn(f"Cannot read {path}: {cause}. " + ("Another sample stands in." if self._training else "It is left out."))
+                warn(
+                    f"Cannot read {path}: {cause}. "
+                    + ("Another sample stands in." if self._training else "It is left out.")
+                )
         for notice in set(parcel.notices) - self._noticed:
             self._noticed.add(notice)
             warn(notice)

@@ -81,7 +81,13 @@ def _sliced(step: Step, epoch: int, seed: int, world: World, *, pairs: bool) -> 
 
 class TrainingFeed(ResumableFeed):
     def __init__(
-        self, sampler: Sampler, job: Job, world: World, *, pairs: bool = False, negatives: Callable[[int], np.ndarray | None] = lambda epoch: None
+        self,
+        sampler: Sampler,
+        job: Job,
+        world: World,
+        *,
+        pairs: bool = False,
+        negatives: Callable[[int], np.ndarray | None] = lambda epoch: None,
     ) -> None:
         self._seed, self._world, self._pairs, self._negatives = job.seed, world, pairs, negatives
         self._mined: np.ndarray | None = None
@@ -142,7 +148,9 @@ class StreamFeed(ResumableFeed):
         rounding = math.floor if self.drop_last else math.ceil
         self.length = None if self._stated is None else rounding(self._stated / self.batch_size)
         if self.length == 0:
-            raise SettingError(f"A batch of {self.batch_size} is larger than the stream's {self._stated} items. Lower `batch_size`.")
+            raise SettingError(
+                f"A batch of {self.batch_size} is larger than the stream's {self._stated} items. Lower `batch_size`."
+            )
         self._anchor = Place(-1, [0], [0], [0])
         self._spare: list[Any] = []
 
@@ -175,9 +183,14 @@ class StreamFeed(ResumableFeed):
                 batch = list(itertools.islice(source, min(self._read, skip - count) if count < skip else self._read))
             count += len(batch)
             if count == 0:
-                raise DataError(f"{type(self.dataset).__name__} gave no items. Pass an object that can be iterated again.")
+                raise DataError(
+                    f"{type(self.dataset).__name__} gave no items. Pass an object that can be iterated again."
+                )
             if self._stated is not None and (count > self._stated or (not batch and count < self._stated)):
-                raise DataError(f"{type(self.dataset).__name__} says it has {self._stated} items but gave {count}. Correct or remove its __len__.")
+                raise DataError(
+                    f"{type(self.dataset).__name__} says it has {self._stated} items but gave {count}. "
+                    "Correct or remove its __len__."
+                )
             if not batch:
                 return
             if count > skip:

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Supplier(ABC):
     def pool_options(self) -> PoolOptions: ...
 
     @abstractmethod
-    def revision(self) -> Hashable:
+    def revision(self) -> object:
         """Changes when running workers are out of date."""
 
     @abstractmethod
@@ -52,7 +52,7 @@ class BaseLoader(ABC):
 
     def __init__(self, supplier: Supplier) -> None:
         self._supplier = supplier
-        self._idle: tuple[Hashable, Pool, Any] | None = None
+        self._idle: tuple[object, Pool, Any] | None = None
         self._busy: set[Pool] = set()
         self._noticed: set[str] = set()
 
@@ -78,7 +78,9 @@ class BaseLoader(ABC):
             pool.close()
         self._idle, self._busy = None, set()
 
-    def _run(self, feed: Feed, epoch: int, step: int, *, training: bool, by_trainer: bool) -> Generator[Any, None, None]:
+    def _run(
+        self, feed: Feed, epoch: int, step: int, *, training: bool, by_trainer: bool
+    ) -> Generator[Any, None, None]:
         supplier, options = self._supplier, self._supplier.pool_options()
         revision = supplier.revision(), options
         idle, self._idle = self._idle, None

@@ -44,7 +44,9 @@ class Opener:
         else:
             first, count = (int(self.samples.get(name, row)) for name in ("first_frame", "frame_count"))
             names = dict(store.folders([key])).get(key, [])
-            files = sorted(posixpath.join(key, name) for name in names if suffix(name) in IMAGE_SUFFIXES and name[0] != ".")
+            files = sorted(
+                posixpath.join(key, name) for name in names if suffix(name) in IMAGE_SUFFIXES and name[0] != "."
+            )
             source, part = functools.partial(_open_frames, store, files, first, count), f"#{first}+{count}"
         if self.cache is None:
             return source()

@@ -83,4 +83,6 @@ def to_batch(parcel: Parcel, layout: Layout, mixup: Mixup | None, num_classes: i
     if parcel.views > 1:
         kept = {name: values.repeat_interleave(parcel.views, 0) for name, values in kept.items()}
     inputs = [layout.rows(stack.pixels[keep]) for stack in parcel.stacks]
-    return Batch(parcel.inputs if not inputs else inputs[0] if len(inputs) == 1 else inputs, source=parcel.work.source, **kept)
+    return Batch(
+        parcel.inputs if not inputs else inputs[0] if len(inputs) == 1 else inputs, source=parcel.work.source, **kept
+    )

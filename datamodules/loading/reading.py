@@ -47,7 +47,11 @@ class Reader:
         remote = any(store.remote for store in self.opener.samples.stores)
         loaded = []
         # A slow network is retried by its store, and is never a bad file.
-        with kept_globals(), watchdog(None if remote else self.timeout) as restart, ThreadPoolExecutor(CONCURRENT_READS) as threads:
+        with (
+            kept_globals(),
+            watchdog(None if remote else self.timeout) as restart,
+            ThreadPoolExecutor(CONCURRENT_READS) as threads,
+        ):
             ahead = [threads.submit(self.opener.open, row) for row in work.rows] if remote else []
             try:
                 for at, (row, seed) in enumerate(zip(work.rows, work.seeds)):
@@ -58,11 +62,23 @@ class Reader:
                 threads.shutdown(cancel_futures=True)
         if self.recipe.training and len(loaded) < len(work.rows):  # a stream has no others to draw from
             by_row = dict(loaded)
-            loaded = [(row, by_row[row]) if row in by_row else loaded[at % len(loaded)] for at, row in enumerate(work.rows) if loaded]
+            loaded = [
+                (row, by_row[row]) if row in by_row else loaded[at % len(loaded)]
+                for at, row in enumerate(work.rows)
+                if loaded
+            ]
         return loaded
 
     def _read_one(
-        self, work: Work, at: int, row: int, seed: int, opened: Any, failures: dict[str, str], restart: Callable[[], object], defer: bool
+        self,
+        work: Work,
+        at: int,
+        row: int,
+        seed: int,
+        opened: Any,
+        failures: dict[str, str],
+        restart: Callable[[], object],
+        defer: bool,
     ) -> tuple[int, Sample] | None:
         samples, others = self.opener.samples, None
         while True:
@@ -72,7 +88,9 @@ class Reader:
             except MediaError as error:
                 name = samples.path(row) if work.items is None else f"item {row} of the stream"
                 if self.raises:
-                    raise MediaError(f"Cannot read {name}: {error}. Replace the file, or name it in `exclude`.") from None
+                    raise MediaError(
+                        f"Cannot read {name}: {error}. Replace the file, or name it in `exclude`."
+                    ) from None
                 failures[name] = str(error)
             if self.substitutes is None:
                 return None
@@ -103,11 +121,15 @@ class Reader:
     def _run(self, media: Any, label: Any, box: Any, work: Work, seed: int, defer: bool) -> Sample:
         if not isinstance(media, Media) and self.needs_pixels:
             raise SettingError(
-                f"The dataset gives {getattr(media, 'dtype', type(media).__name__)} inputs, which `augment` and size-changing "
-                "samplers cannot work on. Remove the dataset's own transform so that it gives images, or leave those unset."
+                f"The dataset gives {getattr(media, 'dtype', type(media).__name__)} inputs, which `augment` and "
+                "size-changing "
+                "samplers cannot work on. "
+                "Remove the dataset's own transform so that it gives images, or leave those unset."
             )
         try:
-            return self.recipe.run(media, label, box, work.shape.size, work.shape.frames, work.shape.clips, seed, defer=defer)
+            return self.recipe.run(
+                media, label, box, work.shape.size, work.shape.frames, work.shape.clips, seed, defer=defer
+            )
         finally:
             if isinstance(media, Media):
                 media.close()
@@ -120,7 +142,11 @@ class Reader:
                     return self._load(work, 0, 0, 0, None, False)
             clips = self.recipe.clips
             blank = Pixels([np.zeros((*work.shape.size, 3), np.uint8)])
-            recipe = replace(self.recipe, clips=clips and replace(clips, fps=None, short="loop"), hooks=[h for h in self.recipe.hooks if not h.with_label])
+            recipe = replace(
+                self.recipe,
+                clips=clips and replace(clips, fps=None, short="loop"),
+                hooks=[h for h in self.recipe.hooks if not h.with_label],
+            )
             return recipe.run(blank, UNLABELLED, np.nan, work.shape.size, work.shape.frames, work.shape.clips, 0)
 
     def encode(self, label: Any) -> Any:
@@ -130,5 +156,7 @@ class Reader:
             return [self.encode(each) for each in label]
         label = self._positions.get(label, label) if isinstance(label, str) else UNLABELLED if label is None else label
         if not isinstance(label, int) or (self._positions and label >= len(self._positions)):
-            raise DataError(f"The label {label!r} is not one of the {len(self._positions)} classes. List them all in `classes`.")
+            raise DataError(
+                f"The label {label!r} is not one of the {len(self._positions)} classes. List them all in `classes`."
+            )
         return max(label, UNLABELLED)

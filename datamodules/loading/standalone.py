@@ -1,7 +1,7 @@
 """The loader on its own, for any dataset."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -99,7 +99,7 @@ class _ItemSupplier(Supplier):
     batch_size: int = 1
     failures: dict[str, str] = field(default_factory=dict)
 
-    def feed_settings(self) -> Hashable:
+    def feed_settings(self) -> object:
         return self.batch_size, current_world(None)
 
     def make_feed(self) -> ResumableFeed:
@@ -115,7 +115,7 @@ class _ItemSupplier(Supplier):
     def pool_options(self) -> PoolOptions:
         return PoolOptions(self.workers)
 
-    def revision(self) -> Hashable:
+    def revision(self) -> object:
         return None
 
     def builder(self, feed: Feed) -> _ItemBuilder:

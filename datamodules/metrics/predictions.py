@@ -16,7 +16,9 @@ def combine_views(indices: Tensor, values: Tensor, combine: str) -> tuple[Tensor
     distinct, slots = indices.unique(return_inverse=True)
     slots = slots.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
     combined = values.new_zeros(len(distinct), *values.shape[1:])
-    return distinct, combined.scatter_reduce_(0, slots, values, "amax" if combine == "max" else "mean", include_self=False)
+    return distinct, combined.scatter_reduce_(
+        0, slots, values, "amax" if combine == "max" else "mean", include_self=False
+    )
 
 
 class Predictions(Metric):

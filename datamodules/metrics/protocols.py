@@ -41,7 +41,9 @@ class _ByLabel(Protocol):
         if query.labels.ndim == 2:
             raise DataError("Retrieval needs one label for each image, but the data has several. Give each one.")
         if not (np.isin(query.labels, gallery.labels) & (query.labels >= 0)).any():
-            found = [some([table.names[label] for label in table.used_labels()]) or "none" for table in (query, gallery)]
+            found = [
+                some([table.names[label] for label in table.used_labels()]) or "none" for table in (query, gallery)
+            ]
             raise DataError(
                 f"The queries and the gallery share no label (queries: {found[0]}; gallery: {found[1]}). "
                 "Spell the labels alike in both."
@@ -54,12 +56,16 @@ class _ByLabel(Protocol):
         self._junk = np.array([], int)
         if name == "reid":
             if "camera" not in query.columns:
-                raise SettingError("protocol='reid' needs each image's camera. Add a `camera` column, or use protocol='class'.")
+                raise SettingError(
+                    "protocol='reid' needs each image's camera. Add a `camera` column, or use protocol='class'."
+                )
             self._junk = np.flatnonzero(gallery.labels == (gallery.names.index("-1") if "-1" in gallery.names else -2))
 
     def judge(self, query: int) -> tuple[np.ndarray, np.ndarray]:
         label, itself = self._labels[query], self._itself[query]
-        same = self._order[self._sorted.searchsorted(label) : self._sorted.searchsorted(label, "right") if label >= 0 else 0]
+        same = self._order[
+            self._sorted.searchsorted(label) : self._sorted.searchsorted(label, "right") if label >= 0 else 0
+        ]
         removed = same == itself
         if self.name == "class":
             return same[~removed], same[removed]
@@ -75,7 +81,12 @@ class _ByTruth(Protocol):
 
     def judge(self, query: int) -> tuple[np.ndarray, np.ndarray]:
         matches, removed = (
-            {at for grade in grades for name in self._truths[query].get(grade, ()) for at in self._positions.get(name, ())}
+            {
+                at
+                for grade in grades
+                for name in self._truths[query].get(grade, ())
+                for at in self._positions.get(name, ())
+            }
             for grades in _GRADES[self.name]
         )
         return np.array(sorted(matches - removed), int), np.array(sorted(removed), int)
@@ -94,7 +105,9 @@ class Among(Protocol):
         self._queries, self._positions = np.flatnonzero(queries), np.cumsum(gallery) - 1
 
     def judge(self, query: int) -> tuple[np.ndarray, np.ndarray]:
-        matches, removed = (self._positions[rows[self._masks[1][rows]]] for rows in self._whole.judge(self._queries[query]))
+        matches, removed = (
+            self._positions[rows[self._masks[1][rows]]] for rows in self._whole.judge(self._queries[query])
+        )
         return matches, removed
 
     def variants(self) -> dict[str, Protocol]:

@@ -35,12 +35,19 @@ class Scoring:
                 matches, removed = protocol.judge(query)
                 if len(matches):
                     depth = None if "mAP" in self.measures else max(len(matches), *self.recall_at)
-                    found = _ranks(similarities if len(protocols) == 1 else similarities.copy(), matches, removed, depth)
+                    found = _ranks(
+                        similarities if len(protocols) == 1 else similarities.copy(), matches, removed, depth
+                    )
                     ranks[name].append(self._measure(found))
         if not ranks[""] and not isinstance(self.protocol, Among):
-            raise DataError(f"No query has a match under protocol={self.protocol.name!r}. Each needs another image of its class.")
-        means = {name: np.mean(rows, axis=0) if rows else np.full(2 + len(self.recall_at), np.nan) for name, rows in ranks.items()}
-        scores = {}
+            raise DataError(
+                f"No query has a match under protocol={self.protocol.name!r}. Each needs another image of its class."
+            )
+        means = {
+            name: np.mean(rows, axis=0) if rows else np.full(2 + len(self.recall_at), np.nan)
+            for name, rows in ranks.items()
+        }
+        scores: dict[str, Any] = {}
         if "mAP" in self.measures:
             scores |= {f"mAP_{name}" if name else "mAP": mean[0] for name, mean in means.items()}
         if "recall" in self.measures:
@@ -64,7 +71,9 @@ class Scoring:
         queries = _checked(queries, "query", self.protocol.queries)
         gallery = _checked(gallery, "gallery", self.protocol.gallery).to(queries.device)
         if queries.shape[1] != gallery.shape[1]:
-            raise DataError(f"Query embeddings have {queries.shape[1]} values and gallery ones {gallery.shape[1]}. Use one model.")
+            raise DataError(
+                f"Query embeddings have {queries.shape[1]} values and gallery ones {gallery.shape[1]}. Use one model."
+            )
         if self.distance == "cosine":
             gallery = torch.nn.functional.normalize(gallery)
         offset = gallery.square().sum(1) / 2 if self.distance == "euclidean" else None
@@ -79,7 +88,10 @@ class Scoring:
 def _checked(embeddings: Any, role: str, count: int) -> Tensor:
     values = torch.as_tensor(embeddings).detach().float()
     if values.ndim != 2 or len(values) != count:
-        raise DataError(f"The {role} embeddings have the shape {list(values.shape)}. Give [{count}, D], in the order of dm.paths({role!r}).")
+        raise DataError(
+            f"The {role} embeddings have the shape {list(values.shape)}. "
+            f"Give [{count}, D], in the order of dm.paths({role!r})."
+        )
     if not values.isfinite().all():
         raise DataError(f"The {role} embeddings hold NaN or infinity. Check the model's outputs.")
     return values

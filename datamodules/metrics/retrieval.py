@@ -30,6 +30,8 @@ class RetrievalScores(Predictions):
         indices, embeddings = self._gathered()
         seen = np.zeros(len(self._roles[0]), bool)
         seen[indices.cpu().numpy()] = True
-        query, gallery = (embeddings if role.all() else embeddings[torch.from_numpy(role[seen])] for role in self._roles)
+        query, gallery = (
+            embeddings if role.all() else embeddings[torch.from_numpy(role[seen])] for role in self._roles
+        )
         scoring = self._scoring if seen.all() else self._scoring.among(*(seen[role] for role in self._roles))
         return {name: torch.tensor(value, device=self.device) for name, value in scoring.score(query, gallery).items()}

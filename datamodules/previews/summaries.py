@@ -47,13 +47,24 @@ def _rows(dm: "DataModule") -> list[tuple[str, str]]:
         rows.insert(1, ("val", "none; add a val folder, or hold data out with val_split=0.1"))
     if catalog.classes:
         empty = dm.class_counts.count(0) if "train" in catalog and not catalog.is_stream("train") else 0
-        rows.append(("classes", f"{len(catalog.classes):,}: {some(catalog.classes)}" + (f"; {empty:,} with no training sample" if empty else "")))
+        rows.append(
+            (
+                "classes",
+                f"{len(catalog.classes):,}: {some(catalog.classes)}"
+                + (f"; {empty:,} with no training sample" if empty else ""),
+            )
+        )
     trainer = SplitSupplier(dm, "train", training=True).trainer()
     if "train" in catalog and (trainer is None or trainer.state.fn == "fit"):
         rows += [("sampler", repr(dm._sampler)), ("steps", _steps(dm, dm._fit_cursor if trainer else dm._cursor))]
     height, width = dm._shape(training=False).size
     workers = SplitSupplier(dm, "train", training=True).pool_options().workers
-    rows.append(("loading", f"{height} x {width} pixels, {workers} workers a device" + (f", {dm.cache} cache" if dm.cache else "")))
+    rows.append(
+        (
+            "loading",
+            f"{height} x {width} pixels, {workers} workers a device" + (f", {dm.cache} cache" if dm.cache else ""),
+        )
+    )
     return rows
 
 

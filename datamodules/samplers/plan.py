@@ -75,7 +75,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Place:
-    """A point in training. For each source: its steps taken in the epoch, out of how many, and its stream's position."""
+    """A point in training. For each source: steps taken in the epoch, out of how many, and its stream position."""
 
     epoch: int
     steps: list[int]
@@ -167,7 +167,9 @@ class StreamPlan(Plan):
         rng = generator(self._seed, "shapes", epoch)
         picks = rng.permutation(np.resize(rng.permutation(len(choices)), self._steps))
         bounds = np.concatenate([[0], np.cumsum(np.array([count for _, count in choices])[picks])])
-        return [choices[pick][0] for pick in picks.tolist()], np.minimum(bounds, self._span) if self._keeps_last else bounds
+        return [choices[pick][0] for pick in picks.tolist()], np.minimum(
+            bounds, self._span
+        ) if self._keeps_last else bounds
 
     def _epoch(self, epoch: int) -> tuple[list[Shape], np.ndarray]:
         if self._cached is not None and self._cached[0] == epoch:

@@ -103,7 +103,10 @@ class VariableSequenceSampler(MultiScaleSampler):
         base = job.shape
         fewest, most = self.clips or (base.clips, base.clips)
         return [
-            (Shape(size, self._scaled(base.frames, base.size, size), clips), job.batch_size * max(base.clips // clips, 1))
+            (
+                Shape(size, self._scaled(base.frames, base.size, size), clips),
+                job.batch_size * max(base.clips // clips, 1),
+            )
             for size in self._sizes(base.size, epoch)
             for clips in range(fewest, most + 1)
         ]

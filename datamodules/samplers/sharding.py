@@ -21,7 +21,8 @@ def training_slice(step: Step, rank: int, devices: int) -> slice:
     units = count // unit
     if units < devices and step.group > 1:
         raise SettingError(
-            f"A batch of {units} class groups cannot feed {devices} devices. Raise `batch_size` or lower `samples_per_class`."
+            f"A batch of {units} class groups cannot feed {devices} devices. "
+            "Raise `batch_size` or lower `samples_per_class`."
         )
     stop = count if rank == devices - 1 else (rank + 1) * units // devices * unit
     return slice(node * count + rank * units // devices * unit, node * count + stop)

@@ -49,7 +49,10 @@ class Archive(Store):
             if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise DataError(f"{self.root} is encrypted or uses a rare compression. Pack it again with `zip -0 -r`.")
             if not info.is_dir():
-                yield info.filename, (info.header_offset, info.compress_size, info.file_size, info.compress_type, info.CRC)
+                yield (
+                    info.filename,
+                    (info.header_offset, info.compress_size, info.file_size, info.compress_type, info.CRC),
+                )
 
     def _tar_members(self, file: IO[bytes]) -> _Members:
         with tarfile.open(fileobj=file, mode="r:") as tar:

@@ -1,5 +1,6 @@
 """All of a DataModule's splits, numbered by one class map."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -53,7 +54,7 @@ class Catalog:
             if split == "val" and "train" in self._splits:
                 fix += ", or hold some training data out with val_split=0.1"
             if split == "train" and self.splits() == ["predict"]:
-                fix = "The files have no labels. Put them in one folder per class, or pass data={'train': ...} to train without"
+                fix = "Its files have no labels. Put them in class folders, or pass data={'train': ...} to do without"
             raise DataError(f"The data has no {split} split, only {', '.join(self._splits)}. {fix}.")
         return self._splits[split]
 
@@ -72,8 +73,10 @@ class Catalog:
             self._digests[split] = self.table(split).digest()
         return self._digests[split]
 
-    def roots(self) -> list[str]:
-        return sorted({store.root for sets in self._splits.values() for t in sets.values() for store in t.stores})
+    def location(self) -> str:
+        """What the roots of all splits have in common."""
+        roots = [s.root.split("/") for sets in self._splits.values() for t in sets.values() for s in t.stores]
+        return "/".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*roots)))
 
 
 def _names_in_use(tables: list[Samples]) -> list[str]:

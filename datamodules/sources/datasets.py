@@ -42,7 +42,9 @@ class Items(Store):
 
     def field(self, fields: Collection[str], role: str) -> str | None:
         if role not in self._columns:
-            return next((name for name in (_LABEL_FIELDS if role == "label" else _INPUT_FIELDS) if name in fields), None)
+            return next(
+                (name for name in (_LABEL_FIELDS if role == "label" else _INPUT_FIELDS) if name in fields), None
+            )
         name = self._columns[role]
         if name is not None and name not in fields:
             raise SettingError(f"columns[{role!r}]={name!r} is not a field of {self.root}. Use one of {list(fields)}.")
@@ -80,7 +82,9 @@ def read_dataset(dataset: Any, request: Request) -> Samples:
     if is_stream(dataset):
         return replace(from_names(store, [], None), names=classes or [], naming="given", stream=dataset)
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-        raise SettingError(f"data={dataset!r} is not a path, a dataset, (inputs, labels) or a mapping of splits to those.")
+        raise SettingError(
+            f"data={dataset!r} is not a path, a dataset, (inputs, labels) or a mapping of splits to those."
+        )
     keys = pa.chunked_array([pa.array(np.arange(len(dataset))).cast(pa.string()).cast(pa.large_binary())])
     values = np.asarray(_labels(dataset, store))
     if values.ndim == 2 and values.shape[1] == 1:
@@ -94,14 +98,16 @@ def read_dataset(dataset: Any, request: Request) -> Samples:
         labels = np.where(np.take_along_axis(values, present, 1) == 1, present, UNLABELLED).astype(np.int32)
         return Samples((store,), keys, labels, classes or [str(index) for index in range(values.shape[1])], "given")
     if values.ndim != 1 or values.dtype.kind not in "iuU":
-        raise DataError(f"{store.root} has labels such as {values[0]!r}. Give integers, names or rows of ones and zeros.")
+        raise DataError(
+            f"{store.root} has labels such as {values[0]!r}. Give integers, names or rows of ones and zeros."
+        )
     if values.dtype.kind != "U":
         values = np.maximum(values.astype(np.int64), UNLABELLED)  # hubs mark hidden test labels with -1
         if classes and values.max(initial=0) < len(classes):
             return Samples((store,), keys, values.astype(np.int32), classes, "given")
-    names, labels = np.unique(values, return_inverse=True)
+    names, codes = np.unique(values, return_inverse=True)
     hidden = int(values.dtype.kind != "U" and UNLABELLED in names[:1])
-    return with_indices(Samples((store,), keys, (labels - hidden).astype(np.int32), [str(n) for n in names[hidden:]]))
+    return with_indices(Samples((store,), keys, (codes - hidden).astype(np.int32), [str(n) for n in names[hidden:]]))
 
 
 def _labels(dataset: Any, store: Items) -> Any:

@@ -41,7 +41,9 @@ def discover(data: Any, request: Request, root: PathLike | Mapping[str, PathLike
             split = request.split_named(str(key))
             if split is None:
                 known = ", ".join(request.splits)
-                raise SettingError(f"`data` has the key {key!r}.{suggest(str(key), request.splits)} The splits are {known}.")
+                raise SettingError(
+                    f"`data` has the key {key!r}.{suggest(str(key), request.splits)} The splits are {known}."
+                )
             if value is not None:
                 sets = value if isinstance(value, Mapping) else {split: value}
                 splits[split] = {str(name): _pick(read(source, split), split) for name, source in sets.items()}
@@ -72,7 +74,9 @@ def read_names(value: PathLike | Sequence[PathLike], setting: str, options: Mapp
         return [os.fspath(item) for item in value]
     files, name = open_parent(os.fspath(value), options)
     if files.kind(name) != "file":
-        raise DataNotFoundError(f"{setting}={files.locate(name)!r} is not a file. Give a list, or a file with one a line.")
+        raise DataNotFoundError(
+            f"{setting}={files.locate(name)!r} is not a file. Give a list, or a file with one a line."
+        )
     return [line for _, line in read_lines(files, name)]
 
 

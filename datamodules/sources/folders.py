@@ -52,7 +52,9 @@ def read_tree(store: Store, tree: Tree, request: Request, *, unwrap: bool) -> Fo
             f"Pass data={{'train': ...}} with the folder that holds the class folders."
         )
     if len(set(named.values())) < len(named):
-        raise DataError(f"{store.root} has two folders for one split among {some(sorted(named))}. Pass `data` as a mapping.")
+        raise DataError(
+            f"{store.root} has two folders for one split among {some(sorted(named))}. Pass `data` as a mapping."
+        )
     if others:
         warn(f"Not reading {some(others)} in {store.root}: not split names. Pass `data` as a mapping to use them.")
     return {split: _read_classes(store, tops[name], request) for name, split in named.items()}
@@ -63,7 +65,9 @@ def _read_classes(store: Store, tree: Tree, request: Request) -> Samples:
     if labelled and () in tree:
         loose = [key for key in tree[()] if store.locate(key) not in request.excluded]
         if loose:
-            warn(f"Not reading {some(loose)} in {store.root}: in no class folder. Move them into one, or `exclude` them.")
+            warn(
+                f"Not reading {some(loose)} in {store.root}: in no class folder. Move them into one, or `exclude` them."
+            )
         tree = {parts: keys for parts, keys in tree.items() if parts}
     order = sorted(tree, key=lambda parts: (parts[:1], "/".join(parts)))  # torchvision's order
     keys = [key for parts in order for key in sorted(tree[parts])]

@@ -73,7 +73,9 @@ class _ListReader:
         if self.roles.get("label") == REST and self.request.video and not self.request.is_media(paths[0]):
             cells["label"] = self._split_rawframes(cells["label"], parts)
         if self.request.video:
-            parts |= {role: self._convert(cells, role, _number, "a number") for role in ("start", "end") if role in cells}
+            parts |= {
+                role: self._convert(cells, role, _number, "a number") for role in ("start", "end") if role in cells
+            }
         if normal(self.roles["path"]) == "youtubeid" and "start" in parts and "end" in parts:
             paths = self._kinetics_names(paths, parts)
         if "split" in cells:
@@ -102,7 +104,9 @@ class _ListReader:
         for rows in groups.values():
             empty = rows & (samples.first_labels == UNLABELLED)
             if labels.ndim == 1 and empty.any() and not np.array_equal(empty, rows):
-                raise DataError(f"{self.where} has no label in row {some(numbers[empty].tolist())}. Fill or remove them.")
+                raise DataError(
+                    f"{self.where} has no label in row {some(numbers[empty].tolist())}. Fill or remove them."
+                )
         samples = match_files(with_indices(samples), self.request, self.where, numbers)
         return {split: samples.take(rows) for split, rows in groups.items()}
 
@@ -128,30 +132,39 @@ class _ListReader:
                 found = [name for name in found if name in with_files] or with_files or found
             found = [name for name in found if name not in roles.values()]
             if role == "label" and len(found) > 1 and normal(found[0]) != "label":
-                raise DataError(f"{self.where} has the columns {found}. Say which is the label: columns={{'label': ...}}.")
+                raise DataError(
+                    f"{self.where} has the columns {found}. Say which is the label: columns={{'label': ...}}."
+                )
             if found:
                 roles[role] = found[0]
         spare = [name for name in cells if name not in roles.values()]
         if "path" not in roles:
-            raise DataError(f"{self.where} has the columns {list(cells)}. Say which names the files: columns={{'path': ...}}.")
+            raise DataError(
+                f"{self.where} has the columns {list(cells)}. Say which names the files: columns={{'path': ...}}."
+            )
         if "label" not in roles and "label" not in given and spare and self.request.split != "predict":
             raise DataError(
                 f"{self.where} has no column called `label`, only {spare}. "
-                f"Name it, as in columns={{'label': {spare[0]!r}}}, or pass columns={{'label': None}} for unlabelled data."
+                f"Name it, as in columns={{'label': {spare[0]!r}}}, or pass columns={{'label': None}} for unlabelled "
+                "data."
             )
         return roles
 
     def _fault(self, row: int, message: str) -> DataError:
         return DataError(f"{self.where}, row {self.block.numbers[row]}: {message}.")
 
-    def _convert(self, cells: dict[str, list[str]], role: str, parse: Callable[[str], Any], expected: str) -> np.ndarray:
+    def _convert(
+        self, cells: dict[str, list[str]], role: str, parse: Callable[[str], Any], expected: str
+    ) -> np.ndarray:
         parsed = {}
         for cell in dict.fromkeys(cells[role]):
             try:
                 parsed[cell] = parse(cell)
             except (ValueError, KeyError):
                 fix = f"Correct it, or ignore the column with columns={{{role!r}: None}}"
-                raise self._fault(cells[role].index(cell), f"{self.roles[role]}={cell!r} is not {expected}. {fix}") from None
+                raise self._fault(
+                    cells[role].index(cell), f"{self.roles[role]}={cell!r} is not {expected}. {fix}"
+                ) from None
         return np.array([parsed[cell] for cell in cells[role]])
 
     def _split(self, cell: str) -> np.int8:

@@ -33,9 +33,13 @@ def read_location(location: str, request: Request) -> Found:
         start = re.search(r"[^/]*[*{].*", location)
         assert start is not None
         files = open_files(location[: start.start()] or ".", request.storage_options)
-        names = [key for pattern in braceexpand(start[0]) for key in (files.glob(pattern) if "*" in pattern else [pattern])]
+        names = [
+            key for pattern in braceexpand(start[0]) for key in (files.glob(pattern) if "*" in pattern else [pattern])
+        ]
         if absent := [key for key in names if files.kind(key) != "file"]:
-            raise DataNotFoundError(f"{redact(location)} names {some(absent)}, which is not a file. Correct the pattern.")
+            raise DataNotFoundError(
+                f"{redact(location)} names {some(absent)}, which is not a file. Correct the pattern."
+            )
         if names:
             return merge([_read_file(files, key, request) for key in names])
     near = [] if files.remote or files.kind("") is None else files.glob("*")
@@ -58,7 +62,9 @@ def open_parent(location: str, options: Mapping[str, Any]) -> tuple[FileSystem, 
 def open_root(location: str, options: Mapping[str, Any]) -> Store:
     files, name = open_parent(location, options)
     if files.kind(name) is None:
-        raise DataNotFoundError(f"root={redact(location)!r} does not exist. Give the folder that holds the listed files.")
+        raise DataNotFoundError(
+            f"root={redact(location)!r} does not exist. Give the folder that holds the listed files."
+        )
     return Archive(files, name) if name.lower().endswith(archives.SUFFIXES) else open_files(location, options)
 
 
@@ -77,7 +83,7 @@ def _read_file(files: FileSystem, name: str, request: Request) -> Found:
         return _read_folder(archive, request)
     if request.is_media(name):
         return {None: from_names(files, [name], None)}
-    if request.layout in request.layouts:
+    if request.layout and request.layout in request.layouts:
         return request.layouts[request.layout].read(files, [name], request)
     if (found := _read_layout(files, [name], request)) is not None:
         return found
@@ -95,7 +101,7 @@ def _read_folder(store: Store, request: Request) -> Found:
     others = sorted(posixpath.join(f, name) for f in shallow for name in listing[f] if not request.is_media(name))
     if (found := _read_layout(store, sorted(filter(None, shallow)) + others, request)) is not None:
         return found
-    if request.layout in request.layouts:
+    if request.layout and request.layout in request.layouts:
         pattern = request.layouts[request.layout].marker
         raise DataNotFoundError(f"layout={request.layout!r} needs a file named like {pattern} in {store.root}.")
     if metadata := [key for key in others if posixpath.basename(key).lower() in _METADATA]:
@@ -134,7 +140,9 @@ def _read_layout(store: Store, keys: list[str], request: Request) -> Found | Non
     if request.layout == "folders" or not matches:
         return None
     if len(matches) > 1:
-        raise DataError(f"{store.root} has the files of {' and '.join(matches)}. Choose one, as in layout={min(matches)!r}.")
+        raise DataError(
+            f"{store.root} has the files of {' and '.join(matches)}. Choose one, as in layout={min(matches)!r}."
+        )
     name, marked = matches.popitem()
     return request.layouts[name].read(store, marked, request)
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from datamodules.errors import DataError, DataNotFoundError, some
+from datamodules.errors import DataError, MissingFilesError, some
 from datamodules.sources.request import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Request, suffix
 from datamodules.sources.samples import Samples, iter_keys, pack_keys
 from datamodules.sources.stores import Store, hash_keys
@@ -22,7 +22,9 @@ def clean_path(path: str) -> str:
     return posixpath.normpath(path) if "./" in path or "//" in path else path
 
 
-def match_files(samples: Samples, request: Request, where: str, numbers: Sequence[int] | np.ndarray | None = None) -> Samples:
+def match_files(
+    samples: Samples, request: Request, where: str, numbers: Sequence[int] | np.ndarray | None = None
+) -> Samples:
     """Point every row at a real file, or report all that are missing. Excluded rows may be missing."""
     store = samples.stores[0]
     absent = np.flatnonzero(~_exist(samples, store))
@@ -30,8 +32,8 @@ def match_files(samples: Samples, request: Request, where: str, numbers: Sequenc
         return samples
     index = _Index(store, request, search=len(absent) == len(samples))
     keys = [os.fsdecode(key) for key in iter_keys(samples.keys)]
-    missing = []
-    for row in absent:
+    missing = {}
+    for row in absent.tolist():
         if request.excluded & {store.locate(keys[row]), keys[row]}:
             continue
         matches = index.find(keys[row])
@@ -44,18 +46,26 @@ def match_files(samples: Samples, request: Request, where: str, numbers: Sequenc
         if matches:
             keys[row] = matches[0]
         else:
-            missing.append(f"row {number}: {keys[row]}")
+            missing[number] = keys[row]
     if missing:
-        raise DataNotFoundError(
-            f"{len(missing):,} of the {len(keys):,} files in {where} are not in {store.root}: {some(missing, 20)}. "
+        rows = some([f"row {number}: {key}" for number, key in missing.items()], 20)
+        error = MissingFilesError(
+            f"{len(missing):,} of the {len(keys):,} files in {where} are not in {store.root}: {rows}. "
             "Set `root` to the folder that holds them, remove their rows, or name them in `exclude`."
         )
+        # With every file missing, the fault is the root's.
+        listed = missing.items() if len(missing) < len(keys) else ()
+        error.files = {store.locate(key): f"it is missing ({where}, row {number})" for number, key in listed}
+        raise error
     return replace(samples, keys=pack_keys(keys))
 
 
 def _exist(samples: Samples, store: Store) -> np.ndarray:
     """One listing a folder costs far less than one look-up a file, above all over a network."""
-    folders = {os.fsdecode(key[: key.rfind(b"/") + 1][:-1] or key[:1] * key.startswith(b"/")) for key in iter_keys(samples.keys)}
+    folders = {
+        os.fsdecode(key[: key.rfind(b"/") + 1][:-1] or key[:1] * key.startswith(b"/"))
+        for key in iter_keys(samples.keys)
+    }
     present = hash_keys(
         os.fsencode(prefix + name)
         for folder, files in store.folders(folders)

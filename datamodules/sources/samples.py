@@ -136,7 +136,9 @@ def concatenate(parts: Sequence[Samples]) -> Samples:
         columns["store"] = np.concatenate(slots)
     keys = pa.chunked_array([chunk for part in parts for chunk in part.keys.chunks], pa.large_binary())
     namings = {part.naming for part in parts if part.names}
-    return Samples(tuple(stores), keys, stack_labels(labels), names, namings.pop() if len(namings) == 1 else "sorted", columns)
+    return Samples(
+        tuple(stores), keys, stack_labels(labels), names, namings.pop() if len(namings) == 1 else "sorted", columns
+    )
 
 
 def stack_labels(blocks: Sequence[np.ndarray]) -> np.ndarray:

@@ -23,6 +23,7 @@ Listing = Iterator[tuple[str, list[str]]]
 
 MAX_FILE_BYTES = 2**30
 RETRY_WAITS = (0.25, 0.5, 1, 2, 4, 8, 16)
+SECRET_NAMES = re.compile("key|secret|token|pass|auth|connection", re.I)
 _NETWORK_ERRNOS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 
 
@@ -122,7 +123,9 @@ class LocalFiles(FileSystem):
         return "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else None
 
     def glob(self, pattern: str) -> list[str]:
-        return sorted(posixpath.relpath(path, self.root) for path in fsspec.filesystem("file").glob(self.locate(pattern)))
+        return sorted(
+            posixpath.relpath(path, self.root) for path in fsspec.filesystem("file").glob(self.locate(pattern))
+        )
 
     def folders(self, only: Collection[str] | None = None) -> Listing:
         if only is None:
@@ -272,7 +275,7 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets(value)
-        elif isinstance(value, str) and value and re.search("key|secret|token|pass|auth|connection", name, re.I):
+        elif isinstance(value, str) and value and SECRET_NAMES.search(name):
             yield value
 
 

@@ -81,7 +81,9 @@ def read_fields(store: Store, key: str, pattern: str, expected: str) -> list[tup
     rows = []
     for number, line in read_lines(store, key):
         if not (match := re.fullmatch(pattern, line)):
-            raise DataError(f"{store.locate(key)}, line {number}: expected `{expected}` but found {line!r}. Correct it.")
+            raise DataError(
+                f"{store.locate(key)}, line {number}: expected `{expected}` but found {line!r}. Correct it."
+            )
         rows.append(match.groups())
     return rows
 
@@ -145,7 +147,9 @@ def _json_records(text: TextIO, where: str) -> _Records:
         try:
             return json.loads(source)
         except json.JSONDecodeError as error:
-            raise DataError(f"{where}, line {line + error.lineno - 1}: not valid JSON ({error.msg}). Correct it.") from None
+            raise DataError(
+                f"{where}, line {line + error.lineno - 1}: not valid JSON ({error.msg}). Correct it."
+            ) from None
 
     lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
     head = list(itertools.islice(lines, 2))
@@ -158,7 +162,9 @@ def _json_records(text: TextIO, where: str) -> _Records:
         if isinstance(document, dict):
             tables = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict | list)]
             if len(tables) > 1:
-                raise DataError(f"{where} holds several lists ({', '.join(document)}). Save one list of records a file.")
+                raise DataError(
+                    f"{where} holds several lists ({', '.join(document)}). Save one list of records a file."
+                )
             document = tables[0] if tables else list(document.items())
         values = enumerate(document if isinstance(document, list) else [document], 1)
     for number, value in values:
@@ -190,7 +196,9 @@ def _text_blocks(text: TextIO, where: str, path_names: set[str]) -> Iterator[Blo
         yield Block(np.array(numbers, np.int32), {n: list(column) for n, column in zip(names, zip(*rows)) if n})
 
 
-def _rows(lines: Iterator[str], first: int, delimiter: str, names: list[str], where: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    lines: Iterator[str], first: int, delimiter: str, names: list[str], where: str
+) -> Iterator[tuple[int, list[str]]]:
     rows: Iterator[tuple[int, list[str]]]
     if delimiter == " ":
         # Only a path can hold spaces, so the fields on either side of it are split off first.
@@ -219,7 +227,9 @@ def _split_around(line: str, at: int, count: int) -> list[str]:
 def _splitter(delimiter: str) -> Callable[[str], list[str]]:
     if delimiter == " ":
         return str.split
-    return lambda line: [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+    return lambda line: [
+        cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    ]
 
 
 def _find_header(head: list[str], path_names: set[str]) -> tuple[int, str] | None:
@@ -236,10 +246,11 @@ def _find_header(head: list[str], path_names: set[str]) -> tuple[int, str] | Non
             continue  # a title, or not this file's separator
         if path_names & set(map(normal, names)):
             found.append((2, width, -at, delimiter))
-        elif at == above[-1] and delimiter != " " and 1 < width == len(names) == len(below):
-            # Unknown names still make a header if they stand right above a column of file names.
-            if data is not None and any(_FILE_NAME.search(cell) for cell in below):
-                found.append((1, width, -at, delimiter))
+            continue
+        # Unknown names still make a header if they stand right above a column of file names.
+        fits = at == above[-1] and delimiter != " " and 1 < width == len(names) == len(below)
+        if fits and data is not None and any(_FILE_NAME.search(cell) for cell in below):
+            found.append((1, width, -at, delimiter))
     if not found:
         return None
     _, _, at, delimiter = max(found, key=lambda candidate: candidate[:3])

@@ -103,7 +103,9 @@ class Augment:
         jitter = self.color_jitter or ()
         self._jitter = tuple(jitter) if isinstance(jitter, Sequence) else (jitter,) * 3
         if len(self._jitter) not in (0, 3, 4):
-            raise SettingError(f"color_jitter={jitter!r} must be one number, or (brightness, contrast, saturation[, hue]).")
+            raise SettingError(
+                f"color_jitter={jitter!r} must be one number, or (brightness, contrast, saturation[, hue])."
+            )
         for strength, most in zip(self._jitter, (10, 10, 10, 0.5)):
             check_number("color_jitter", strength, 0, most)
         if self.auto_augment:
@@ -122,7 +124,9 @@ class Augment:
 
     def _evaluation_view(self, box: Box, size: Size, along: float = 0.5) -> View:
         fill = self._fill if self._crop_mode == "border" else (0, 0, 0)
-        return crops.evaluation_view(box, size, self._share(size), self._crop_mode, self._steady_interpolation, fill, along)
+        return crops.evaluation_view(
+            box, size, self._share(size), self._crop_mode, self._steady_interpolation, fill, along
+        )
 
     def _training_view(self, box: Box, size: Size, rng: random.Random, *, may_flip: bool = True) -> View:
         interpolation = rng.choice(("bilinear", "bicubic")) if self._interpolation == "random" else self._interpolation
@@ -147,7 +151,11 @@ class Augment:
             ops += policies.draw(policies.parse(self.auto_augment, size, self._fill, self._interpolation), size, rng)
         if self._jitter and rng.random() < self.color_jitter_prob:
             factors = [rng.uniform(max(1 - strength, 0), 1 + strength) for strength in self._jitter[:3]]
-            jitter: list[Op] = [("lookup", kernels.blend_table(0, factors[0])), ("contrast", factors[1]), ("saturation", factors[2])]
+            jitter: list[Op] = [
+                ("lookup", kernels.blend_table(0, factors[0])),
+                ("contrast", factors[1]),
+                ("saturation", factors[2]),
+            ]
             jitter += [("hue", rng.uniform(-turn, turn)) for turn in self._jitter[3:] if turn]
             ops += rng.sample(jitter, len(jitter))
         if rng.random() < self.grayscale_prob:
@@ -157,13 +165,18 @@ class Augment:
         return ops
 
     def _erasures(self, size: Size, frames: int, rng: random.Random) -> list[Erasure]:
-        return erasing.draw(size, frames, self.erase_mode, self.erase_count, rng) if rng.random() < self.erase_prob else []
+        return (
+            erasing.draw(size, frames, self.erase_mode, self.erase_count, rng) if rng.random() < self.erase_prob else []
+        )
 
     def _timm_transform(self, size: Size, *, training: bool) -> Callable[[Any], Any]:
         shared: dict[str, Any] = {"img_size": size, "mean": self._mean, "std": self._std}
         if not training:
             return transforms_imagenet_eval(
-                crop_pct=self._share(size), crop_mode=self._crop_mode, interpolation=self._steady_interpolation, **shared
+                crop_pct=self._share(size),
+                crop_mode=self._crop_mode,
+                interpolation=self._steady_interpolation,
+                **shared,
             )
         return transforms_imagenet_train(
             scale=self._scale,
@@ -189,7 +202,9 @@ def _model_config(model: Any) -> dict[str, Any]:
         return {}
     if not isinstance(model, str):
         if not hasattr(model, "pretrained_cfg"):
-            raise SettingError(f"model={type(model).__name__} is not a timm model. Give `mean`, `std` and `crop_pct` instead.")
+            raise SettingError(
+                f"model={type(model).__name__} is not a timm model. Give `mean`, `std` and `crop_pct` instead."
+            )
         return dict(model.pretrained_cfg)
     try:
         config = timm.get_pretrained_cfg(model)

@@ -118,7 +118,7 @@ def sharpness(clip: np.ndarray, factor: float) -> np.ndarray:
 
 def hue(clip: np.ndarray, turn: float) -> np.ndarray:
     # In float, as OpenCV's 8-bit hue is too coarse.
-    hsv = cv2.cvtColor(_tall(clip).astype(np.float32), cv2.COLOR_RGB2HSV)
+    hsv: np.ndarray = cv2.cvtColor(_tall(clip).astype(np.float32), cv2.COLOR_RGB2HSV)
     hsv[..., 0] += int(turn * 255) / 255 * 360 % 360
     return cv2.convertScaleAbs(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)).reshape(clip.shape)
 
@@ -142,7 +142,9 @@ def affine(clip: np.ndarray, matrix: Matrix, interpolation: str, fill: Colour) -
         if flag == cv2.INTER_CUBIC and (a, b, d, e) == (1, 0, 0, 1):  # a shift is one short filter
             whole = np.array([[1, 0, math.floor(c)], [0, 1, math.floor(f)]], float)
             frame = cv2.sepFilter2D(frame, -1, _cubic(c % 1), _cubic(f % 1), borderType=cv2.BORDER_REPLICATE)
-            moved = cv2.warpAffine(frame, whole, size, flags=cv2.INTER_NEAREST | inverse, borderMode=cv2.BORDER_REPLICATE)
+            moved = cv2.warpAffine(
+                frame, whole, size, flags=cv2.INTER_NEAREST | inverse, borderMode=cv2.BORDER_REPLICATE
+            )
         else:
             moved = cv2.warpAffine(frame, centred, size, flags=flag | inverse, borderMode=cv2.BORDER_REPLICATE)
         return cv2.copyTo(filling, outside, moved)

@@ -68,7 +68,7 @@ def _draw_ops(chosen: Any, size: Size, rng: random.Random) -> list[Op]:
         elif op.magnitude_std > 0:
             magnitude = rng.gauss(magnitude, op.magnitude_std)
         random.seed(rng.getrandbits(32))
-        args = op.level_fn(min(max(magnitude, 0), op.magnitude_max or 10), op.hparams) if op.level_fn else ()
+        args: Any = op.level_fn(min(max(magnitude, 0), op.magnitude_max or 10), op.hparams) if op.level_fn else ()
         if op.aug_fn is timm.gaussian_blur_rand:  # it would draw while it runs
             ops.append(translate(timm.gaussian_blur, (rng.uniform(0.1, 2 * args[0]),), size, "", ()))
             continue
@@ -84,6 +84,7 @@ def _draw_ops(chosen: Any, size: Size, rng: random.Random) -> list[Op]:
 def translate(function: Any, args: tuple[Any, ...], size: Size, interpolation: str, fill: Colour) -> Op:
     """Our operation for one of timm's."""
     value, (height, width) = args[0] if args else 0, size
+    matrix: kernels.Matrix
     match function.__name__:
         case "auto_contrast":
             return "by_histogram", kernels.stretch_table

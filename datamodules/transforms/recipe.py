@@ -105,12 +105,15 @@ class Recipe:
         for source, chosen in sources:
             views = [view for pick in chosen for view in self._draw(box or source.whole, pick, size, sample, rng)]
             sample.erasures += [view.erasures for view in views]
-            if defer and isinstance(source, Jpeg) and self.is_ours and len(views) == 1 and self.steps is None:
+            plain = self.is_ours and len(views) == 1 and self.steps is None
+            if defer and plain and isinstance(source, Jpeg) and source.header.orientation == 1:
                 sample.deferred = source, views
             else:
                 sample.outputs += render(source, views, reduced=self.reduced)
         if self._at("normalized"):
-            return self._after_normalizing(sample, [self._normalized(*pair) for pair in zip(sample.outputs, sample.erasures)], rng)
+            return self._after_normalizing(
+                sample, [self._normalized(*pair) for pair in zip(sample.outputs, sample.erasures)], rng
+            )
         return sample
 
     def _draw(self, box: Box, frames: list[int], size: Size, sample: Sample, rng: random.Random) -> list[View]:
@@ -122,7 +125,9 @@ class Recipe:
         elif self.steps is not None:
             views = self.steps.views(box, size, augment._steady_interpolation)
         else:
-            views = [augment._evaluation_view(box, size, along) for along in ((0.5,) if self.crops == 1 else (0, 0.5, 1))]
+            views = [
+                augment._evaluation_view(box, size, along) for along in ((0.5,) if self.crops == 1 else (0, 0.5, 1))
+            ]
         for view in views:
             view.frames = frames
             if self.hooks:

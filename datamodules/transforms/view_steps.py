@@ -30,7 +30,9 @@ class ViewSteps:
             name, _, value = str(text).replace(" ", "").partition(":")
             known = (*_SIZED, *_PLAIN, "scales")
             if name not in known:
-                raise SettingError(f"eval_views has the step {text!r}.{suggest(name, known)} The steps are {', '.join(known)}.")
+                raise SettingError(
+                    f"eval_views has the step {text!r}.{suggest(name, known)} The steps are {', '.join(known)}."
+                )
             try:
                 if name == "scales":
                     scales = tuple(float(scale) for scale in value.replace("/", ",").split(","))
@@ -41,10 +43,11 @@ class ViewSteps:
                     raise ValueError
                 else:
                     sides = [int(side) for side in value.split("x")] if value else None
-                    steps.append((name, sides and as_size(name, sides if len(sides) > 1 else sides[0]) or None))
+                    steps.append((name, (sides and as_size(name, sides if len(sides) > 1 else sides[0])) or None))
             except ValueError:
                 raise SettingError(
-                    f"eval_views has the step {text!r}. Write it like 'resize:224', 'resize:256x128', 'scales:1,0.7' or 'box'."
+                    f"eval_views has the step {text!r}. "
+                    "Write it like 'resize:224', 'resize:256x128', 'scales:1,0.7' or 'box'."
                 ) from None
         if any(name == "box" for name, _ in steps[1:]):
             raise SettingError("In eval_views, 'box' is in the original image's pixels. Put it first.")

@@ -50,7 +50,9 @@ def read_json(store: Store, key: str) -> Any:
     try:
         return json.loads(read_text(store, key))
     except json.JSONDecodeError as error:
-        raise DataError(f"{store.locate(key)}, line {error.lineno}: not valid JSON ({error.msg}). Correct it.") from None
+        raise DataError(
+            f"{store.locate(key)}, line {error.lineno}: not valid JSON ({error.msg}). Correct it."
+        ) from None
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -63,7 +65,9 @@ def read_pickle(store: Store, key: str) -> Any:
     try:
         return _PlainUnpickler(io.BytesIO(store.read(key)), encoding="latin1").load()
     except (pickle.UnpicklingError, EOFError, ValueError, IndexError, MediaError) as error:
-        raise DataError(f"Cannot load {store.locate(key)}: {error}. Save it again with plain lists and dicts.") from None
+        raise DataError(
+            f"Cannot load {store.locate(key)}: {error}. Save it again with plain lists and dicts."
+        ) from None
 
 
 def boxes(values: Sequence[Sequence[Any] | None]) -> np.ndarray:

@@ -46,7 +46,9 @@ def read_revisited(store: Store, keys: list[str], request: Request) -> Found:
         truths = [{grade: [stem(f"{images[i]}.jpg") for i in record[grade]] for grade in grades} for record in records]
         query_boxes = boxes([record.get("bbx") for record in records])
     except (KeyError, IndexError, TypeError) as error:
-        raise DataError(f"{store.locate(keys[0])} is not a revisited ground truth ({error!r}). Copy it again.") from None
+        raise DataError(
+            f"{store.locate(keys[0])} is not a revisited ground truth ({error!r}). Copy it again."
+        ) from None
     query = listed(store, keys[0], request, queries, None).with_columns(box=query_boxes)
     return {"query": _with_truth(query, truths), "gallery": listed(store, keys[0], request, images, None)}
 

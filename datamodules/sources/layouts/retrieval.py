@@ -71,7 +71,9 @@ def _with_identities(samples: Samples) -> Samples:
     keys = [samples.key(row) for row in range(len(samples))]
     matches = [re.match(r"(-?\d+)_c(\d+)", posixpath.basename(key), re.I) for key in keys]
     if odd := [key for key, match in zip(keys, matches) if not match]:
-        raise DataError(f"{some(odd)} in {samples.stores[0].root} is not named `person_cCAMERA...`. Rename or remove it.")
+        raise DataError(
+            f"{some(odd)} in {samples.stores[0].root} is not named `person_cCAMERA...`. Rename or remove it."
+        )
     people, cameras = zip(*(match.groups() for match in matches if match))
     return from_names(samples.stores[0], keys, people).with_columns(camera=list(map(int, cameras)))
 

@@ -1,0 +1,24 @@
+# A random resized crop and a flip, with the model's own preprocessing.
+_target_: datamodules.Augment
+crop: resized
+scale: [0.08, 1.0]
+ratio: [0.75, 1.3333333333333333]
+padding: 4
+hflip: 0.5
+vflip: 0.0
+auto_augment: null
+color_jitter: null
+color_jitter_prob: 1.0
+force_color_jitter: false
+grayscale_prob: 0.0
+blur_prob: 0.0
+erase_prob: 0.0
+erase_mode: pixel
+erase_count: 1
+model: ${model.name}
+interpolation: null
+mean: null
+std: null
+crop_pct: null
+crop_mode: null
+backend: fast

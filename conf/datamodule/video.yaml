@@ -1,0 +1,16 @@
+defaults:
+  - /shared_options@_here_
+  - _self_
+
+_target_: datamodules.VideoDataModule
+num_frames: 16
+frame_stride: null
+fps: null
+segments: false
+short_videos: loop
+train_clips: 1
+eval_clips: 1
+eval_crops: 1
+axes: CTHW
+no_flip: []
+group_by: null

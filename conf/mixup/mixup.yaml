@@ -1,0 +1,10 @@
+_target_: datamodules.Mixup
+mixup_alpha: 1.0
+cutmix_alpha: 0.0
+cutmix_minmax: null
+prob: 1.0
+switch_prob: 0.5
+mode: batch
+correct_lam: true
+label_smoothing: 0.1
+off_epoch: null

@@ -1,0 +1,7 @@
+defaults:
+  - resnet18
+  - _self_
+
+name: resnet18.a1_in1k
+pretrained: true
+lr: 0.0005

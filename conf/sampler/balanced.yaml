@@ -1,0 +1,2 @@
+_target_: datamodules.BalancedSampler
+samples_per_class: 4

@@ -1,0 +1,4 @@
+_target_: datamodules.ChainSampler
+samplers: null
+batch_sizes: null
+mode: sequential

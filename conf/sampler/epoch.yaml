@@ -1,0 +1,4 @@
+_target_: datamodules.EpochSampler
+sampler: null
+steps: null
+passes: null

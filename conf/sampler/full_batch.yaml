@@ -1,0 +1,2 @@
+_target_: datamodules.FullBatchSampler
+sampler: null

@@ -1,0 +1,10 @@
+_target_: datamodules.MultiScaleSampler
+sampler: null
+min_size: 160
+max_size: 320
+num_scales: 5
+divisor: 32
+scale_batch: true
+grow_at: []
+min_growth: 0.25
+max_growth: 0.25

@@ -1,0 +1,2 @@
+_target_: datamodules.NodeLocalSampler
+sampler: null

@@ -1,0 +1,4 @@
+_target_: datamodules.RepeatedSampler
+sampler: null
+repeats: 3
+truncate: true

@@ -1,0 +1,3 @@
+_target_: datamodules.ShuffleSampler
+shuffle: true
+drop_last: true

@@ -1,0 +1,4 @@
+_target_: datamodules.WeightedSampler
+power: 1.0
+class_weights: null
+sample_weights: null

@@ -1,0 +1,3 @@
+from datamodules.cli.main import main
+
+main()

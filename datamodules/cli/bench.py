@@ -1,0 +1,140 @@
+"""`datamodules bench`."""
+
+import contextlib
+import cProfile
+import itertools
+import pstats
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from datamodules.base import DataModule
+from datamodules.batch import Batch
+from datamodules.cli.config import build_datamodule
+from datamodules.cli.models import build_model
+from datamodules.loading.cores import usable_cores
+from datamodules.settings import check_number
+from datamodules.supply import SplitSupplier
+
+# A stage is the time under calls from one function to another.
+_STAGES = {
+    ("_load", "open"): "read",
+    ("_read_one", "result"): "read",
+    ("_load", "result"): "read",
+    ("render", "frames"): "decode",
+    ("render", "resize"): "resize",
+    ("_draw", "_training_view"): "augment",
+    ("render", "apply"): "augment",
+    ("run", "<listcomp>"): "your transform",
+    ("__call__", "_stack"): "stack, normalise and mix",
+}
+_WORTH_A_WORKER = 1.05
+
+
+def run(config: DictConfig) -> None:
+    """Find the bottleneck, and the best worker and prefetch counts."""
+    check_number("seconds", config.seconds, 0.01)
+    dm = build_datamodule(config)
+    dm.device = dm.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    dm.prepare_data()
+    print(dm.summary())
+    print("\nMilliseconds a sample, in one process" + (", once cached:" if dm.cache else ":"))
+    stages = stage_times(dm, config.seconds)
+    for name, seconds in stages.items():
+        print(f"  {name:<26}{seconds * 1000:8.2f}{seconds / sum(stages.values()):6.0%}")
+
+    print("\nworkers  prefetch  samples/s")
+    cores = usable_cores(dm._world)
+    counts = sorted({2**power for power in range(cores.bit_length())} | {cores, 2 * cores if cores <= 8 else cores})
+    best = 0.0, 0, 0
+    for dm.num_workers, dm.prefetch in itertools.product(counts, (2, 4)):
+        rate = _time(dm, config.seconds, lambda batch: None)[0]
+        print(f"{dm.num_workers:7}{dm.prefetch:10}{rate:11,.0f}")
+        if rate > best[0] * _WORTH_A_WORKER:
+            best = rate, dm.num_workers, dm.prefetch
+
+    _, dm.num_workers, dm.prefetch = best
+    rate, waiting = _time(dm, config.seconds, _training_step(config, dm))
+    print(
+        f"\nTraining {config.model.name} on {dm.device}: {rate:,.0f} samples/s, {waiting:.0%} of each step waiting "
+        "for data."
+    )
+    if waiting > 0.1 and dm.cache is None and stages["read"] + stages["decode"] > sum(stages.values()) / 2:
+        print("Most loading time is reading and decoding, which datamodule.cache=raw or compact saves.")
+    print(f"Best: datamodule.num_workers={dm.num_workers} datamodule.prefetch={dm.prefetch}")
+
+
+def stage_times(dm: DataModule, seconds: float) -> dict[str, float]:
+    feed = dm._training_feed()
+    builder = replace(SplitSupplier(dm, "train", training=True).builder(feed), finishes=True, defers=False)
+    profile, samples, total, threads = cProfile.Profile(), 0, 0.0, torch.get_num_threads()
+    torch.set_num_threads(1)
+    for work in feed.works(0, 0):
+        if dm.cache or not samples:
+            builder(work)
+        began = time.perf_counter()
+        profile.runcall(builder, work)
+        samples, total = samples + len(work.rows), total + time.perf_counter() - began
+        if total > seconds:
+            break
+    torch.set_num_threads(threads)
+    spent: dict[str, float] = defaultdict(float, dict.fromkeys(("read", "decode"), 0.0))
+    calls = pstats.Stats(profile).stats  # type: ignore[attr-defined]
+    for (caller, callee), stage in _STAGES.items():
+        spent[stage] += sum(
+            times[3]
+            for key, entry in calls.items()
+            if key[2] == callee
+            for by, times in entry[4].items()
+            if by[2] == caller
+        )
+    spent["other"] = max(total - sum(spent.values()), 0)
+    return {name: value / samples for name, value in spent.items() if name != "your transform" or dm.transform}
+
+
+def _training_step(config: DictConfig, dm: DataModule) -> Callable[[Batch], None]:
+    config.model.pretrained = False
+    model = build_model(config.model, dm, dm.num_classes).to(dm.device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    precision = str(config.trainer.precision)
+
+    def step(batch: Batch) -> None:
+        with torch.autocast(
+            model.device.type, torch.bfloat16 if "bf" in precision else torch.float16, "16" in precision
+        ):
+            loss = model.batch_loss(batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if model.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    return step
+
+
+def _time(dm: DataModule, seconds: float, step: Callable[[Batch], None]) -> tuple[float, float]:
+    """Samples a second, and the share of the time spent waiting, once the workers' head start is used up."""
+    loader = dm.train_dataloader()
+
+    def endless() -> Generator[Any, None, None]:
+        while True:
+            yield from loader
+
+    with contextlib.closing(loader), contextlib.closing(endless()) as batches:
+        step(next(batches))
+        for _ in range((dm.num_workers or 0) * dm.prefetch):
+            next(batches)
+        began, samples, waited, steps = time.perf_counter(), 0, 0.0, 0
+        while time.perf_counter() - began < seconds or steps % (dm.num_workers or 1):  # workers finish in rounds
+            asked = time.perf_counter()
+            batch = next(batches)
+            waited += time.perf_counter() - asked
+            step(batch)
+            samples, steps = samples + len(batch.labels), steps + 1
+        elapsed = time.perf_counter() - began
+    return samples / elapsed, waited / elapsed

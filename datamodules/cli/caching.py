@@ -1,0 +1,71 @@
+"""`datamodules cache`."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from datamodules.cli.config import build_datamodule
+from datamodules.cli.visiting import distinct_splits, visit
+from datamodules.errors import MediaError, SettingError, warn
+from datamodules.loading.cache import cache_root, stored_caches
+from datamodules.loading.cache_entry import Entry
+from datamodules.supply import SplitSupplier
+
+
+def fill(config: DictConfig) -> None:
+    """Fill the cache ahead of training."""
+    dm = build_datamodule(config)
+    if dm.cache is None:
+        raise SettingError(
+            "Say which cache to fill: datamodule.cache=raw or compact. Or run `cache show` or `cache clear`."
+        )
+    dm.prepare_data()
+    for split in distinct_splits(dm):
+        supplier = SplitSupplier(dm, split, training=split == "train")
+        opener = supplier.opener()
+        unstored = 0
+        for row, stored in enumerate(visit(supplier, opener, _is_stored) if opener.cache else ()):
+            if isinstance(stored, MediaError):
+                warn(f"Cannot read {opener.samples.path(row)}: {stored}.")
+            unstored += stored is False
+        if unstored:
+            warn(f"{unstored:,} of the {split} split did not fit, and will be read from the source. See `cache_gb`.")
+    show(config)
+
+
+def show(config: DictConfig) -> None:
+    """List what is stored, for datamodule.data or for all data."""
+    caches = _chosen(config)
+    for folder, about in caches:
+        side = f", at most {about['max_side']} pixels a side" if about["max_side"] else ""
+        print(
+            f"{about['data']}\n  {about['mode']}{side}: {about['entries']:,} files, {about['bytes'] / 1e6:,.1f} MB in "
+            f"{folder}"
+        )
+    if not caches:
+        print(f"Nothing is cached in {cache_root(config.datamodule.cache_dir)}")
+
+
+def clear(config: DictConfig) -> None:
+    """Delete what `cache show` lists."""
+    caches = _chosen(config)
+    for folder, _ in caches:
+        shutil.rmtree(folder)
+    print(f"Freed {sum(about['bytes'] for _, about in caches) / 1e6:,.1f} MB")
+
+
+def _chosen(config: DictConfig) -> list[tuple[Path, dict[str, Any]]]:
+    settings = config.datamodule
+    data = None if OmegaConf.is_missing(settings, "data") else build_datamodule(config)._catalog.location()
+    stored = stored_caches(cache_root(settings.cache_dir))
+    return [
+        (folder, about)
+        for folder, about in stored
+        if data in (None, about["data"]) and settings.cache in (None, about["mode"])
+    ]
+
+
+def _is_stored(media: Any, progress: Any) -> bool:
+    return isinstance(media, Entry)

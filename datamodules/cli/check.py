@@ -1,0 +1,119 @@
+"""`datamodules check`."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+from omegaconf import DictConfig
+
+from datamodules.base import DataModule
+from datamodules.cli.config import build_datamodule
+from datamodules.cli.outputs import output_path, writing
+from datamodules.cli.visiting import distinct_splits, visit
+from datamodules.decoding.media import Media
+from datamodules.errors import MediaError, MissingFilesError, some
+from datamodules.loading.opening import Opener
+from datamodules.sources.discovery import read_names
+from datamodules.supply import SplitSupplier
+
+_MOST_LINES = 50
+
+
+def run(config: DictConfig) -> None:
+    """Read everything once; report bad files, class counts and duplicates."""
+    dm = build_datamodule(config)
+    path = output_path(config, "exclude.txt", (".txt",))
+    dm.prepare_data()
+    before = read_names(dm.exclude, "exclude", dm.storage_options or {}) if dm.exclude else []
+    faults = _missing(dm, before)
+    splits, digests = distinct_splits(dm), {}
+    for split in splits:
+        table = dm._table(split)
+        digests[split] = np.zeros(len(table), np.uint64)
+        for row, result in enumerate(
+            visit(SplitSupplier(dm, split, training=False), Opener(table, dm._layout.video), _digest)
+        ):
+            if isinstance(result, MediaError):
+                faults[table.path(row)] = str(result)
+            else:
+                digests[split][row] = result
+    _print_classes(dm, splits)
+    faults = dict(_duplicates(dm, digests)) | faults
+    if not faults:
+        print("No faults.")
+        return
+    print(f"\n{len(faults):,} {'fault' if len(faults) == 1 else 'faults'}:")
+    print("\n".join(f"  {file}: {cause}" for file, cause in sorted(faults.items())))
+    with writing(path) as file:
+        file.writelines(f"{name}\n" for name in [*before, *sorted(faults)])
+    print(f"Leave them out with datamodule.exclude={path}")
+    sys.exit(1)
+
+
+def _missing(dm: DataModule, excluded: list[str]) -> dict[str, str]:
+    """Exclude listed files that are not there, so that the rest can be checked."""
+    missing: dict[str, str] = {}
+    while True:
+        try:
+            dm._catalog.splits()
+            return missing
+        except MissingFilesError as error:
+            if not error.files.keys() - missing.keys():
+                raise
+            missing |= error.files
+            dm.exclude = [*excluded, *missing]
+
+
+def _digest(media: Any, progress: Callable[[], object]) -> int:
+    """Of the pixels, so that every frame is decoded and renamed or retagged copies are found. 0 for other inputs."""
+    if not isinstance(media, Media):
+        return 0
+    digest = xxhash.xxh3_64(str(media.size).encode())
+    for frame in media.frames(range(media.count), media.whole):
+        digest.update(np.ascontiguousarray(frame).data)
+        progress()
+    return digest.intdigest()
+
+
+def _duplicates(dm: DataModule, digests: dict[str, np.ndarray]) -> Iterator[tuple[str, str]]:
+    """Copies under different labels are all at fault. Of copies in different splits, the one evaluated is kept."""
+    values, counts = np.unique(np.concatenate([np.zeros(1, np.uint64), *digests.values()]), return_counts=True)
+    groups = defaultdict(list)
+    for split, found in digests.items():
+        table = dm._table(split)
+        for row in np.flatnonzero(np.isin(found, values[1:][counts[1:] > 1])).tolist() if split != "predict" else ():
+            labels = frozenset(table.names[label] for label in np.ravel(table.labels[row]) if label >= 0)
+            groups[found[row]].append((split, labels, table.path(row)))
+    for copies in groups.values():
+        kept = min(copies, key=lambda copy: ("test", "val", "train").index(copy[0]))
+        by_labels = {copy[1]: copy for copy in copies if copy[1]}
+        for split, labels, path in copies:
+            if other := next((copy for copy in by_labels.values() if labels and copy[1] != labels), None):
+                yield (
+                    path,
+                    f"it is labelled {some(sorted(labels))}, but its copy {other[2]} is labelled "
+                    f"{some(sorted(other[1]))}",
+                )
+            elif split != kept[0]:
+                yield path, f"it is in {split}, and its copy {kept[2]} is in {kept[0]}"
+
+
+def _print_classes(dm: DataModule, splits: list[str]) -> None:
+    tables = {split: dm._table(split) for split in splits if len(dm._table(split).used_labels())}
+    counts = {split: dict(zip(table.names, table.label_counts().tolist())) for split, table in tables.items()}
+    names = list(dict.fromkeys(name for each in counts.values() for name in each))
+    if not names:
+        return
+    width = min(max(5, *map(len, names)), 40)
+    print(f"\n{'class':<{width}}" + "".join(f"{split:>10}" for split in counts))
+    totals = {name: sum(each.get(name, 0) for each in counts.values()) for name in names}
+    for name in names if len(names) <= _MOST_LINES else sorted(names, key=totals.__getitem__)[:_MOST_LINES]:
+        print(f"{name:<{width}}" + "".join(f"{each.get(name, 0):>10,}" for each in counts.values()))
+    if len(names) > _MOST_LINES:
+        print(f"These are the smallest of {len(names):,} classes. The largest has {max(totals.values()):,}.")
+    for split, each in counts.items() if not dm._open_classes else ():
+        if absent := [name for name in names if not each.get(name)]:
+            print(f"Missing from {split}: {some(absent, _MOST_LINES)}")

@@ -1,0 +1,94 @@
+"""`datamodules evaluate`."""
+
+import csv
+import re
+from pathlib import Path
+
+import numpy as np
+from omegaconf import DictConfig
+from pytorch_lightning.utilities import rank_zero_info
+from torch import Tensor
+
+from datamodules.base import DataModule
+from datamodules.cli.checkpoints import recall
+from datamodules.cli.config import build_datamodule
+from datamodules.cli.outputs import output_path, writing
+from datamodules.cli.train import build_trainer, report, restored_model
+from datamodules.errors import SettingError
+from datamodules.metrics import Predictions
+from datamodules.retrieval import RetrievalDataModule
+from datamodules.settings import check_choice
+from datamodules.sources.samples import Samples
+
+
+def run(config: DictConfig) -> float | None:
+    """Score ckpt_path=FILE or a pretrained model; output=FILE saves predictions or embeddings."""
+    checkpoint = recall(config)
+    if not checkpoint and not config.model.pretrained:
+        raise SettingError("There are no weights to evaluate. Give ckpt_path=FILE, or model.pretrained=true.")
+    dm = build_datamodule(config)
+    embeds = isinstance(dm, RetrievalDataModule)
+    saved = checkpoint.get(type(dm).__qualname__, {}).get("classes")
+    if saved and not embeds and dm._given_classes is None:
+        dm.classes = saved
+    dm.prepare_data()
+    splits = ("test", "val", "predict") if embeds else ("test", "val", "predict", "train")
+    check_choice("split", config.split, (None, *splits))
+    split = config.split or next(split for split in splits if split in dm._catalog)
+    path = (
+        output_path(config, "embeddings.npz", (".npz",))
+        if embeds
+        else output_path(config, "predictions.csv", (".csv",))
+    )
+    model = restored_model(config, dm, len(saved) if saved else None, checkpoint)
+    if not embeds and not checkpoint and dm.num_classes not in (0, getattr(model, "num_classes", 0)):
+        raise SettingError(
+            f"The pretrained {config.model.name} has other classes than the data's {dm.num_classes}. "
+            "Train it first and give ckpt_path=FILE, or list all of its classes in datamodule.classes."
+        )
+    model.split = split
+    if dm._masking is None and (config.output is not None or split == "predict"):
+        model.kept = Predictions(combine="max")
+    dm.trainer = trainer = build_trainer(config, logger=False)
+    count = "a stream of" if dm._catalog.is_stream(split) else f"{len(dm._table(split)):,}"
+    rank_zero_info(
+        f"Evaluating {count} {dm._request().noun}"
+        + (": all of the data" if split == "train" else f" of the {split} split")
+    )
+    try:
+        trainer.validate(model, dm._evaluation_loaders(split), verbose=False)
+    finally:
+        dm.teardown()
+    if model.kept is not None:
+        indices, outputs = (values.cpu() for values in model.kept.to(trainer.strategy.root_device).compute())
+        if trainer.is_global_zero:
+            (_write_embeddings if embeds else _write_predictions)(path, dm, dm._table(split), indices.tolist(), outputs)
+            print(f"Wrote {path}")
+    return report(trainer, model.scores)
+
+
+def _label(table: Samples, row: int) -> str:
+    return "|".join(table.names[label] for label in np.ravel(table.labels[row]) if label >= 0)
+
+
+def _write_embeddings(path: Path, dm: DataModule, table: Samples, rows: list[int], outputs: Tensor) -> None:
+    flags = {f"is_{role}": table.column(role)[rows] for role in ("query", "gallery")}
+    paths, labels = [table.path(row) for row in rows], [_label(table, row) for row in rows]
+    with writing(path, "wb") as file:
+        np.savez(file, version=1, embeddings=outputs.numpy(), paths=paths, labels=labels, **flags)  # type: ignore[arg-type]
+
+
+def _write_predictions(path: Path, dm: DataModule, table: Samples, rows: list[int], outputs: Tensor) -> None:
+    classes = dm.classes
+    with writing(path) as file:
+        writer = csv.writer(file)
+        writer.writerow(["path", "label", "prediction", "confidence"])
+        for row, (predicted, confidence) in zip(rows, outputs.tolist()):
+            known = (table.path(row), _label(table, row)) if table.stream is None else (str(row), "")
+            cells = *known, classes[int(predicted)] if classes else str(int(predicted))
+            writer.writerow([*map(_as_text, cells), f"{confidence:.4f}"])
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run these as formulas."""
+    return f"'{cell}" if re.match(r"[=+\-@\t\r]", cell) and not re.fullmatch(r"-?\d+", cell) else cell

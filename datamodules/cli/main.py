@@ -1,0 +1,111 @@
+"""The `datamodules` command: picks a subcommand, and leaves the other arguments to Hydra."""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from datamodules.cli import bench, caching, check, evaluate, preview, train
+from datamodules.cli.config import CONFIG_MODULE
+from datamodules.errors import DataModulesError, DataWarning, suggest
+from datamodules.sources.stores import SECRET_NAMES, redact
+
+COMMANDS: dict[str, Callable[[DictConfig], float | None]] = {
+    "train": train.run,
+    "evaluate": evaluate.run,
+    "preview": preview.run,
+    "check": check.run,
+    "cache": caching.fill,
+    "cache show": caching.show,
+    "cache clear": caching.clear,
+    "bench": bench.run,
+}
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    name = next((name for name in (" ".join(words[:2]), *words[:1]) if name in COMMANDS), None)
+    if name is None:
+        asked = not words or words[0] in ("-h", "--help")
+        print(_usage() if asked else f"Error: no command {words[0]!r}.{suggest(words[0], COMMANDS)}\n\n{_usage()}")
+        sys.exit(0 if asked else 2)
+    rest = words[len(name.split()) :]
+    # Lightning appends overrides when it relaunches us, and argparse takes them only in one run.
+    overrides = [word for word in rest if re.match(r"~|[^-][^=]*=", word)]
+    flags = [word for word in rest if word not in overrides]
+    if {"-m", "--multirun"} & set(flags) and any(map(_holds_secret, overrides)):
+        sys.exit("Error: a sweep logs its overrides. Give credentials as '${oc.env:NAME}', or in the environment.")
+
+    @hydra.main(version_base="1.3", config_path=f"pkg://{CONFIG_MODULE}", config_name="config")
+    def job(config: DictConfig) -> float | None:
+        sys.argv[1:] = [*name.split(), *flags, *overrides]
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            return _launch([*name.split(), *(flag for flag in flags if flag not in ("-m", "--multirun"))])
+        return _run(COMMANDS[name], config)
+
+    leaves_no_files = name.startswith(("cache", "bench"))
+    sys.argv[1:] = [*flags, *(["hydra.run.dir=."] if leaves_no_files else []), *overrides]
+    job()
+
+
+def _usage() -> str:
+    lines = [f"  {name:<13}{(command.__doc__ or '').splitlines()[0]}" for name, command in COMMANDS.items()]
+    example = "datamodules train datamodule.data=photos/ datamodule.val_split=0.1"
+    return "\n".join(
+        [
+            "Usage: datamodules COMMAND [OVERRIDE ...]",
+            "",
+            *lines,
+            "",
+            f"Example: {example}",
+            "All settings: datamodules train --help",
+        ]
+    )
+
+
+def _run(command: Callable[[DictConfig], float | None], config: DictConfig) -> float | None:
+    usual = warnings.formatwarning
+
+    def plain(message: Any, category: type[Warning], *where: Any) -> str:
+        return f"Warning: {message}\n" if category is DataWarning else usual(message, category, *where)
+
+    warnings.formatwarning = plain  # type: ignore[assignment]
+    warnings.filterwarnings("ignore", ".*LeafSpec.*")  # Lightning's use of PyTorch, which a user cannot act on
+    sys.path.append(str(Path.cwd()))
+    try:
+        for module in config.imports:
+            try:
+                importlib.import_module(module)
+            except ModuleNotFoundError as error:
+                sys.exit(f"Error: imports names {module!r}: {error}. Run from its folder, or install it.")
+        return command(config)
+    except (DataModulesError, OmegaConfBaseException) as error:
+        sys.exit(f"Error: {error}")
+
+
+def _launch(arguments: list[str]) -> float | None:
+    """Run one job of a sweep as a command of its own, or each of its ranks would run the whole sweep again."""
+    settings = HydraConfig.get()
+    folder = Path(settings.runtime.output_dir)
+    place = [f"hydra.run.dir={json.dumps(str(folder), ensure_ascii=False)}", "hydra.mode=RUN"]
+    code = subprocess.call([sys.executable, "-m", "datamodules", *arguments, *settings.overrides.task, *place])
+    if code:
+        sys.exit(code)
+    scores = folder / train.SCORES_FILE
+    return next(iter(json.loads(scores.read_text()).values()), None) if scores.exists() else None
+
+
+def _holds_secret(override: str) -> bool:
+    literal = "storage_options" in override and SECRET_NAMES.search(override) and "${" not in override
+    return bool(literal) or redact(override) != override

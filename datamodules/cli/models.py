@@ -1,0 +1,192 @@
+"""The thin LightningModules that the commands train. The DataModule's kind picks one."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from omegaconf import DictConfig
+from pytorch_lightning import LightningModule
+from timm.optim import create_optimizer_v2
+from torch import Tensor, nn
+from torchmetrics import MeanMetric, Metric
+
+from datamodules.base import DataModule
+from datamodules.batch import Batch
+from datamodules.cli.networks import STACKED_FRAMES, EarlyFusion, create_network
+from datamodules.errors import SettingError
+from datamodules.metrics import Accuracy, Predictions, VideoAccuracy
+from datamodules.metrics.predictions import combine_views
+from datamodules.retrieval import RetrievalDataModule
+
+
+def build_model(config: DictConfig, dm: DataModule, num_classes: int | None) -> "Reference":
+    if not dm.normalize or dm.collate is not None:
+        raise SettingError("The command's models take normalised Batches. Leave `normalize` and `collate` unset.")
+    if isinstance(dm, RetrievalDataModule):
+        return Embedder(config, dm)
+    return Classifier(config, dm, num_classes) if dm._masking is None else SimMIM(config, dm)
+
+
+class Reference(LightningModule):
+    """Trains with warm-up and a cosine schedule, and keeps metrics apart for each evaluation set."""
+
+    network: nn.Module
+
+    def __init__(self, config: DictConfig, dm: DataModule) -> None:
+        super().__init__()
+        self.config, self.dm, self.split = config, dm, "val"
+        self.scores: dict[str, float] = {}
+        self.kept: Predictions | None = None
+        """Set to gather what `measure` gives for every sample."""
+        self._meters: dict[int, dict[str, Metric]] = {}
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs)
+
+    def loss(self, inputs: Tensor, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def meters(self) -> dict[str, Metric]:
+        raise NotImplementedError
+
+    def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
+        """Update the meters, and give what is worth keeping of each row."""
+        raise NotImplementedError
+
+    def batch_loss(self, batch: Batch) -> Tensor:
+        views = batch.inputs if isinstance(batch.inputs, list) else [batch.inputs]
+        return torch.stack([self.loss(view, batch) for view in views]).mean()
+
+    def training_step(self, batch: Batch, index: int) -> Tensor:
+        loss = self.batch_loss(batch)
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch.labels))
+        return loss
+
+    def validation_step(self, batch: Batch, index: int, dataloader_idx: int = 0) -> None:
+        if dataloader_idx not in self._meters:
+            self._meters[dataloader_idx] = {name: meter.to(self.device) for name, meter in self.meters().items()}
+        outputs = self.measure(batch, self._meters[dataloader_idx])
+        if self.kept is not None:
+            self.kept.update(outputs, batch)
+
+    def on_validation_epoch_end(self) -> None:
+        sets, self.scores = list(self.dm._catalog.sets(self.split)), {}
+        for at, meters in self._meters.items():
+            prefix = f"{self.split}/{sets[at]}" if len(sets) > 1 else self.split
+            for name, meter in meters.items():
+                result = meter.compute()
+                values = result if isinstance(result, dict) else {name: result}
+                self.scores |= {f"{prefix}/{key}": float(value) for key, value in values.items()}
+        self._meters = {}
+        for at, (name, value) in enumerate(self.scores.items()):
+            self.log(name, value, prog_bar=at == 0, sync_dist=True)
+
+    def configure_optimizers(self) -> Any:
+        config, steps = self.config, self.trainer.estimated_stepping_batches
+        try:
+            optimizer = create_optimizer_v2(self, config.optimizer, config.lr, config.weight_decay)
+        except ValueError as error:
+            raise SettingError(
+                f"model.optimizer={config.optimizer!r}: {error}. Use a timm name, such as adamw or sgd."
+            ) from None
+        if not 0 < steps < math.inf:  # a stream of unknown length
+            return optimizer
+
+        def share(step: int) -> float:
+            return min((step + 1) / max(config.warmup * steps, 1), (1 + math.cos(math.pi * step / steps)) / 2)
+
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+class Classifier(Reference):
+    def __init__(self, config: DictConfig, dm: DataModule, num_classes: int | None) -> None:
+        super().__init__(config, dm)
+        layout = dm._layout
+        network = create_network(
+            config, dm, num_classes=num_classes, in_chans=3 * STACKED_FRAMES if layout.video else None
+        )
+        self.num_classes = network.num_classes
+        self.network = EarlyFusion(network, time_second=layout.time_second) if layout.video else network
+
+    def loss(self, inputs: Tensor, batch: Batch) -> Tensor:
+        criterion = F.binary_cross_entropy_with_logits if batch.labels.ndim == 2 else F.cross_entropy
+        losses = criterion(self(inputs), batch.targets, reduction="none").view(len(inputs), -1).mean(1)
+        return (losses * batch.valid).mean()
+
+    def meters(self) -> dict[str, Metric]:
+        if not self.dm._catalog.is_stream(self.split) and not len(self.dm._table(self.split).used_labels()):
+            return {}
+        kind = VideoAccuracy if self.dm._layout.video else Accuracy
+        return {"accuracy": kind()} | ({"top5": kind(top_k=5)} if self.num_classes > 10 else {})
+
+    def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
+        logits = self(batch.inputs).float()
+        for meter in meters.values():
+            meter.update(logits, batch)
+        videos, probabilities = combine_views(
+            batch.indices, logits.sigmoid() if batch.labels.ndim == 2 else logits.softmax(1), "mean"
+        )
+        confidence, predicted = probabilities.max(1)
+        return torch.stack([predicted, confidence], 1)[torch.searchsorted(videos, batch.indices)]
+
+
+class Embedder(Reference):
+    """Pooled features, trained with the supervised contrastive loss (Khosla et al., 2020)."""
+
+    dm: RetrievalDataModule
+    temperature = 0.1
+
+    def __init__(self, config: DictConfig, dm: RetrievalDataModule) -> None:
+        super().__init__(config, dm)
+        self.network = create_network(config, dm, num_classes=config.embedding_size or 0)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.normalize(self.network(inputs).float())
+
+    def loss(self, inputs: Tensor, batch: Batch) -> Tensor:
+        embeddings, itself = self(inputs), torch.eye(len(inputs), dtype=torch.bool, device=self.device)
+        scores = (embeddings @ embeddings.T / self.temperature).masked_fill(itself, -1e4).log_softmax(1)
+        positives = (batch.labels[:, None] == batch.labels) & ~itself
+        return -((scores * positives).sum(1) / positives.sum(1).clamp(min=1)).mean()
+
+    def meters(self) -> dict[str, Metric]:
+        return {} if self.split == "predict" else {"scores": self.dm.metric(self.split)}
+
+    def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
+        embeddings = self.dm.embed(self, batch)
+        for meter in meters.values():
+            meter.update(embeddings, batch)
+        return embeddings
+
+
+class SimMIM(Reference):
+    """Predicts hidden pixels from the last feature map. The mask token is a patch of pixels, so any model will do."""
+
+    def __init__(self, config: DictConfig, dm: Any) -> None:
+        super().__init__(config, dm)
+        network = create_network(config, dm, features_only=True, out_indices=(-1,))
+        channels, stride = network.feature_info.channels()[-1], network.feature_info.reduction()[-1]
+        self.network, self._channels_last = network, getattr(network, "output_fmt", None) == "NHWC"
+        self.decoder = nn.Sequential(nn.Conv2d(channels, 3 * stride**2, 1), nn.PixelShuffle(stride))
+        self.token = nn.Parameter(torch.zeros(3, dm.masking.patch_size, dm.masking.patch_size))
+
+    def _errors(self, inputs: Tensor, batch: Batch) -> Tensor:
+        assert batch.masks is not None
+        hidden = F.interpolate(batch.masks[:, None].to(inputs), inputs.shape[-2:])
+        features = self(torch.where(hidden > 0, self.token.tile(batch.masks.shape[1:]), inputs))[-1]
+        restored = self.decoder(features.permute(0, 3, 1, 2) if self._channels_last else features)
+        errors = (restored[..., : inputs.shape[2], : inputs.shape[3]] - inputs).abs() * hidden
+        return errors.sum((1, 2, 3)) / (3 * hidden.sum((1, 2, 3))).clamp(min=1)
+
+    def loss(self, inputs: Tensor, batch: Batch) -> Tensor:
+        return self._errors(inputs, batch).mean()
+
+    def meters(self) -> dict[str, Metric]:
+        return {"loss": MeanMetric()}
+
+    def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
+        errors = self._errors(batch.inputs, batch)
+        meters["loss"].update(errors, batch.valid.float())
+        return errors

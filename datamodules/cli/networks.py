@@ -1,0 +1,56 @@
+"""Any timm model, built for the sizes that a DataModule gives."""
+
+from typing import Any
+
+import timm
+from omegaconf import DictConfig, OmegaConf
+from torch import Tensor, nn
+
+from datamodules.base import DataModule
+from datamodules.errors import SettingError, suggest
+from datamodules.supply import changes_size
+
+STACKED_FRAMES = 4
+
+
+def create_network(config: DictConfig, dm: DataModule, **arguments: Any) -> Any:
+    name = config.name
+    if ":" not in name and not timm.is_model(name):
+        raise SettingError(f"model.name={name!r} is not a timm model.{suggest(name, timm.list_models())}")
+    known = None if ":" in name else timm.get_pretrained_cfg(name)
+    size, dynamic = dm._shape(training=False).size, False
+    if known is not None and known.fixed_input_size:
+        arguments["img_size"] = size if size[0] != size[1] else size[0]
+        dynamic = changes_size(dm.sampler) or bool(getattr(dm, "eval_views", None))
+    refusal = SettingError(
+        f"model.name={name!r} takes one input size, but the sampler or `eval_views` gives several. "
+        "Use a convolutional model or a ViT, or a single size."
+    )
+    arguments |= {"dynamic_img_size": True} if dynamic else {}
+    arguments |= OmegaConf.to_object(config.options or OmegaConf.create({}))  # type: ignore[arg-type]
+    try:
+        network = timm.create_model(name, pretrained=config.pretrained, **arguments)
+    except (TypeError, RuntimeError, OSError) as error:
+        if "dynamic_img_size" in str(error):
+            raise refusal from None
+        raise SettingError(
+            f"Cannot build model.name={name!r}: {error}. Check model.options and model.pretrained."
+        ) from None
+    if dynamic and not any(getattr(module, "dynamic_img_size", False) for module in network.modules()):
+        raise refusal
+    return network
+
+
+class EarlyFusion(nn.Module):
+    """Makes an image model see motion: each run of four frames is one image of twelve channels."""
+
+    def __init__(self, network: nn.Module, *, time_second: bool) -> None:
+        super().__init__()
+        self.network, self._time_second = network, time_second
+
+    def forward(self, clips: Tensor) -> Tensor:
+        frames = clips if self._time_second else clips.transpose(1, 2)
+        count = frames.shape[1]
+        frames = frames[:, [min(at, count - 1) for at in range(count + -count % STACKED_FRAMES)]]
+        scores = self.network(frames.reshape(-1, 3 * STACKED_FRAMES, *frames.shape[-2:]))
+        return scores.view(len(clips), -1, scores.shape[1]).mean(1)

@@ -1,0 +1,49 @@
+"""Where the commands write."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+from torch.utils._pytree import tree_leaves
+
+from datamodules.errors import SettingError, StorageError
+
+
+def run_folder() -> Path:
+    return Path(HydraConfig.get().runtime.output_dir)
+
+
+def output_path(config: DictConfig, default: str, suffixes: tuple[str, ...]) -> Path:
+    """The `output` setting, checked before any work is done, or else a file in the run's folder."""
+    path = run_folder() / default if config.output is None else Path(str(config.output)).expanduser()
+    if path.suffix.lower() not in suffixes:
+        raise SettingError(f"output={config.output} must end in {' or '.join(suffixes)}.")
+    inputs = tree_leaves(OmegaConf.to_container(config.datamodule, resolve=True))
+    if any(
+        isinstance(value, str) and os.path.realpath(os.path.expanduser(value)) == os.path.realpath(path)
+        for value in inputs
+    ):
+        raise SettingError(f"output={config.output} is one of the data's own files. Choose another name.")
+    return path
+
+
+@contextlib.contextmanager
+def writing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
+    """A file that takes the place of `path` only once it is complete."""
+    unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(unfinished, mode, **text) as file:
+                yield file
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

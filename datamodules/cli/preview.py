@@ -1,0 +1,51 @@
+"""`datamodules preview`."""
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from omegaconf import DictConfig
+
+from datamodules.cli.checkpoints import recall
+from datamodules.cli.config import build_datamodule
+from datamodules.cli.outputs import output_path, writing
+from datamodules.cli.train import restored_model
+from datamodules.errors import SettingError
+from datamodules.retrieval import RetrievalDataModule
+from datamodules.settings import check_choice
+
+
+def run(config: DictConfig) -> None:
+    """Draw a batch, or plot=classes, plot=schedule or, for retrieval, plot=results."""
+    check_choice("plot", config.plot, (None, "batch", "classes", "schedule", "results"))
+    checkpoint = recall(config)
+    dm = build_datamodule(config)
+    dm.seed = config.seed if dm.seed is None else dm.seed
+    dm.prepare_data()
+    can_rank = isinstance(dm, RetrievalDataModule) and (checkpoint or config.model.pretrained)
+    plot = config.plot or ("results" if can_rank else "batch")
+    path = output_path(config, f"{plot}.png", (".png", ".jpg", ".pdf", ".svg"))
+    print(dm.summary())
+    if plot == "results" and not can_rank:
+        raise SettingError("plot=results needs datamodule=retrieval, and ckpt_path=FILE or model.pretrained=true.")
+    if isinstance(dm, RetrievalDataModule) and plot == "results":
+        figure = _results(dm, restored_model(config, dm, None, checkpoint))
+    else:
+        figure = (
+            dm.show_batch(config.split)
+            if plot == "batch"
+            else dm.plot_classes()
+            if plot == "classes"
+            else dm.plot_schedule()
+        )
+    with writing(path, "wb") as file:
+        figure.savefig(file, format=path.suffix[1:].lower())
+    print(f"Wrote {path}")
+
+
+@torch.inference_mode()
+def _results(dm: RetrievalDataModule, model: torch.nn.Module) -> Figure:
+    dm.device = dm.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    model.to(dm.device).eval()
+    embeddings = torch.cat([dm.embed(model, batch)[batch.valid].cpu() for batch in dm.test_dataloader()])
+    query, gallery = (embeddings[np.flatnonzero(dm._table("test").column(role))] for role in ("query", "gallery"))
+    return dm.show_results(query, gallery)

@@ -1,0 +1,71 @@
+"""Class balance, and a sampler's schedule."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from datamodules.errors import SettingError
+from datamodules.loading.feeds import TrainingFeed
+from datamodules.previews.drawing import AS_TEXT, Picture
+from datamodules.samplers.plan import Plan
+from datamodules.settings import check_count
+
+if TYPE_CHECKING:
+    from datamodules.base import DataModule
+
+_MOST_NAMED = 40
+
+
+def draw_classes(dm: "DataModule") -> Figure:
+    splits = [split for split in dm._request().splits if split in dm._catalog]
+    tables = {split: dm._table(split) for split in splits if not (split in ("val", "test") and "query" in splits)}
+    counts = {split: table.label_counts() for split, table in tables.items() if len(table.used_labels())}
+    if not counts:
+        raise SettingError("There are no labels to count: the data is unlabelled, or a stream.")
+    if "train" in counts:
+        plan = _plan(dm)
+        drawn = tables["train"].labels[np.concatenate([plan.step(0, at).indices for at in range(len(plan))])]
+        counts["one epoch"] = np.bincount(drawn[drawn >= 0], minlength=len(counts["train"]))
+    names = max((table.names for table in tables.values()), key=len)
+    counts = {label: np.pad(values, (0, len(names) - len(values))) for label, values in counts.items()}
+    order = np.argsort(-next(iter(counts.values())), kind="stable")
+    figure = Picture(9, 3.6)
+    axes, width = figure.subplots(), 0.8 / len(counts)
+    for at, (label, values) in enumerate(counts.items()):
+        if len(names) > _MOST_NAMED:
+            axes.plot(values[order], label=label, drawstyle="steps-mid", linewidth=1)
+        else:
+            axes.bar(np.arange(len(names)) - 0.4 + (at + 0.5) * width, values[order], width, label=label)
+    if len(names) > _MOST_NAMED:
+        axes.set_xlabel("classes, largest first")
+    else:
+        axes.set_xticks(range(len(names)), [names[at][:24] for at in order], rotation=40, ha="right", **AS_TEXT)
+    axes.set(ylabel=dm._request().noun, ylim=0)
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure
+
+
+def draw_schedule(dm: "DataModule", epochs: int) -> Figure:
+    check_count("epochs", epochs)
+    plan = _plan(dm)
+    steps = (plan.step(epoch, at) for epoch in range(epochs) for at in range(len(plan)))
+    values = np.array([(step.shape.size[0], len(step.indices), step.shape.frames) for step in steps])
+    titles = ["height in pixels", "global batch size", "frames"][: 2 + dm._layout.video]
+    figure = Picture(9, 1.9 * len(titles))
+    for axes, title, column in zip(figure.subplots(len(titles), sharex=True), titles, values.T):
+        axes.plot(column, ".", markersize=5 if len(column) < 500 else 1)
+        axes.set(ylabel=title, ylim=(0, column.max() * 1.1))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        for epoch in range(1, epochs):
+            axes.axvline(epoch * len(plan) - 0.5, color="0.8", linewidth=1)
+    axes.set_xlabel("step (lines part the epochs)")
+    return figure
+
+
+def _plan(dm: "DataModule") -> Plan:
+    feed = dm._training_feed()
+    if not isinstance(feed, TrainingFeed):
+        raise SettingError("A stream has no schedule: its order is its own.")
+    return feed.plan

@@ -1,0 +1,123 @@
+"""Small generated datasets for the demo, the notebooks and the tests: `python -m datamodules.synthetic images DIR`."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+from PIL import Image, ImageDraw
+
+from datamodules.seeds import generator
+
+SHAPES = {"circle": 64, "hexagon": 6, "square": 4, "triangle": 3}
+COLOURS = {"blue": (50, 90, 230), "green": (40, 190, 70), "red": (225, 50, 45)}
+MOTIONS = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
+
+PathLike = str | os.PathLike
+
+
+def images(folder: PathLike, per_class: int = 100) -> Path:
+    """JPEGs of coloured shapes in `train/` and `val/` class folders."""
+
+    def fill(root: Path) -> None:
+        for split, count in (("train", per_class), ("val", max(per_class // 4, 1))):
+            for colour, rgb in COLOURS.items():
+                for shape in ("circle", "triangle"):
+                    for number in range(count):
+                        rng = generator(split, colour, shape, number)
+                        _save(_picture(rng, [(shape, rgb)]), root / split / f"{colour} {shape}" / f"{number:04}.jpg")
+
+    return _made(folder, fill)
+
+
+def products(folder: PathLike, per_class: int = 12) -> Path:
+    """JPEGs of 48 two-part emblems: 32 in `train/`, and the others in `query/` and `gallery/`."""
+
+    def fill(root: Path) -> None:
+        for item in range(48):
+            design = generator("emblem", item)
+            parts = [(str(design.choice(list(SHAPES))), design.integers(0, 256, 3)) for _ in range(2)]
+            for number in range(per_class):
+                split = "train" if item < 32 else "query" if number < per_class // 4 else "gallery"
+                path = root / split / f"item{item:02}" / f"{number:03}.jpg"
+                _save(_picture(generator("product", item, number), parts), path)
+
+    return _made(folder, fill)
+
+
+def videos(folder: PathLike, per_class: int = 32) -> Path:
+    """MP4s of a drifting texture. No single frame tells the classes apart, only the direction of the drift."""
+
+    def fill(root: Path) -> None:
+        for split, count in (("train", per_class), ("val", max(per_class // 2, 1))):
+            for name, direction in MOTIONS.items():
+                (root / split / name).mkdir(parents=True)
+                for number in range(count):
+                    rng = generator(split, name, number)
+                    texture, step = _texture(rng, 64, 64, 255), np.array(direction) * rng.integers(1, 3)
+                    frames = (np.roll(texture, time * step, (0, 1)) for time in range(24))
+                    write_video(root / split / name / f"{number:04}.mp4", frames)
+
+    return _made(folder, fill)
+
+
+def write_video(path: PathLike, frames: Iterable[np.ndarray]) -> None:
+    with av.open(os.fspath(path), "w") as container:
+        stream = container.add_stream("libx264", rate=24, options={"crf": "18", "threads": "1"})
+        for number, frame in enumerate(frames):
+            if not number:
+                stream.height, stream.width = frame.shape[:2]
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        container.mux(stream.encode())
+
+
+def _made(folder: PathLike, fill: Callable[[Path], None]) -> Path:
+    """A folder that exists is left as it is. A new one appears only when it is complete."""
+    target = Path(folder)
+    if not target.exists() or not any(target.iterdir()):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            fill(Path(scratch, "data"))
+            Path(scratch, "data").replace(target)
+    return target
+
+
+def _texture(rng: np.random.Generator, height: int, width: int, contrast: int) -> np.ndarray:
+    coarse = (128 + contrast * rng.uniform(-0.5, 0.49, (8, 8, 3))).astype(np.uint8)
+    return cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC)
+
+
+def _picture(rng: np.random.Generator, parts: Iterable[tuple[str, Iterable[int]]]) -> Image.Image:
+    """Shapes inside one another, on a mottled ground."""
+    height, width = rng.integers(96, 160, 2).tolist()
+    picture = Image.fromarray(_texture(rng, height, width, 70))
+    x, y, radius = (
+        width * rng.uniform(0.4, 0.6),
+        height * rng.uniform(0.4, 0.6),
+        min(height, width) * rng.uniform(0.3, 0.4),
+    )
+    for shape, colour in parts:
+        tint = np.clip(np.array(colour) + rng.integers(-25, 26, 3), 0, 255)
+        ImageDraw.Draw(picture).regular_polygon(
+            (x, y, radius), SHAPES[shape], rng.uniform(0, 360), tuple(tint.tolist())
+        )
+        radius /= 2
+    return picture
+
+
+def _save(picture: Image.Image, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(path, quality=90)
+
+
+if __name__ == "__main__":
+    kinds = {"images": images, "videos": videos, "products": products}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=kinds)
+    parser.add_argument("folder")
+    arguments = parser.parse_args()
+    print(f"The data is in {kinds[arguments.kind](arguments.folder)}")
