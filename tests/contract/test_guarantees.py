@@ -1,0 +1,126 @@
+"""The seven guarantees, for every task, sampler and cache."""
+
+import gc
+import os
+import random
+import shutil
+import warnings
+from collections import Counter
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import cases
+import datamodules as d
+import kit
+
+pytestmark = pytest.mark.parametrize("case", cases.CASES)
+
+
+def two_epochs(dm):
+    loader = dm.train_dataloader()
+    return kit.epoch(loader) + kit.epoch(loader)
+
+
+def test_batches_are_model_ready_and_the_same_under_a_trainer(case, media):
+    dm, model = cases.build(case, media), cases.Recorder()
+    batch = next(iter(dm.train_dataloader()))
+    x, y = batch
+    assert x is batch[0] is batch.inputs and y is batch.targets
+    assert x.dtype == torch.float32 and x.shape[1] == 3 and x.ndim == (5 if case.startswith("video") else 4)
+    assert x.min() < 0 < x.max()
+    assert [dm.classes[label] for label in batch.labels] == [dm.paths("train")[i].split("/")[-2] for i in batch.indices]
+    cases.trainer(max_epochs=2, limit_val_batches=0).fit(model, dm)
+    assert model.trained == two_epochs(cases.build(case, media))
+
+
+def test_batches_are_the_same_on_any_hardware(case, media):
+    alone = kit.epoch(cases.build(case, media).train_dataloader())
+    assert kit.epoch(cases.build(case, media, num_workers=2).train_dataloader()) == alone
+    for devices in (2, 3):
+        parts = [kit.epoch(kit.as_rank(cases.build(case, media), rank, devices).train_dataloader()) for rank in range(devices)]
+        if "full_batch" in case:
+            assert parts == [alone] * devices
+        else:
+            assert [[row for part in step for row in part] for step in zip(*parts, strict=True)] == alone
+
+
+def test_resume_is_exact_and_length_is_honest(case, media):
+    loader, seen, states = cases.build(case, media).train_dataloader(), [], []
+    length = len(loader)
+    for epoch in range(2):
+        for batch in loader:
+            seen.append(kit.rows(batch))
+            states.append(loader.state_dict())
+        assert len(seen) == (epoch + 1) * length == (epoch + 1) * len(loader)
+    assert seen[:length] != seen[length:]
+    for done in (1, length, length + 1):
+        dm, opened = cases.build(case, media), []
+        resumed = dm.train_dataloader()
+        resumed.load_state_dict(states[done - 1])
+        assert kit.epoch(resumed) == seen[done : (done // length + 1) * length]
+    dm.add_transform(lambda pixels: opened.append(1) or pixels, position="cropped")
+    resumed.load_state_dict(states[-2])
+    assert len(list(resumed)) == 1 and len(opened) == len(seen[-1])
+
+
+@pytest.mark.filterwarnings("ignore:A device had no sample")
+def test_evaluation_sees_each_sample_once(case, media):
+    alone = sorted(row for step in kit.epoch(cases.build(case, media).val_dataloader()) for row in step)
+    assert Counter(index for index, _ in alone) == dict.fromkeys(range(11), 2 if case.startswith("video") else 1)
+    for devices in (3, 13):
+        loaders = [kit.as_rank(cases.build(case, media), rank, devices).val_dataloader() for rank in range(devices)]
+        parts = [list(loader) for loader in loaders]
+        assert len({*map(len, parts), *map(len, loaders)}) == 1
+        batches = [batch for part in parts for batch in part]
+        assert sorted(row for batch in batches for row in kit.rows(batch)) == alone
+        assert all(batch.valid.all() for batch in batches) == (devices == 3)
+        assert all((batch.labels[~batch.valid] == -100).all() and len(batch.labels) for batch in batches)
+
+
+def test_bad_media_is_named_and_replaced(case, media, tmp_path):
+    kind = "videos" if case.startswith("video") else "images"
+    shutil.copytree(media / kind, tmp_path / kind)
+    clean = cases.build(case, tmp_path)
+    planned = list(clean.train_dataloader())
+    row = next(int(index) for batch in planned for index in batch.indices if index < 29)
+    bad = clean.paths("train")[row]
+    os.truncate(bad, os.path.getsize(bad) // 2)
+    dm = cases.build(case, tmp_path)
+    with pytest.warns(d.DataWarning, match=f"Cannot read {bad}: .*truncated"):
+        batches = list(dm.train_dataloader())
+    assert list(dm.failures) == [bad]
+    for batch, plan in zip(batches, planned, strict=True):
+        assert torch.equal(batch.labels, plan.labels) and torch.equal(batch.indices != plan.indices, plan.indices == row)
+    with pytest.raises(d.DataModulesError, match=bad):
+        list(cases.build(case, tmp_path, on_error="raise").train_dataloader())
+
+    os.truncate(dm.paths("val")[4], 0)
+    with warnings.catch_warnings(action="ignore"):
+        if case.startswith("retrieval"):
+            with pytest.raises(d.DataModulesError, match=dm.paths("val")[4]):
+                list(dm.val_dataloader())
+        else:
+            assert {index for step in kit.epoch(dm.val_dataloader()) for index, _ in step} == set(range(11)) - {4}
+            assert dm.paths("val")[4] in dm.failures
+
+
+def test_there_are_no_side_effects(case, media):
+    def state():
+        files = {path: path.stat().st_mtime_ns for path in media.rglob("*")}
+        shared = [region.path for region in psutil.Process().memory_maps() if "/dev/shm/torch" in region.path]
+        generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+        return files, shared, generators, {child.pid for child in psutil.Process().children()}
+
+    def look():
+        for workers in (0, 1):
+            dm = cases.build(case, media, num_workers=workers)
+            next(iter(dm.train_dataloader()))
+
+    gc.collect()
+    before = state()
+    look()
+    gc.collect()
+    assert state() == before

@@ -1,0 +1,104 @@
+"""Files and fingerprints that the tests share."""
+
+import hashlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+
+from datamodules.loading.world import World
+from datamodules.synthetic import write_video
+
+REPOSITORY = Path(__file__).parent.parent
+CLASSES = ["ant", "bee", "cat", "dog"]
+COUNTS = {"train": (9, 8, 7, 5), "val": (3, 3, 3, 2)}
+
+
+def picture(seed, height=48, width=64):
+    """Smooth colour with some grain, like a photo."""
+    rng = np.random.default_rng(seed)
+    smooth = cv2.resize(rng.uniform(20, 235, (5, 6, 3)), (width, height), interpolation=cv2.INTER_CUBIC)
+    return np.clip(smooth + rng.normal(0, 4, smooth.shape), 0, 255).astype(np.uint8)
+
+
+def save(path, pixels=None, **options):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    seed = int(hashlib.md5("/".join(path.parts[-2:]).encode()).hexdigest()[:8], 16)
+    Image.fromarray(picture(seed) if pixels is None else pixels).save(path, **options)
+    return path
+
+
+def touch(root, paths):
+    for path in paths:
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).touch()
+    return root
+
+
+def make_media(root):
+    seed = 0
+    for split, counts in COUNTS.items():
+        for name, count in zip(CLASSES, counts):
+            (root / "videos" / split / name).mkdir(parents=True)
+            for number in range(count):
+                seed += 1
+                save(root / "images" / split / name / f"{number}.jpg", picture(seed, 40 + seed % 23, 70 - seed % 19))
+                still = picture(seed, 32, 48)
+                frames = (np.roll(still, time, 1) for time in range(8 + seed % 3))
+                write_video(root / "videos" / split / name / f"{number}.mp4", frames)
+
+
+def rows(batch):
+    """Each row as its index and a digest of its inputs and target."""
+    views = batch.inputs if isinstance(batch.inputs, list) else [batch.inputs]
+    return [
+        (index, hashlib.md5(b"".join(x[row].cpu().numpy().tobytes() for x in (*views, batch.targets))).hexdigest()[:12])
+        for row, index in enumerate(batch.indices.tolist())
+        if batch.valid[row]
+    ]
+
+
+def epoch(loader):
+    return [rows(batch) for batch in loader]
+
+
+def inputs(loader):
+    return torch.cat([batch.inputs for batch in loader])
+
+
+def as_rank(dm, rank, devices, nodes=1):
+    """Plan as one rank of many, without the processes. `tests/lightning` runs real ones."""
+    dm.__class__ = type(type(dm).__name__, (type(dm),), {"_world": World(rank, devices, nodes)})
+    return dm
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, **options):
+    environment = os.environ | {"PYTHONPATH": str(REPOSITORY / "tests")} | options.pop("env", {})
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+
+
+def finish(process, code=0):
+    try:
+        output, _ = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == code, output[-6000:]
+    return output
+
+
+def python(*arguments, code=0, **options):
+    return finish(start(*arguments, **options), code)

@@ -1,0 +1,95 @@
+"""What each process of a distributed test runs: `ranks.py JOB MEDIA`. Each rank saves what it saw."""
+
+import os
+import sys
+import warnings
+
+import torch
+from pytorch_lightning import seed_everything
+
+import cases
+import datamodules as d
+import kit
+from cases import Recorder, trainer
+from datamodules.metrics import Accuracy, Predictions, VideoAccuracy
+
+RESUMED = "classification-multi_scale"
+
+
+class Scorer(Recorder):
+    """Scores fixed features, with a collective at every step."""
+
+    def on_validation_start(self):
+        dm = self.trainer.datamodule
+        accuracy = VideoAccuracy() if isinstance(dm, d.VideoDataModule) else Accuracy()
+        self.meters = [accuracy, Predictions(), *([dm.metric()] if isinstance(dm, d.RetrievalDataModule) else [])]
+
+    def validation_step(self, batch, index):
+        super().validation_step(batch, index)
+        self.log("rows", float(len(batch.labels)), on_step=True, sync_dist=True)
+        for meter in self.meters:
+            meter.update(batch.inputs.flatten(1)[:, ::150][:, :4], batch)
+
+    def on_validation_epoch_end(self):
+        self.scores = [meter.compute() for meter in self.meters]
+
+
+class Shards(torch.utils.data.IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return ((kit.picture(number), number % 2) for number in range(self.count))
+
+
+def one_node(media, devices):
+    def make(**options):
+        return trainer(devices=devices, **options)
+
+    results, rank = {}, int(os.environ.get("RANK", 0))
+    for case in cases.CASES:
+        model = Scorer()
+        make(max_epochs=1, num_sanity_val_steps=0).fit(model, cases.build(case, media))
+        results[case] = model.trained, model.evaluated, model.scores
+
+    seed_everything(3 + rank)  # rank 0's counts
+    model = Recorder()
+    make(max_epochs=2, callbacks=cases.SaveEverywhere(f"on{devices}")).fit(model, cases.build(RESUMED, media, num_workers=1))
+    results["whole"] = model.trained
+    del os.environ["PL_GLOBAL_SEED"]
+    if devices == 1:
+        return results
+    for name in ("on1/step-2", "on1/epoch-3", "on2/step-4"):
+        model = Recorder()
+        make(max_epochs=2).fit(model, cases.build(RESUMED, media), ckpt_path=f"{name}.ckpt")
+        results[name] = model.trained
+
+    for name, count, sharded in (("stream", 21, False), ("shards", (9, 17)[rank], True)):
+        model, data = Recorder(), {"train": Shards(count), "val": Shards(count)}
+        dm = d.ClassificationDataModule(data, batch_size=4, image_size=8, num_workers=0, sharded_stream=sharded)
+        make(max_epochs=1, num_sanity_val_steps=0).fit(model, dm)
+        results[name] = model.trained, model.evaluated
+    results["loader"] = [batch.tolist() for batch in d.Loader(range(10), batch_size=2)]
+
+    for name, settings in (("many", {}), ("one", {"on_error": "raise"})):
+        dm = d.ClassificationDataModule({"val": "broken"}, batch_size=2, num_workers=0, **settings)
+        try:
+            make().validate(Recorder(), dm, verbose=False)
+        except d.DataModulesError as error:
+            results[name] = str(error)
+    return results
+
+
+def two_nodes(media):
+    results = {}
+    for case in ("classification-default", "classification-node_local", "video-default", "retrieval-default"):
+        model = Scorer()
+        trainer(max_epochs=2, devices=1, num_nodes=2, strategy="ddp").fit(model, cases.build(case, media))
+        results[case] = model.trained, model.evaluated, model.scores
+    return results
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    job, media = sys.argv[1:]
+    torch.save(two_nodes(media) if job == "nodes" else one_node(media, 2), f"{job}{os.environ['RANK']}.pt")

@@ -1,0 +1,153 @@
+import shutil
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+
+import cases
+import datamodules as d
+import kit
+from cases import Recorder, trainer
+
+CASE = "classification-default"
+LOOPS = {
+    "epochs": {"max_epochs": 2},
+    "steps": {"max_steps": 11},
+    "accumulation": {"max_epochs": 2, "accumulate_grad_batches": 3},
+    "batch_limit": {"max_epochs": 3, "limit_train_batches": 3},
+    "mid_epoch_validation": {"max_epochs": 2, "val_check_interval": 3, "limit_val_batches": 1},
+    "validation_by_step": {"max_steps": 12, "val_check_interval": 5, "check_val_every_n_epoch": None},
+    "reloading": {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1},
+    "no_validation": {"max_epochs": 2, "limit_val_batches": 0},
+}
+
+
+def fit(media, loop, *callbacks, path=None, case=CASE, model=None, **settings):
+    model = model or Recorder()
+    dm = cases.build(case, media, **{"global_batch_size": 4} | settings)
+    saves = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in callbacks)
+    trainer(callbacks=list(callbacks), enable_checkpointing=saves, **loop).fit(model, dm, ckpt_path=path)
+    return model
+
+
+@pytest.mark.parametrize("estimate", [False, True])
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+def test_every_checkpoint_resumes_to_the_same_batches_and_weights(media, loop, estimate):
+    saver = cases.SaveEverywhere()
+    whole = fit(media, loop, saver, model=Recorder(estimate=estimate))
+    assert not estimate or whole.estimated == whole.global_step
+    for path, done in saver.saved.items():
+        resumed = fit(media, loop, path=path, model=Recorder(estimate=estimate))
+        assert resumed.trained == whole.trained[done:], path
+        assert resumed.weight == whole.weight, path
+
+
+@pytest.mark.parametrize("case", ["classification-growing", "video-variable_sequence", "retrieval-interleave"])
+def test_model_checkpoint_resumes_other_samplers_with_workers(media, case):
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1)
+    whole = fit(media, LOOPS["epochs"], saver, case=case)
+    for done in (2, len(whole.trained) - 2):
+        assert fit(media, LOOPS["epochs"], path=f"step={done}.ckpt", case=case, num_workers=2).trained == whole.trained[done:]
+
+
+@pytest.mark.parametrize(("window", "fail_at", "applied"), [(1, 0, 0), (1, 4, 4), (1, 6, 6), (1, 7, 7), (3, 5, 3), (3, 6, 6), (3, 9, 7)])
+def test_a_checkpoint_saved_on_an_exception_loses_no_batch(media, window, fail_at, applied):
+    loop = {"max_epochs": 2, "accumulate_grad_batches": window}
+    whole = fit(media, loop)
+    with pytest.raises(RuntimeError, match="planned"):
+        fit(media, loop, OnExceptionCheckpoint("."), model=Recorder(fail_at=fail_at))
+    resumed = fit(media, loop, path="on_exception.ckpt")
+    assert resumed.trained == whole.trained[applied:]
+    assert resumed.weight == whole.weight
+
+
+@pytest.mark.parametrize("stop", [3, 7, 9])
+def test_a_finished_run_can_be_extended(media, stop):
+    whole, first = fit(media, {"max_epochs": 3}), fit(media, {"max_steps": stop})
+    first.trainer.save_checkpoint("end.ckpt")
+    assert first.trained + fit(media, {"max_epochs": 3}, path="end.ckpt").trained == whole.trained
+
+
+def test_a_resumed_run_can_be_resumed(media):
+    first, second = cases.SaveEverywhere("first"), cases.SaveEverywhere("second")
+    whole = fit(media, LOOPS["accumulation"], first)
+    fit(media, LOOPS["accumulation"], second, path="first/step-3.ckpt")
+    for path, done in second.saved.items():
+        assert fit(media, LOOPS["accumulation"], path=path).trained == whole.trained[3 + done :], path
+
+
+@pytest.mark.parametrize("size", [2, 8])
+def test_another_batch_size_goes_on_from_the_same_sample(media, size):
+    whole = fit(media, LOOPS["epochs"], cases.SaveEverywhere())
+    with pytest.warns(d.DataWarning, match=f"was 4 and is now {size}"):
+        resumed = fit(media, LOOPS["epochs"], path="step-3.ckpt", global_batch_size=size)
+    planned, seen = ([index for step in steps for index, _ in step] for steps in (whole.trained, resumed.trained))
+    assert seen[:16] == planned[12:28]
+    assert seen[16:40] == planned[28:52]
+    assert len(resumed.trained) == 17 // size + 29 // size
+
+
+def test_changed_data_is_refused_or_restarts_the_epoch(media, tmp_path):
+    shutil.copytree(media / "images", tmp_path / "images")
+    whole = fit(media, LOOPS["epochs"], cases.SaveEverywhere())
+    assert fit(tmp_path, LOOPS["epochs"], path="step-9.ckpt").trained == whole.trained[9:]  # moved is not changed
+    kit.save(tmp_path / "images/train/ant/new.jpg")
+    with pytest.raises(d.DataModulesError, match=r"(?s)training samples: saved 29, now 30.*on_changed_data"):
+        fit(tmp_path, LOOPS["epochs"], path="step-9.ckpt")
+    restarted = fit(tmp_path, LOOPS["epochs"], path="step-9.ckpt", on_changed_data="restart")
+    assert restarted.trained == fit(tmp_path, LOOPS["epochs"]).trained[7:]
+
+
+def test_the_checkpoint_brings_its_seed_and_class_map(media, tmp_path):
+    pl.seed_everything(5)
+    whole = fit(media, LOOPS["epochs"], cases.SaveEverywhere())
+    pl.seed_everything(6)
+    assert fit(media, LOOPS["epochs"], path="step-2.ckpt").trained == whole.trained[2:]
+    assert fit(media, LOOPS["epochs"]).trained != whole.trained
+    kit.save(tmp_path / "few/dog/0.jpg")
+    dm = d.ClassificationDataModule({"test": tmp_path / "few"}, num_workers=0)
+    trainer().test(Recorder(), dm, ckpt_path="step-2.ckpt", verbose=False)
+    assert dm.classes == kit.CLASSES and next(iter(dm.test_dataloader())).labels.tolist() == [3]
+
+
+def test_kill_9(media):
+    script = (
+        "import cases, pytorch_lightning as pl, sys;"
+        "saver = pl.callbacks.ModelCheckpoint('.', 'last', every_n_train_steps=2, enable_version_counter=False);"
+        f"dm = cases.build({CASE!r}, sys.argv[1], global_batch_size=4, num_workers=2);"
+        "cases.trainer(max_epochs=2, callbacks=saver, enable_checkpointing=True).fit(cases.Recorder(kill_at=11), dm)"
+    )
+    kit.python("-c", script, media, code=-9)  # returns only once the orphaned workers have closed their output
+    assert fit(media, LOOPS["epochs"], path="last.ckpt").trained == fit(media, LOOPS["epochs"]).trained[10:]
+
+
+def test_hard_negatives_survive_resume(media):
+    class Miner(Recorder):
+        def on_train_epoch_end(self):
+            generator = torch.Generator().manual_seed(self.current_epoch)
+            self.trainer.datamodule.set_hard_negatives(torch.randint(29, (29, 1), generator=generator))
+
+    loop, case = {"max_epochs": 3}, "retrieval-default"
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
+    ends = ModelCheckpoint(".", "end-{step}", save_on_train_epoch_end=True, save_top_k=-1)
+    whole, plain = fit(media, loop, saver, ends, case=case, model=Miner()), fit(media, loop, case=case)
+    assert whole.trained[:7] == plain.trained[:7] and whole.trained[7:] != plain.trained[7:]
+    for name, done in (("step=3", 3), ("step=7", 7), ("end-step=7", 7), ("step=10", 10), ("end-step=14", 14)):
+        assert fit(media, loop, path=f"{name}.ckpt", case=case, model=Miner()).trained == whole.trained[done:], name
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ((kit.picture(number), number % 3) for number in range(18))
+
+
+@pytest.mark.parametrize("name", ["step-2", "step-4", "epoch-4", "step-6"])
+def test_a_stream_of_unknown_length_resumes(name):
+    def run(*callbacks, path=None):
+        model, dm = Recorder(), d.ClassificationDataModule(Stream(), batch_size=4, image_size=16, num_workers=0)
+        trainer(max_epochs=2, callbacks=list(callbacks)).fit(model, dm, ckpt_path=path)
+        return model.trained
+
+    whole = run(cases.SaveEverywhere())
+    assert len(whole) == 8 and run(path=f"{name}.ckpt") == whole[int(name[-1]) :]
