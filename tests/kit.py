@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 from datamodules.loading.world import World
+from datamodules.samplers.plan import Job, Shape
 from datamodules.synthetic import write_video
 
 REPOSITORY = Path(__file__).parent.parent
@@ -73,8 +74,14 @@ def inputs(loader):
     return torch.cat([batch.inputs for batch in loader])
 
 
+def job(labels, batch_size, shape=None, seed=0, **more):
+    """What a sampler is asked to plan, without any files."""
+    labels = np.asarray(labels)
+    return Job(labels, np.arange(len(labels)), batch_size, shape or Shape((20, 20)), seed, **more)
+
+
 def as_rank(dm, rank, devices, nodes=1):
-    """Plan as one rank of many, without the processes. `tests/lightning` runs real ones."""
+    """Plan as one rank of many, without the processes. `tests/trainer` runs real ones."""
     dm.__class__ = type(type(dm).__name__, (type(dm),), {"_world": World(rank, devices, nodes)})
     return dm
 
