@@ -74,6 +74,13 @@ def inputs(loader):
     return torch.cat([batch.inputs for batch in loader])
 
 
+def listed(dm, split):
+    """Each sample's path from the working directory, with its class names."""
+    table = dm._table(split)
+    labels = ("|".join(table.names[label] for label in np.ravel(row) if label >= 0) or None for row in table.labels)
+    return list(zip(map(os.path.relpath, dm.paths(split)), labels))
+
+
 def job(labels, batch_size, shape=None, seed=0, **more):
     """What a sampler is asked to plan, without any files."""
     labels = np.asarray(labels)

@@ -1,0 +1,62 @@
+import os
+
+import psutil
+import pytest
+import torch
+
+import datamodules as d
+import kit
+from datamodules.loading import buffers, cores
+from datamodules.loading.world import World
+
+
+def make(data, **options):
+    return d.ClassificationDataModule(data, **{"batch_size": 2, "image_size": 16, "num_workers": 1} | options)
+
+
+def test_batches_that_are_kept_are_never_overwritten(images):
+    loader = make(images).train_dataloader()
+    kept = [(batch.inputs[1, 0], batch.inputs[1, 0].clone()) for _ in range(3) for at, batch in enumerate(loader) if at % 3]
+    assert all(torch.equal(view, copy) for view, copy in kept)
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_persistence(images, persistent):
+    before, loader = set(psutil.Process().children()), make(images, persistent_workers=persistent).train_dataloader()
+    workers = [{child for _ in loader for child in psutil.Process().children()} - before for _ in range(2)]
+    assert (workers[0] == workers[1]) == persistent and len(workers[0]) == 1
+    loader.close()
+    assert set(psutil.Process().children()) <= before
+
+
+def test_workers_follow_affinity_and_are_shared_among_ranks():
+    allowed = os.sched_getaffinity(0)
+    assert cores.usable_cores(World(0, 4, 2)) == max(cores.usable_cores(World()) // 2, 1)
+    try:
+        os.sched_setaffinity(0, {min(allowed)})
+        assert cores.usable_cores(World()) == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def test_each_rank_gets_its_numa_node(tmp_path, images):
+    first = min(os.sched_getaffinity(0))
+    for node, spans in enumerate([f"{first}", f"{first + 1}-4000,4002"]):
+        kit.touch(tmp_path, [f"devices/system/node/node{node}/cpulist"])
+        (tmp_path / f"devices/system/node/node{node}/cpulist").write_text(spans + "\n")
+    found = [cores.numa_cores(World(rank, 4), torch.device("cpu"), tmp_path) for rank in range(4)]
+    assert found == [{first}] * 2 + [os.sched_getaffinity(0) - {first}] * 2
+    bound = next(iter(make(images, numa=True, collate=lambda _: os.sched_getaffinity(0)).val_dataloader()))
+    assert bound == (cores.numa_cores(World(), torch.device("cpu")) or os.sched_getaffinity(0))
+
+
+def test_too_little_shared_memory_names_the_fix(images, monkeypatch):
+    monkeypatch.setattr(buffers, "_SHARED_MEMORY", "/proc")  # a file system with no room
+    with pytest.raises(d.DataModulesError, match="--shm-size"):
+        next(iter(make(images).train_dataloader()))
+
+
+def test_too_many_bad_files_stop_the_job(tmp_path):
+    kit.touch(tmp_path, [f"val/a/{number}.jpg" for number in range(40)])
+    with pytest.warns(d.DataWarning), pytest.raises(d.DataModulesError, match=r"22 files have failed.*datamodules check"):
+        list(make(tmp_path).val_dataloader())
