@@ -1,0 +1,25 @@
+import logging
+import sys
+
+import pytest
+
+from datamodules.cli.main import main
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run the command in this process, which saves importing PyTorch again. Gives its output, or its error."""
+
+    def call(*words, fails=False):
+        monkeypatch.setattr(sys, "argv", ["datamodules", *map(str, words)])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        monkeypatch.setattr(logging.root, "handlers", [])
+        if not fails:
+            main()
+            return "".join(capsys.readouterr())
+        with pytest.raises(SystemExit) as caught:
+            main()
+        assert caught.value.code
+        return "".join(capsys.readouterr()) + str(caught.value.code)
+
+    return call

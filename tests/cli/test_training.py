@@ -1,0 +1,116 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import kit
+from datamodules import synthetic
+
+QUICK = ("model.name=test_resnet", "datamodule.image_size=32", "datamodule.num_workers=0", "trainer.enable_progress_bar=false", "trainer.max_epochs=1")
+
+
+def scores(folder):
+    return json.loads(Path(folder, "scores.json").read_text())
+
+
+def test_train_learns_and_evaluate_agrees_on_two_processes(run):
+    data = f"datamodule.data={synthetic.images('data', 41)}"
+    run("train", "experiment=demo", data, *QUICK, "trainer.max_epochs=6", "model.lr=0.005", "hydra.run.dir=run")
+    assert scores("run")["val/accuracy"] > 0.45  # of six classes
+    evaluate = "evaluate", data, "ckpt_path=run/checkpoints/last.ckpt", "datamodule.eval_batch_size=7", "trainer.enable_progress_bar=false"
+    run(*evaluate, "output=one.csv", "hydra.run.dir=one")
+    output = kit.python("-m", "datamodules", *evaluate, "trainer.devices=2", "output=two.csv", "hydra.run.dir=two")
+    one, two = ([row[:3] for row in csv.reader(Path(name).read_text().splitlines())] for name in ("one.csv", "two.csv"))
+    assert one == two and len(one) == 61 and scores("one") == scores("two") == scores("run")
+    assert np.mean([label == predicted for _, label, predicted in one[1:]]) == pytest.approx(scores("one")["val/accuracy"])
+    assert "Warning" not in output
+
+
+def test_video_learns_motion(run):
+    data = f"datamodule.data={synthetic.videos('data', 16)}"
+    run("train", "experiment=demo_video", data, *QUICK, "trainer.max_epochs=20", "model.lr=0.005", "trainer.check_val_every_n_epoch=20", "datamodule.cache=raw", "datamodule.cache_dir=cache", "hydra.run.dir=run")
+    assert scores("run")["val/accuracy"] >= 0.9
+
+
+def test_resuming_gives_the_same_weights(run, images):
+    common = "train", f"datamodule.data={images}", *QUICK, "datamodule.batch_size=4", "trainer.max_epochs=2", "save_every=3"
+    run(*common, "hydra.run.dir=whole")
+    Path("stopping.py").write_text(
+        "import pytorch_lightning as pl\n"
+        "class Stop(pl.Callback):\n"
+        "    def on_train_batch_start(self, trainer, *_):\n"
+        "        if trainer.global_step == 10: raise SystemExit(1)\n"
+    )
+    run(*common, "+trainer.callbacks=[{_target_:stopping.Stop}]", "hydra.run.dir=cut", fails=True)
+    assert torch.load("cut/checkpoints/last.ckpt")["global_step"] == 9
+    run(*common, "ckpt_path=cut/checkpoints/last.ckpt", "hydra.run.dir=rest")
+    whole, rest = (torch.load(f"{name}/checkpoints/last.ckpt")["state_dict"] for name in ("whole", "rest"))
+    torch.testing.assert_close(whole, rest, rtol=0, atol=0)
+
+
+def test_retrieval_saves_embeddings(run, images):
+    common = "datamodule=retrieval", f"datamodule.data={images}", *QUICK, "datamodule.batch_size=8"
+    run("train", *common, "hydra.run.dir=run")
+    run("evaluate", *common, "ckpt_path=run/checkpoints/last.ckpt", "output=e.npz", "hydra.run.dir=scored")
+    saved = np.load("e.npz")
+    assert len(saved["embeddings"]) == 11 and saved["paths"].tolist() == sorted(map(str, images.glob("val/*/*")))
+    assert scores("scored")["test/mAP"] == scores("run")["val/mAP"]
+    run("preview", *common, "ckpt_path=run/checkpoints/last.ckpt", "output=results.png")
+    assert Path("results.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("experiment=simmim", "datamodule.image_size=64", "model.options={window_size:2,depths:[1,1,1,1],embed_dim:24}"),
+        ("experiment=mobilevit", "model.name=mobilevit_xxs", "datamodule.image_size=64", "sampler.min_size=32", "sampler.max_size=96", "datamodule.batch_size=6"),
+        ("experiment=swin_finetune", "datamodule.image_size=64", "+model.options={depths:[1,1,1,1],embed_dim:24}"),
+        ("sampler=multi_scale", "model.name=test_vit", "datamodule.image_size=64", "sampler.min_size=48", "sampler.max_size=64", "sampler.divisor=16"),
+        ("experiment=kinetics", "model.name=test_resnet", "datamodule.image_size=32"),
+    ],
+    ids=lambda overrides: overrides[0],
+)
+def test_presets_train(run, media, overrides):
+    data = f"datamodule.data={media / ('videos' if 'kinetics' in overrides[0] else 'images')}"
+    run("train", data, *QUICK[2:], "model.pretrained=false", "datamodule.batch_size=8", *overrides, "hydra.run.dir=run")
+    checkpoint = torch.load("run/checkpoints/last.ckpt")
+    moments = [state["exp_avg"] for state in checkpoint["optimizer_states"][0]["state"].values()]
+    assert checkpoint["global_step"] and moments[0].isfinite().all() and any(moment.any() for moment in moments)
+    assert np.isfinite(list(scores("run").values())).all()
+
+
+def test_a_sweep_on_two_devices_with_the_users_own_configs(images):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/mine.yaml").write_text(f"# @package _global_\ndatamodule: {{data: {images}, batch_size: 4}}\n")
+    sweep = "--multirun", "--config-dir=mine", "experiment=mine", "model.lr=0.1,0.2", "trainer.devices=2", "hydra.sweep.dir=sweep"
+    output = kit.python("-m", "datamodules", "train", *sweep, *QUICK)
+    assert output.count("over 2 devices") == output.count("val/accuracy") == 2
+    assert sorted(map(str, Path().rglob("*.ckpt"))) == [f"sweep/{job}/checkpoints/last.ckpt" for job in range(2)]
+    assert [torch.load(f"sweep/{job}/checkpoints/last.ckpt")["lr_schedulers"][0]["base_lrs"][0] for job in range(2)] == [0.1, 0.2]
+
+
+def test_the_config_can_be_printed(run):
+    assert "num_frames: 16" in run("train", "datamodule=video", "--cfg", "job")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["trian"], "Did you mean 'train'"),
+        (["train", "datamodule.data=nowhere"], "nowhere does not exist"),
+        (["train", "augment.hflip=2"], "hflip=2 must be a number"),
+        (["train", "+datamodule.batchsize=2"], "Did you mean 'batch_size'"),
+        (["train", "datamodule.batchsize=2"], "batchsize"),
+        (["train", "model.name=resnet81"], "Did you mean"),
+        (["train", "model.name=test_resnet"], "larger than the 29 training samples"),
+        (["train", "model.name=swin_tiny_patch4_window7_224", "sampler=multi_scale"], "takes one input size"),
+        (["train", "ckpt_path=none.ckpt"], "is not a file"),
+        (["evaluate"], "no weights to evaluate"),
+    ],
+)
+def test_mistakes_print_a_message_not_a_stack(run, images, words, message):
+    output = run(words[0], f"datamodule.data={images}", *words[1:], fails=True)
+    assert message in output and "Traceback" not in output
