@@ -1,0 +1,79 @@
+"""Times two loaders against each other, and measures memory."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+ROUNDS = 5
+
+
+def machine():
+    names = [line.partition(":")[2].strip() for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    return f"{len(os.sched_getaffinity(0))} cores of {names[0] if names else platform.machine()}"
+
+
+def linked(files, count, folder):
+    """Class folders of `count` links to these files."""
+    files = sorted(files)
+    for number in range(count):
+        source = files[number % len(files)]
+        link = folder / f"class{number % 10}" / f"{number:06}{source.suffix}"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(source.absolute())
+    return folder
+
+
+def disk_bytes(path):
+    return sum(file.stat().st_blocks * 512 for file in [path, *path.rglob("*")])
+
+
+def _cpu_seconds():
+    me = psutil.Process()
+    return sum(sum(process.cpu_times()[:4]) for process in [me, *me.children(recursive=True)])
+
+
+def time_epoch(epoch):
+    """Wall and CPU milliseconds an item. `epoch()` yields each batch's inputs."""
+    began, used = time.perf_counter(), _cpu_seconds()
+    items = sum(len(inputs) for inputs in epoch())
+    return (time.perf_counter() - began) * 1000 / items, (_cpu_seconds() - used) * 1000 / items
+
+
+def compare(ours, peer):
+    """Alternate the two after an epoch of each that is not counted."""
+    kinds = {(tuple(inputs.shape[1:]), inputs.dtype) for epoch in (ours, peer) for inputs in epoch()}
+    assert len(kinds) == 1, f"The two loaders give different outputs: {kinds}"
+    rounds = [(*time_epoch(ours), *time_epoch(peer)) for _ in range(ROUNDS)]
+    ratios = [peer_wall / wall for wall, _, peer_wall, _ in rounds]
+    wall, cpu, peer_wall, peer_cpu = map(statistics.median, zip(*rounds))
+    return {
+        "ratio": round(statistics.median(ratios), 2),
+        "range": [round(min(ratios), 2), round(max(ratios), 2)],
+        "items_per_second": [round(1000 / wall), round(1000 / peer_wall)],
+        "cpu_ms": [round(cpu, 2), round(peer_cpu, 2)],
+    }
+
+
+def _status_mb(field):
+    return next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field)) * 1024 / 1e6
+
+
+def cost(function):
+    """Its result, its seconds, and how many MB its peak lay above the memory in use before."""
+    Path("/proc/self/clear_refs").write_text("5")  # forget the earlier peak
+    before, began = _status_mb("VmRSS"), time.perf_counter()
+    result = function()
+    return result, time.perf_counter() - began, _status_mb("VmHWM") - before
+
+
+def in_own_process(*arguments):
+    """Run this script again, so that no measurement inherits another's memory or threads. It prints JSON last."""
+    output = subprocess.run([sys.executable, sys.argv[0], *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(output.stdout.splitlines()[-1])

@@ -1,0 +1,103 @@
+"""Other loaders, each with two workers or threads. Each function gives a callable that yields an epoch's inputs."""
+
+import random
+
+import timm.data
+import torch
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+
+SIZE, BATCH, WORKERS = 224, 64, 2
+FRAMES, STRIDE, CLIP_BATCH = 16, 4, 4
+POLICY, ERASE, MIXUP = "rand-m9-mstd0.5-inc1", 0.25, {"mixup_alpha": 0.8, "cutmix_alpha": 1.0}
+NORMALIZE = v2.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD, inplace=True)
+
+
+def timm_loader(folder, training, prefetcher=False, device="cpu", workers=WORKERS, batch=BATCH):
+    """With `prefetcher`, workers send uint8 and the main process finishes the batch on `device`."""
+    mixup = (timm.data.FastCollateMixup if prefetcher else timm.data.Mixup)(num_classes=10, **MIXUP) if training else None
+    loader = timm.data.create_loader(
+        timm.data.create_dataset("", str(folder)),
+        SIZE,
+        batch,
+        is_training=training,
+        auto_augment=POLICY,
+        re_prob=ERASE,
+        re_mode="pixel",
+        interpolation="bicubic",
+        num_workers=workers,
+        collate_fn=mixup if prefetcher else None,
+        use_prefetcher=prefetcher,
+        pin_memory=device != "cpu",
+        device=torch.device(device),
+    )
+    return lambda: (mixup(x, y)[0] if mixup and not prefetcher else x for x, y in loader)
+
+
+def dali(folder):
+    from nvidia.dali import fn, pipeline_def, types
+
+    @pipeline_def(batch_size=BATCH, num_threads=WORKERS, device_id=None)
+    def graph():
+        files, labels = fn.readers.file(file_root=str(folder), random_shuffle=True, name="files")
+        crops = fn.decoders.image_random_crop(files, random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3])
+        images = fn.resize(crops, size=[SIZE, SIZE], interp_type=types.INTERP_CUBIC, antialias=True)
+        return fn.flip(images, horizontal=fn.random.coin_flip()), labels
+
+    pipeline = graph()
+    pipeline.build()
+    steps = range(pipeline.epoch_size("files") // BATCH)
+    return lambda: (torch.from_numpy(pipeline.run()[0].as_array()).permute(0, 3, 1, 2) for _ in steps)
+
+
+def ffcv(folder, file, mode):
+    from ffcv import fields, transforms
+    from ffcv.fields import decoders
+    from ffcv.loader import Loader, OrderOption
+    from ffcv.writer import DatasetWriter
+
+    columns = {"image": fields.RGBImageField(write_mode=mode, jpeg_quality=90), "label": fields.IntField()}
+    DatasetWriter(str(file), columns, page_size=2**25, num_workers=WORKERS).from_indexed_dataset(ImageFolder(folder))
+    image = [decoders.RandomResizedCropRGBImageDecoder((SIZE, SIZE)), transforms.RandomHorizontalFlip()]
+    pipelines = {
+        "image": [*image, transforms.ToTensor(), transforms.ToTorchImage()],
+        "label": [decoders.IntDecoder(), transforms.ToTensor()],
+    }
+    loader = Loader(str(file), BATCH, WORKERS, os_cache=True, order=OrderOption.RANDOM, pipelines=pipelines)
+    return lambda: (x for x, _ in loader), int(loader.reader.alloc_table["size"].sum())
+
+
+class Clips(torch.utils.data.Dataset):
+    def __init__(self, folder, decode):
+        self.paths, self.decode = sorted(map(str, folder.glob("*/*"))), decode
+        self.augment = v2.Compose([v2.RandomResizedCrop(SIZE, interpolation=v2.InterpolationMode.BICUBIC), v2.RandomHorizontalFlip()])
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return NORMALIZE(self.decode(self.paths[index], self.augment)).transpose(0, 1)
+
+
+def _frame_numbers(count):
+    start = random.randint(0, max(count - 1 - (FRAMES - 1) * STRIDE, 0))
+    return [min(start + STRIDE * at, count - 1) for at in range(FRAMES)]
+
+
+def by_decord(path, augment):
+    import decord
+
+    reader = decord.VideoReader(path, num_threads=1)
+    return augment(torch.from_numpy(reader.get_batch(_frame_numbers(len(reader))).asnumpy()).permute(0, 3, 1, 2) / 255)
+
+
+def by_torchcodec(path, augment):
+    from torchcodec.decoders import VideoDecoder
+
+    decoder = VideoDecoder(path, num_ffmpeg_threads=1)
+    return v2.functional.to_dtype(augment(decoder.get_frames_at(_frame_numbers(len(decoder))).data), scale=True)
+
+
+def clips(folder, decode):
+    loader = torch.utils.data.DataLoader(Clips(folder, decode), CLIP_BATCH, True, num_workers=WORKERS, persistent_workers=True)
+    return lambda: iter(loader)

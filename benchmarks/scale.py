@@ -1,0 +1,173 @@
+"""Time and memory at sizes beyond ImageNet: planning, indexing, workers, long videos and retrieval scores."""
+
+import argparse
+import io
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+
+import datamodules as d
+import harness
+from datamodules.loading.feeds import TrainingFeed
+from datamodules.loading.world import World
+from datamodules.samplers.plan import Job, Shape
+from datamodules.synthetic import write_video
+
+SAMPLERS = {
+    "shuffle": d.ShuffleSampler(),
+    "multi_scale": d.MultiScaleSampler(),
+    "repeated": d.RepeatedSampler(),
+    "balanced": d.BalancedSampler(),
+    "weighted": d.WeightedSampler(),
+}
+FILES, ROWS = 1_300_000, 13_000_000
+
+
+def plan(name):
+    """An epoch of 10 million samples for one rank of 1,024, then a fresh start at its first and last step."""
+
+    def feed():
+        labels = np.random.default_rng(0).integers(1000, size=10**7, dtype=np.int32)
+        job = Job(labels, np.arange(10**7, dtype=np.int32), 32 * 1024, Shape((224, 224)), 0, devices=1024)
+        return TrainingFeed(SAMPLERS[name], job, World(517, 1024))
+
+    def resume(step):
+        fresh = feed()
+        fresh.resume(fresh.place(5, step))
+        next(fresh.works(5, step))
+
+    steps, seconds, peak = harness.cost(lambda: sum(1 for _ in feed().works(5, 0)))
+    first, last = (harness.cost(lambda step=step: resume(step))[1] for step in (0, steps - 1))
+    return {"seconds": seconds, "peak MB": peak, "resume at first step": first, "at last": last}
+
+
+def name_of(number):
+    return f"n{number % 1000:08}/n{number % 1000:08}_{number // 1000}.JPEG"
+
+
+def make_tree(root):
+    """Hard links to a tiny JPEG in each class."""
+    file = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(file, "JPEG")
+    for number in range(1000):
+        (root / name_of(number)).parent.mkdir(parents=True)
+        (root / name_of(number)).write_bytes(file.getvalue())
+        for copy in range(number + 1000, FILES, 1000):
+            os.link(f"{root}/{name_of(number)}", f"{root}/{name_of(copy)}")
+
+
+def make_list(path, rows):
+    with open(path, "w") as file:
+        file.write("path,label\n")
+        file.writelines(f"tree/{name_of(row % FILES)},n{row % 1000:08}\n" for row in range(rows))
+
+
+def index(data):
+    dm = d.ClassificationDataModule(data)
+    count, seconds, peak = harness.cost(lambda: len(dm.paths("train")))
+    return {"samples": count, "seconds": seconds, "peak bytes a sample": peak * 1e6 / count}
+
+
+def worker_memory(data):
+    """A worker's private memory through one epoch, in which it reads its share of every page of the table."""
+    loader = d.ClassificationDataModule(data, batch_size=256, image_size=8, num_workers=2).train_dataloader()
+    marks = {len(loader) // 50: "MB after 2%", len(loader) // 2: "at half", len(loader) - 1: "at the end"}
+    return {
+        marks[step]: max(child.memory_full_info().uss for child in psutil.Process().children()) / 1e6
+        for step, _ in enumerate(loader)
+        if step in marks
+    }
+
+
+def make_video(path, repeats):
+    """Ten seconds, repeated without encoding them again."""
+    still = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+    write_video(path.with_name("part.mp4"), (np.roll(still, time, 1) for time in range(240)))
+    with av.open(path, "w") as output:
+        for repeat in range(repeats):
+            with av.open(path.with_name("part.mp4")) as part:
+                source = part.streams.video[0]
+                stream = output.streams.video[0] if repeat else output.add_stream_from_template(source)
+                for packet in filter(lambda packet: packet.size, part.demux(source)):
+                    packet.pts, packet.dts = (stamp + repeat * source.duration for stamp in (packet.pts, packet.dts))
+                    packet.stream = stream
+                    output.mux(packet)
+
+
+def clip(path):
+    loader = d.VideoDataModule({"train": path}, batch_size=1, num_workers=0).train_dataloader()
+    _, first, peak = harness.cost(lambda: list(loader))
+    began = time.perf_counter()
+    for _ in range(20):
+        list(loader)
+    return {"first clip, ms": first * 1000, "later clips": (time.perf_counter() - began) * 50, "peak MB": peak}
+
+
+def score(who):
+    """60,000 queries against 60,000 images, in classes of five as in Stanford Online Products."""
+    rng, labels = np.random.default_rng(0), np.arange(60_000) // 5
+    centres = rng.standard_normal((12_000, 512), np.float32)[labels]
+    query, gallery = (torch.nn.functional.normalize(torch.from_numpy(centres + 2.2 * rng.standard_normal(centres.shape, np.float32))) for _ in range(2))
+    del centres
+    if who == "peer":
+        from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+
+        calculator = AccuracyCalculator(("precision_at_1", "mean_average_precision_at_r"), k="max_bin_count", device=torch.device("cpu"))
+        scores, seconds, peak = harness.cost(lambda: calculator.get_accuracy(query, labels, gallery, labels))
+        scores = {"recall@1": scores["precision_at_1"], "MAP@R": scores["mean_average_precision_at_r"]}
+    else:
+        dm = d.RetrievalDataModule({split: (np.zeros((60_000, 1, 1), np.uint8), labels) for split in ("query", "gallery")})
+        measures = ["recall", "MAP@R", "mAP"][: 2 + (who == "ours_with_mAP")]
+        scores, seconds, peak = harness.cost(lambda: dm.score(query, gallery, measures=measures))
+    return {"seconds": seconds, "peak MB with the embeddings": peak + 2 * query.nbytes / 1e6} | {name: scores[name] for name in ("recall@1", "MAP@R")}
+
+
+MEASURES = {function.__name__: function for function in (plan, index, worker_memory, clip, score)}
+
+
+def report(title, function, argument):
+    result = harness.in_own_process("--child", function.__name__, argument)
+    print(f"{title}: " + ", ".join(f"{name} {value:,.0f}" if value > 99 else f"{name} {value:.3g}" for name, value in result.items()), flush=True)
+
+
+def run(part, scratch):
+    if part == "planning":
+        for name in SAMPLERS:
+            report(f"Plan, {name}", plan, name)
+    elif part == "indexing":
+        make_tree(scratch / "tree")
+        report("Index a tree", index, scratch / "tree")
+        for rows in (ROWS // 4, ROWS // 2, ROWS):
+            make_list(scratch / "list.csv", rows)
+            report("Index a list", index, scratch / "list.csv")
+        report("A worker's private memory", worker_memory, scratch / "tree")
+    elif part == "video":
+        for title, repeats in (("Ten seconds", 1), ("An hour", 360)):
+            make_video(scratch / f"{repeats}.mp4", repeats)
+            report(title, clip, scratch / f"{repeats}.mp4")
+    else:
+        for who in ("ours", "peer", "ours_with_mAP"):
+            report(f"Score, {who}", score, who)
+
+
+if __name__ == "__main__":
+    parts = ["planning", "indexing", "video", "scoring"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        print(json.dumps(MEASURES[arguments.child[0]](arguments.child[1])))
+    else:
+        print(harness.machine())
+        for part in arguments.parts:
+            with tempfile.TemporaryDirectory() as scratch:
+                run(part, Path(scratch))

@@ -1,0 +1,122 @@
+"""Every speed target, beside the real peers. `docs/performance.md` gives the method."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import datamodules as d
+import harness
+import peers
+
+TARGETS = {
+    "recipe": ("Full recipe, JPEG folder", "timm", 2.5),
+    "evaluation": ("Evaluation, JPEG folder", "timm", 2.5),
+    "crop": ("Crop and flip, JPEG folder", "DALI on the CPU", 1.5),
+    "crop_raw": ("Crop and flip, raw cache", "FFCV, raw", 2),
+    "crop_compact": ("Crop and flip, compact cache", "FFCV, JPEG 90", 1.3),
+    "recipe_raw": ("Full recipe, raw cache", "timm", 5),
+    "large": ("Full recipe, 12 MP photos", "timm", 4),
+    "ucf101": ("UCF101 clips", "decord", 2.5),
+    "h264": ("H.264 clips", "TorchCodec", 1),
+    "h264_raw": ("H.264 clips, raw cache", "TorchCodec", 4),
+}
+RECIPE = {"augment": d.Augment(auto_augment=peers.POLICY, erase_prob=peers.ERASE), "mixup": d.Mixup(**peers.MIXUP)}
+UINT8 = {"normalize": False, "channels_last": True}  # as DALI and FFCV lay it out
+
+
+def ours(folder, split="train", task=d.ClassificationDataModule, **settings):
+    dm = task({split: folder}, **{"batch_size": peers.BATCH, "num_workers": peers.WORKERS} | settings)
+    loader = getattr(dm, f"{split}_dataloader")()
+    return lambda: (batch.inputs for batch in loader)
+
+
+def large_photos(photos, folder, count=8):
+    """4032 x 3024 mosaics of real photos at their own scale, so that every part has real detail."""
+    tiles, rng = [Image.open(path).convert("RGB") for path in sorted(photos)], np.random.default_rng(0)
+    for number in range(count):
+        mosaic = Image.new("RGB", (4032, 3024))
+        for corner in np.ndindex(12, 10):
+            mosaic.paste(tiles[rng.integers(len(tiles))], (corner[0] * 336, corner[1] * 303))
+        mosaic.save(folder / f"{number}.jpg", quality=90)
+    return folder.glob("*.jpg")
+
+
+def faster_timm(folder, training):
+    """timm finishes batches either in its workers or in its prefetcher. It gets whichever is quicker here."""
+    epochs = [peers.timm_loader(folder, training, prefetcher) for prefetcher in (False, True)]
+    return min(epochs, key=lambda epoch: min(harness.time_epoch(epoch)[0] for _ in range(2)))
+
+
+def measure(row, data, scratch):
+    kind, _, cache = row.partition("_")
+    cached = {"cache": cache or None, "cache_dir": scratch / "cache"}
+    photos = list((data / "imagenet-sample").glob("*.JPEG"))
+    if kind in ("ucf101", "h264"):
+        source, decode = ("ucf101", peers.by_decord) if kind == "ucf101" else ("kinetics-style", peers.by_torchcodec)
+        folder = harness.linked((data / "video" / source).glob("*/*"), 160 if kind == "ucf101" else 80, scratch / "data")
+        clip = {"num_frames": peers.FRAMES, "frame_stride": peers.STRIDE, "batch_size": peers.CLIP_BATCH}
+        return harness.compare(ours(folder, task=d.VideoDataModule, **clip, **cached), peers.clips(folder, decode))
+    if kind == "large":
+        folder = harness.linked(large_photos(photos, scratch), 128, scratch / "data")
+        return harness.compare(ours(folder, decode="reduced", **RECIPE), peers.timm_loader(folder, True))
+    folder = harness.linked(photos, 24 * peers.BATCH, scratch / "data")
+    if kind == "recipe":
+        return harness.compare(ours(folder, **RECIPE, **cached), faster_timm(folder, True))
+    if kind == "evaluation":
+        return harness.compare(ours(folder, "val"), faster_timm(folder, False))
+    if not cache:
+        return harness.compare(ours(folder, **UINT8), peers.dali(folder))
+    peer, payload = peers.ffcv(folder, scratch / "data.beton", "raw" if cache == "raw" else "jpg")
+    result = harness.compare(ours(folder, **UINT8, **cached), peer)
+    return result | {"disk_mb": [round(size / 1e6, 1) for size in (harness.disk_bytes(scratch / "cache"), payload)]}
+
+
+def chart(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 0.36 * len(results) + 0.9), layout="constrained")
+    axes, rows = figure.subplots(), list(results)[::-1]
+    names = [f"{TARGETS[row][0]} (vs {TARGETS[row][1]})" for row in rows]
+    colours = ["#2f6fb3" if results[row]["ratio"] >= TARGETS[row][2] else "#c77d1e" for row in rows]
+    axes.bar_label(axes.barh(names, [results[row]["ratio"] for row in rows], color=colours), fmt="%.1fx", padding=5)
+    axes.plot([TARGETS[row][2] for row in rows], names, "k|", markersize=16, label="target")
+    axes.set_xlabel(f"times the peer's speed, on {harness.machine()}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with imagenet-sample/, video/ucf101/ and video/kinetics-style/")
+    parser.add_argument("--rows", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--chart", help="a picture to write")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        torch.set_num_threads(1)  # the workers take both cores, and timm is slower without this
+        with tempfile.TemporaryDirectory() as scratch:
+            print(json.dumps(measure(arguments.rows[0], arguments.data, Path(scratch))))
+        return
+    print(f"{harness.machine()}. Pairs are ours / the peer's.\n")
+    print("| Work | Peer | Speed-up | Range | Target | Items a second | CPU ms an item |\n|---|---|---|---|---|---|---|")
+    results = {}
+    for row in arguments.rows:
+        results[row] = result = harness.in_own_process(arguments.data, "--child", "--rows", row)
+        work, peer, target = TARGETS[row]
+        work += " ({} / {} MB)".format(*result["disk_mb"]) if "disk_mb" in result else ""
+        verdict = f"{target}x" + ("" if result["ratio"] >= target else ", missed")
+        pairs = ["{} / {}".format(*result[name]) for name in ("items_per_second", "cpu_ms")]
+        cells = work, peer, f"**{result['ratio']}x**", "{} to {}".format(*result["range"]), verdict, *pairs
+        print(f"| {' | '.join(cells)} |", flush=True)
+    if arguments.chart:
+        chart(results, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
