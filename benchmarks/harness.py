@@ -15,7 +15,11 @@ ROUNDS = 5
 
 
 def machine():
-    names = [line.partition(":")[2].strip() for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    names = [
+        line.partition(":")[2].strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if "model name" in line
+    ]
     return f"{len(os.sched_getaffinity(0))} cores of {names[0] if names else platform.machine()}"
 
 
@@ -62,7 +66,15 @@ def compare(ours, peer):
 
 
 def _status_mb(field):
-    return next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field)) * 1024 / 1e6
+    return (
+        next(
+            int(line.split()[1])
+            for line in Path("/proc/self/status").read_text().splitlines()
+            if line.startswith(field)
+        )
+        * 1024
+        / 1e6
+    )
 
 
 def cost(function):
@@ -75,5 +87,7 @@ def cost(function):
 
 def in_own_process(*arguments):
     """Run this script again, so that no measurement inherits another's memory or threads. It prints JSON last."""
-    output = subprocess.run([sys.executable, sys.argv[0], *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=True)
+    output = subprocess.run(
+        [sys.executable, sys.argv[0], *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=True
+    )
     return json.loads(output.stdout.splitlines()[-1])

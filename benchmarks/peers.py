@@ -15,7 +15,9 @@ NORMALIZE = v2.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEF
 
 def timm_loader(folder, training, prefetcher=False, device="cpu", workers=WORKERS, batch=BATCH):
     """With `prefetcher`, workers send uint8 and the main process finishes the batch on `device`."""
-    mixup = (timm.data.FastCollateMixup if prefetcher else timm.data.Mixup)(num_classes=10, **MIXUP) if training else None
+    mixup = (
+        (timm.data.FastCollateMixup if prefetcher else timm.data.Mixup)(num_classes=10, **MIXUP) if training else None
+    )
     loader = timm.data.create_loader(
         timm.data.create_dataset("", str(folder)),
         SIZE,
@@ -70,7 +72,9 @@ def ffcv(folder, file, mode):
 class Clips(torch.utils.data.Dataset):
     def __init__(self, folder, decode):
         self.paths, self.decode = sorted(map(str, folder.glob("*/*"))), decode
-        self.augment = v2.Compose([v2.RandomResizedCrop(SIZE, interpolation=v2.InterpolationMode.BICUBIC), v2.RandomHorizontalFlip()])
+        self.augment = v2.Compose(
+            [v2.RandomResizedCrop(SIZE, interpolation=v2.InterpolationMode.BICUBIC), v2.RandomHorizontalFlip()]
+        )
 
     def __len__(self):
         return len(self.paths)
@@ -99,5 +103,7 @@ def by_torchcodec(path, augment):
 
 
 def clips(folder, decode):
-    loader = torch.utils.data.DataLoader(Clips(folder, decode), CLIP_BATCH, True, num_workers=WORKERS, persistent_workers=True)
+    loader = torch.utils.data.DataLoader(
+        Clips(folder, decode), CLIP_BATCH, True, num_workers=WORKERS, persistent_workers=True
+    )
     return lambda: iter(loader)

@@ -115,19 +115,28 @@ def score(who):
     """60,000 queries against 60,000 images, in classes of five as in Stanford Online Products."""
     rng, labels = np.random.default_rng(0), np.arange(60_000) // 5
     centres = rng.standard_normal((12_000, 512), np.float32)[labels]
-    query, gallery = (torch.nn.functional.normalize(torch.from_numpy(centres + 2.2 * rng.standard_normal(centres.shape, np.float32))) for _ in range(2))
+    query, gallery = (
+        torch.nn.functional.normalize(torch.from_numpy(centres + 2.2 * rng.standard_normal(centres.shape, np.float32)))
+        for _ in range(2)
+    )
     del centres
     if who == "peer":
         from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 
-        calculator = AccuracyCalculator(("precision_at_1", "mean_average_precision_at_r"), k="max_bin_count", device=torch.device("cpu"))
+        calculator = AccuracyCalculator(
+            ("precision_at_1", "mean_average_precision_at_r"), k="max_bin_count", device=torch.device("cpu")
+        )
         scores, seconds, peak = harness.cost(lambda: calculator.get_accuracy(query, labels, gallery, labels))
         scores = {"recall@1": scores["precision_at_1"], "MAP@R": scores["mean_average_precision_at_r"]}
     else:
-        dm = d.RetrievalDataModule({split: (np.zeros((60_000, 1, 1), np.uint8), labels) for split in ("query", "gallery")})
+        dm = d.RetrievalDataModule(
+            {split: (np.zeros((60_000, 1, 1), np.uint8), labels) for split in ("query", "gallery")}
+        )
         measures = ["recall", "MAP@R", "mAP"][: 2 + (who == "ours_with_mAP")]
         scores, seconds, peak = harness.cost(lambda: dm.score(query, gallery, measures=measures))
-    return {"seconds": seconds, "peak MB with the embeddings": peak + 2 * query.nbytes / 1e6} | {name: scores[name] for name in ("recall@1", "MAP@R")}
+    return {"seconds": seconds, "peak MB with the embeddings": peak + 2 * query.nbytes / 1e6} | {
+        name: scores[name] for name in ("recall@1", "MAP@R")
+    }
 
 
 MEASURES = {function.__name__: function for function in (plan, index, worker_memory, clip, score)}
@@ -135,7 +144,11 @@ MEASURES = {function.__name__: function for function in (plan, index, worker_mem
 
 def report(title, function, argument):
     result = harness.in_own_process("--child", function.__name__, argument)
-    print(f"{title}: " + ", ".join(f"{name} {value:,.0f}" if value > 99 else f"{name} {value:.3g}" for name, value in result.items()), flush=True)
+    print(
+        f"{title}: "
+        + ", ".join(f"{name} {value:,.0f}" if value > 99 else f"{name} {value:.3g}" for name, value in result.items()),
+        flush=True,
+    )
 
 
 def run(part, scratch):

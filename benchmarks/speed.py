@@ -58,7 +58,9 @@ def measure(row, data, scratch):
     photos = list((data / "imagenet-sample").glob("*.JPEG"))
     if kind in ("ucf101", "h264"):
         source, decode = ("ucf101", peers.by_decord) if kind == "ucf101" else ("kinetics-style", peers.by_torchcodec)
-        folder = harness.linked((data / "video" / source).glob("*/*"), 160 if kind == "ucf101" else 80, scratch / "data")
+        folder = harness.linked(
+            (data / "video" / source).glob("*/*"), 160 if kind == "ucf101" else 80, scratch / "data"
+        )
         clip = {"num_frames": peers.FRAMES, "frame_stride": peers.STRIDE, "batch_size": peers.CLIP_BATCH}
         return harness.compare(ours(folder, task=d.VideoDataModule, **clip, **cached), peers.clips(folder, decode))
     if kind == "large":
@@ -93,7 +95,9 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with imagenet-sample/, video/ucf101/ and video/kinetics-style/")
+    parser.add_argument(
+        "data", type=Path, help="a folder with imagenet-sample/, video/ucf101/ and video/kinetics-style/"
+    )
     parser.add_argument("--rows", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--chart", help="a picture to write")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
@@ -104,7 +108,9 @@ def main():
             print(json.dumps(measure(arguments.rows[0], arguments.data, Path(scratch))))
         return
     print(f"{harness.machine()}. Pairs are ours / the peer's.\n")
-    print("| Work | Peer | Speed-up | Range | Target | Items a second | CPU ms an item |\n|---|---|---|---|---|---|---|")
+    print(
+        "| Work | Peer | Speed-up | Range | Target | Items a second | CPU ms an item |\n|---|---|---|---|---|---|---|"
+    )
     results = {}
     for row in arguments.rows:
         results[row] = result = harness.in_own_process(arguments.data, "--child", "--rows", row)

@@ -19,6 +19,12 @@ plot: null  # preview: batch, classes, schedule or results
 seconds: 3  # bench: the length of each measurement
 
 hydra:
+  hydra_logging:
+    root:
+      level: WARNING  # or every library's notes would be printed
+    loggers:
+      hydra:
+        level: INFO
   output_subdir: null  # `train` saves the config itself, without credentials
   job:
     name: datamodules

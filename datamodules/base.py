@@ -69,14 +69,14 @@ class DataModule(Options, _Lightning):
         self._summarised = False
         self._hooks: list[tuple[tuple[str, ...] | None, Hook]] = []
         self._negatives: dict[int, np.ndarray | None] = {}
-        self._loaders: weakref.WeakSet[BaseLoader] = weakref.WeakSet()
+        self._loaders: list[weakref.ref[BaseLoader]] = []
         # A Trainer has a position of its own, so that looking at batches never moves it.
         self._cursor, self._fit_cursor = (Cursor(self._training_feed, self._feed_settings) for _ in range(2))
         request = self._request()
         check_choice("layout", self.layout, (None, "folders", *request.layouts, *request.list_layouts))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaders": weakref.WeakSet()}
+        return vars(self) | {"_loaders": []}
 
     # The data
 
@@ -180,7 +180,7 @@ class DataModule(Options, _Lightning):
     def train_dataloader(self) -> TrainingLoader:
         """Each pass over it is the next epoch."""
         loader = TrainingLoader(SplitSupplier(self, "train", training=True), self._cursor, self._fit_cursor)
-        self._loaders.add(loader)
+        self._track(loader)
         loader._feed()  # so that a mistake shows here, not in the middle of a loop
         return loader
 
@@ -207,8 +207,11 @@ class DataModule(Options, _Lightning):
         self._table(split)
         feed = functools.partial(self._evaluation_feed, split, rows)
         loader = EvaluationLoader(SplitSupplier(self, split, training=False), feed)
-        self._loaders.add(loader)
+        self._track(loader)
         return loader
+
+    def _track(self, loader: BaseLoader) -> None:
+        self._loaders = [ref for ref in self._loaders if ref() is not None] + [weakref.ref(loader)]
 
     def _evaluation_feed(self, split: str, rows: range) -> Feed:
         world, stream, full = self._world, self._table(split).stream, self.pad_label is not None
@@ -289,8 +292,9 @@ class DataModule(Options, _Lightning):
             rank_zero_info(self.summary())
 
     def teardown(self, stage: str | None = None) -> None:
-        for loader in list(self._loaders):
-            loader.close()
+        for ref in self._loaders:
+            if (loader := ref()) is not None:
+                loader.close()
         if stage == "fit":
             self._fit_cursor.begun |= self._fit_cursor.restored
             self._fit_cursor.restored = False
@@ -351,7 +355,7 @@ class DataModule(Options, _Lightning):
             raise DataError(
                 "Cannot resume exactly, because this is not what the checkpoint was trained on:\n  "
                 + "\n  ".join(changed)
-                + "\nUndo the change, or set on_changed_data='restart' to begin the saved epoch afresh with the saved weights."
+                + "\nUndo the change, or set on_changed_data='restart' to begin the saved epoch afresh."
             )
         mined = {} if changed else state["negatives"]
         self._negatives = {epoch: None if rows is None else rows.cpu().numpy() for epoch, rows in mined.items()}

@@ -55,6 +55,9 @@ class SplitSupplier(Supplier):
     def trainer(self) -> Any:
         return lightning.running(self.dm.trainer)
 
+    def dataset(self) -> Any:
+        return None if self.dm._catalog.is_stream(self.split) else self.dm.paths(self.split)
+
     def device(self) -> torch.device:
         trainer = self.trainer()
         chosen = torch.device(self.dm.device or "cpu") if trainer is None else trainer.strategy.root_device

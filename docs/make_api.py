@@ -38,14 +38,20 @@ def prose(item):
 
 def members(kind):
     for name, member in vars(kind).items():
-        if name.startswith("_") or not (isinstance(member, property) or inspect.isfunction(member)) or not member.__doc__:
+        if (
+            name.startswith("_")
+            or not (isinstance(member, property) or inspect.isfunction(member))
+            or not member.__doc__
+        ):
             continue
         yield f"### `{name}`" if isinstance(member, property) else f"### `{name}({arguments(member)})`"
         yield from prose(member)
 
 
 def arguments(function):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    parameters = [
+        p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values() if p.name != "self"
+    ]
     return str(inspect.Signature(parameters))[1:-1]
 
 

@@ -47,7 +47,12 @@ SAMPLERS = {
 TASKS = {"classification": d.ClassificationDataModule, "video": d.VideoDataModule, "retrieval": d.RetrievalDataModule}
 CASES = [
     *(f"{task}-{name}" for task in TASKS for name in SAMPLERS if task == "video" or name != "variable_sequence"),
-    *(f"{task}-{name}-{cache}" for task in TASKS for name in ("default", "multi_scale") for cache in ("raw", "compact")),
+    *(
+        f"{task}-{name}-{cache}"
+        for task in TASKS
+        for name in ("default", "multi_scale")
+        for cache in ("raw", "compact")
+    ),
 ]
 
 

@@ -102,7 +102,9 @@ def free_port():
 def start(*arguments, **options):
     environment = os.environ | {"PYTHONPATH": str(REPOSITORY / "tests")} | options.pop("env", {})
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+    return subprocess.Popen(
+        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
+    )
 
 
 def finish(process, code=0):

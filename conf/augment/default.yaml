@@ -15,7 +15,7 @@ blur_prob: 0.0
 erase_prob: 0.0
 erase_mode: pixel
 erase_count: 1
-model: ${model.name}
+model: ${oc.select:model.name,null}
 interpolation: null
 mean: null
 std: null

@@ -1,5 +1,6 @@
 """From a composed config to objects."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,9 +41,17 @@ def build(config: DictConfig, **arguments: Any) -> Any:
 
 
 def build_datamodule(config: DictConfig) -> DataModule:
+    for module in config.imports:
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise SettingError(f"imports names {module!r}: {error}. Run from its folder, or install it.") from None
     if OmegaConf.is_missing(config.datamodule, "data"):
         raise SettingError("Say where the data is, as in datamodule.data=photos/")
-    return build(config.datamodule)
+    dm = build(config.datamodule)
+    if dm.seed is None:
+        dm.seed = config.seed
+    return dm
 
 
 def as_yaml(config: DictConfig) -> str:

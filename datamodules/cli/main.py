@@ -1,7 +1,7 @@
 """The `datamodules` command: picks a subcommand, and leaves the other arguments to Hydra."""
 
-import importlib
 import json
+import logging
 import re
 import subprocess
 import sys
@@ -82,16 +82,16 @@ def _run(command: Callable[[DictConfig], float | None], config: DictConfig) -> f
 
     warnings.formatwarning = plain  # type: ignore[assignment]
     warnings.filterwarnings("ignore", ".*LeafSpec.*")  # Lightning's use of PyTorch, which a user cannot act on
+    logging.getLogger("pytorch_lightning.utilities.rank_zero").addFilter(_is_news)
     sys.path.append(str(Path.cwd()))
     try:
-        for module in config.imports:
-            try:
-                importlib.import_module(module)
-            except ModuleNotFoundError as error:
-                sys.exit(f"Error: imports names {module!r}: {error}. Run from its folder, or install it.")
         return command(config)
     except (DataModulesError, OmegaConfBaseException) as error:
         sys.exit(f"Error: {error}")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not re.match("💡|TPU available|Loading `train_dataloader`", record.getMessage())
 
 
 def _launch(arguments: list[str]) -> float | None:

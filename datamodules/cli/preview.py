@@ -19,7 +19,6 @@ def run(config: DictConfig) -> None:
     check_choice("plot", config.plot, (None, "batch", "classes", "schedule", "results"))
     checkpoint = recall(config)
     dm = build_datamodule(config)
-    dm.seed = config.seed if dm.seed is None else dm.seed
     dm.prepare_data()
     can_rank = isinstance(dm, RetrievalDataModule) and (checkpoint or config.model.pretrained)
     plot = config.plot or ("results" if can_rank else "batch")

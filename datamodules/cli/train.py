@@ -27,16 +27,16 @@ def run(config: DictConfig) -> float | None:
     model = restored_model(config, dm, dm.num_classes, checkpoint)
     del checkpoint
     folder = run_folder()
-    trainer = build_trainer(config, logger=CSVLogger(folder, name="", version=""))
+    trainer = build_trainer(config, logger=CSVLogger(folder, name="logs", version=""))
     if trainer.checkpoint_callback is not None:
         trainer.callbacks.remove(trainer.checkpoint_callback)  # type: ignore[attr-defined]
-        trainer.callbacks += [Remember(config), *_savers(config, folder)]  # type: ignore[attr-defined]
+        trainer.callbacks += [Remember(config), *_savers(config, folder / "checkpoints")]  # type: ignore[attr-defined]
     if trainer.is_global_zero:
         with writing(folder / "config.yaml") as file:
             file.write(as_yaml(config))
     trainer.fit(model, dm, ckpt_path=config.ckpt_path, weights_only=True)
     if trainer.is_global_zero and trainer.checkpoint_callback is not None:
-        print(f"Checkpoint: {folder / 'last.ckpt'}")
+        print(f"Checkpoint: {folder / 'checkpoints/last.ckpt'}")
     return report(trainer, model.scores)
 
 

@@ -101,9 +101,9 @@ class Cursor:
         self._anchor, self._feed = (feed.batch_sizes, place), None
         self.epoch, self.step, self.restored = place.epoch, sum(place.steps), True
         if trainer is not None and not state["epoch_over"]:
-            lightning.align_checkpoint(trainer, self.step, feed.length, epoch_over=False)
-        elif trainer is not None and feed.length and (resized or restart):
-            lightning.align_checkpoint(trainer, feed.length, feed.length, epoch_over=True)
+            lightning.align_checkpoint(trainer, self.step, feed.length)
+        elif trainer is not None:
+            lightning.close_epoch(trainer, feed.length if resized or restart else None)
         if self.step == feed.length:  # too few samples are left for a batch of the new size
             self.epoch, self.step = self.epoch + 1, 0
 

@@ -32,7 +32,7 @@ def index_record(trainer: Any) -> Any:
         return None
     package = type(trainer.predict_loop).__module__.partition(".loops")[0]
     kind = importlib.import_module(f"{package}.overrides.distributed")._IndexBatchSamplerWrapper
-    return kind(BatchSampler([], 1, False))
+    return iter(kind(BatchSampler([], 1, False)))
 
 
 def batches_seen(trainer: Any) -> tuple[int, int]:
@@ -50,22 +50,38 @@ def batches_applied(trainer: Any) -> int | None:
     return done - done % trainer.accumulate_grad_batches
 
 
-def align_checkpoint(trainer: Any, step: int, length: int | None, *, epoch_over: bool) -> None:
+def _saved_counters(trainer: Any) -> Any:
+    loop = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
+    return loop and (loop["epoch_loop.batch_progress"], loop["epoch_progress"])
+
+
+def close_epoch(trainer: Any, length: int | None) -> None:
+    """Mark the checkpoint's epoch as over, and as `length` batches long if that has changed.
+
+    Under `max_steps`, Lightning would reopen an epoch that has ended, and put the next one's first batch in it.
+    """
+    if not (saved := _saved_counters(trainer)):
+        return
+    batches, epochs = saved
+    shift = 0 if length is None else length - batches["current"]["processed"]
+    for counters in (batches["current"], batches["total"]):
+        counters.update({name: count + shift for name, count in counters.items()})
+    if epochs["total"]["processed"] == epochs["total"]["started"]:
+        batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+        for counters in (epochs["current"], epochs["total"]):
+            counters["completed"] = counters["processed"]
+
+
+def align_checkpoint(trainer: Any, step: int, length: int | None) -> None:
     """Make the counters that Lightning is about to restore agree with the step that training goes on from.
 
     They count batches whose gradients were lost, or batches of another size, and call an epoch that `max_steps`
     cut short complete. Left so, they would end the epoch at the wrong batch.
     """
-    loop = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
-    if loop is None:
+    if not (saved := _saved_counters(trainer)):
         return
-    batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]
+    batches, epochs = saved
     current, total = batches["current"], batches["total"]
-    if epoch_over:
-        shift = step - current["processed"]
-        for counters in (current, total):
-            counters.update({name: count + shift for name, count in counters.items()})
-        return
     if current["ready"] == current["processed"] == step and epochs["total"]["processed"] < epochs["total"]["started"]:
         return
     total.update(dict.fromkeys(total, total["ready"] - current["ready"] + step))

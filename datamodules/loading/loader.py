@@ -42,6 +42,9 @@ class Supplier(ABC):
     @abstractmethod
     def restore(self, cursor: Cursor, state: Mapping[str, Any]) -> None: ...
 
+    @abstractmethod
+    def dataset(self) -> Any: ...
+
     def trainer(self) -> Any:
         """The Trainer that is running the owner, if any."""
         return None
@@ -156,6 +159,11 @@ class TrainingLoader(BaseLoader):
         super().__init__(supplier)
         self._cursor, self._fit_cursor = cursor, fit_cursor
         self.sampler = _Epoch()
+
+    @property
+    def dataset(self) -> Any:
+        """What it draws from. Lightning's batch-size tuner stops at its length."""
+        return self._supplier.dataset()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next pass gives. A Trainer that has the DataModule counts epochs itself."""

@@ -99,6 +99,9 @@ class _ItemSupplier(Supplier):
     batch_size: int = 1
     failures: dict[str, str] = field(default_factory=dict)
 
+    def dataset(self) -> Any:
+        return self.build.dataset
+
     def feed_settings(self) -> object:
         return self.batch_size, current_world(None)
 

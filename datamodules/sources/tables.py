@@ -245,7 +245,7 @@ def _find_header(head: list[str], path_names: set[str]) -> tuple[int, str] | Non
         if len(below) < width and (delimiter == " " or len(below) == 1):
             continue  # a title, or not this file's separator
         if path_names & set(map(normal, names)):
-            found.append((2, width, -at, delimiter))
+            found.append((2 + (delimiter != " " and width > 1), width, -at, delimiter))
             continue
         # Unknown names still make a header if they stand right above a column of file names.
         fits = at == above[-1] and delimiter != " " and 1 < width == len(names) == len(below)

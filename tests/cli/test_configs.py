@@ -27,7 +27,11 @@ def test_every_config_composes_and_instantiates(choice, media):
         assert hydra.utils.instantiate(config.trainer, accelerator="cpu").max_epochs == 10
 
 
-@pytest.mark.parametrize("choice", [c for c in CHOICES if c.startswith(("datamodule", "sampler")) and "default" not in c] + ["augment=default", "mixup=mixup"])
+@pytest.mark.parametrize(
+    "choice",
+    [c for c in CHOICES if c.startswith(("datamodule", "sampler")) and "default" not in c]
+    + ["augment=default", "mixup=mixup"],
+)
 def test_configs_mirror_the_constructors(choice):
     values = OmegaConf.to_container(compose_config([choice, "datamodule.data=x"])[choice.partition("=")[0]])
     fields = {f.name: f.default for f in dataclasses.fields(hydra.utils.get_class(values.pop("_target_"))) if f.init}
@@ -37,10 +41,18 @@ def test_configs_mirror_the_constructors(choice):
 
 
 def test_from_config_nests_samplers_and_equals_python(images):
-    overrides = [f"datamodule.data={images}", "datamodule.batch_size=8", "datamodule.num_workers=0", "mixup=cutmix", "seed=3"]
+    overrides = [
+        f"datamodule.data={images}",
+        "datamodule.batch_size=8",
+        "datamodule.num_workers=0",
+        "mixup=cutmix",
+        "seed=3",
+    ]
     overrides += ["sampler=epoch", "sampler.steps=2", "+sampler@sampler.sampler=balanced", "datamodule.image_size=16"]
     sampler, mixup = d.EpochSampler(d.BalancedSampler(), steps=2), d.Mixup(mixup_alpha=0, cutmix_alpha=1)
-    dm = d.ClassificationDataModule(images, batch_size=8, num_workers=0, image_size=16, sampler=sampler, mixup=mixup, seed=3)
+    dm = d.ClassificationDataModule(
+        images, batch_size=8, num_workers=0, image_size=16, sampler=sampler, mixup=mixup, seed=3
+    )
     expected = kit.epoch(dm.train_dataloader())
     assert [kit.epoch(d.from_config(overrides).train_dataloader()) for _ in range(2)] == [expected] * 2
 
@@ -57,7 +69,13 @@ def test_inside_the_users_own_hydra_project(images, tmp_path):
     assert next(iter(dm.train_dataloader())).inputs.shape == (4, 3, 16, 24)
 
 
-@pytest.mark.parametrize(("module", "settings", "command"), [("torchcodec.decoders", {"decode": "device"}, "pip install 'torchcodec"), ("s3fs", {"data": "s3://bucket/a"}, "pip install s3fs")])
+@pytest.mark.parametrize(
+    ("module", "settings", "command"),
+    [
+        ("torchcodec.decoders", {"decode": "device"}, "pip install 'torchcodec"),
+        ("s3fs", {"data": "s3://bucket/a"}, "pip install s3fs"),
+    ],
+)
 def test_a_missing_extra_names_its_install_command(images, monkeypatch, module, settings, command):
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.setattr(sys.modules["fsspec.registry"], "registry", {})

@@ -18,7 +18,9 @@ def test_check_finds_faults_and_writes_exclusions(run, images):
     shutil.rmtree("data/val/dog")
     output = run("check", "datamodule.data=data", "output=bad.txt", fails=True)
     assert "Missing from val: dog" in output and re.search(r"bee +9 +3", output)
-    assert Path("bad.txt").read_text().split() == [str(Path("data/train", name).absolute()) for name in ("ant/0.jpg", "bee/leak.jpg", "cat/0.jpg", "dog/twin.jpg")]
+    assert Path("bad.txt").read_text().split() == [
+        str(Path("data/train", name).absolute()) for name in ("ant/0.jpg", "bee/leak.jpg", "cat/0.jpg", "dog/twin.jpg")
+    ]
     assert "No faults" in run("check", "datamodule.data=data", "datamodule.exclude=bad.txt")
 
 
@@ -33,7 +35,10 @@ def test_check_reports_missing_files(run):
 def test_cache_fills_shows_and_clears(run, images):
     where = f"datamodule.data={images}", "datamodule.cache_dir=cache"
     assert "29 files" in run("cache", *where, "datamodule.cache=compact")
-    ahead, during = (d.ClassificationDataModule(images, batch_size=4, num_workers=0, cache="compact", cache_dir=folder) for folder in ("cache", "other"))
+    ahead, during = (
+        d.ClassificationDataModule(images, batch_size=4, num_workers=0, cache="compact", cache_dir=folder)
+        for folder in ("cache", "other")
+    )
     assert kit.epoch(ahead.train_dataloader()) == kit.epoch(during.train_dataloader())
     assert "40 files" in run("cache", *where, "datamodule.cache=raw")
     Path("cache/mine.txt").touch()
@@ -43,7 +48,14 @@ def test_cache_fills_shows_and_clears(run, images):
 
 
 def test_bench_prints_overrides_that_work(run, images):
-    output = run("bench", f"datamodule.data={images}", "datamodule.batch_size=4", "datamodule.image_size=32", "model.name=test_resnet", "seconds=0.05")
+    output = run(
+        "bench",
+        f"datamodule.data={images}",
+        "datamodule.batch_size=4",
+        "datamodule.image_size=32",
+        "model.name=test_resnet",
+        "seconds=0.05",
+    )
     stages = dict(re.findall(r"  (read|decode|resize|augment) +([\d.]+)", output))
     assert len(stages) == 4 and all(float(time) > 0 for time in stages.values()) and "waiting for data" in output
     assert d.from_config(["datamodule.data=x", *output.partition("Best: ")[2].split()]).num_workers >= 1

@@ -9,7 +9,13 @@ import torch
 import kit
 from datamodules import synthetic
 
-QUICK = ("model.name=test_resnet", "datamodule.image_size=32", "datamodule.num_workers=0", "trainer.enable_progress_bar=false", "trainer.max_epochs=1")
+QUICK = (
+    "model.name=test_resnet",
+    "datamodule.image_size=32",
+    "datamodule.num_workers=0",
+    "trainer.enable_progress_bar=false",
+    "trainer.max_epochs=1",
+)
 
 
 def scores(folder):
@@ -20,23 +26,49 @@ def test_train_learns_and_evaluate_agrees_on_two_processes(run):
     data = f"datamodule.data={synthetic.images('data', 41)}"
     run("train", "experiment=demo", data, *QUICK, "trainer.max_epochs=6", "model.lr=0.005", "hydra.run.dir=run")
     assert scores("run")["val/accuracy"] > 0.45  # of six classes
-    evaluate = "evaluate", data, "ckpt_path=run/checkpoints/last.ckpt", "datamodule.eval_batch_size=7", "trainer.enable_progress_bar=false"
+    evaluate = (
+        "evaluate",
+        data,
+        "ckpt_path=run/checkpoints/last.ckpt",
+        "datamodule.eval_batch_size=7",
+        "trainer.enable_progress_bar=false",
+    )
     run(*evaluate, "output=one.csv", "hydra.run.dir=one")
     output = kit.python("-m", "datamodules", *evaluate, "trainer.devices=2", "output=two.csv", "hydra.run.dir=two")
     one, two = ([row[:3] for row in csv.reader(Path(name).read_text().splitlines())] for name in ("one.csv", "two.csv"))
     assert one == two and len(one) == 61 and scores("one") == scores("two") == scores("run")
-    assert np.mean([label == predicted for _, label, predicted in one[1:]]) == pytest.approx(scores("one")["val/accuracy"])
+    assert np.mean([label == predicted for _, label, predicted in one[1:]]) == pytest.approx(
+        scores("one")["val/accuracy"]
+    )
     assert "Warning" not in output
 
 
 def test_video_learns_motion(run):
     data = f"datamodule.data={synthetic.videos('data', 16)}"
-    run("train", "experiment=demo_video", data, *QUICK, "trainer.max_epochs=20", "model.lr=0.005", "trainer.check_val_every_n_epoch=20", "datamodule.cache=raw", "datamodule.cache_dir=cache", "hydra.run.dir=run")
+    run(
+        "train",
+        "experiment=demo_video",
+        data,
+        *QUICK,
+        "trainer.max_epochs=20",
+        "model.lr=0.005",
+        "trainer.check_val_every_n_epoch=20",
+        "datamodule.cache=raw",
+        "datamodule.cache_dir=cache",
+        "hydra.run.dir=run",
+    )
     assert scores("run")["val/accuracy"] >= 0.9
 
 
 def test_resuming_gives_the_same_weights(run, images):
-    common = "train", f"datamodule.data={images}", *QUICK, "datamodule.batch_size=4", "trainer.max_epochs=2", "save_every=3"
+    common = (
+        "train",
+        f"datamodule.data={images}",
+        *QUICK,
+        "datamodule.batch_size=4",
+        "trainer.max_epochs=2",
+        "save_every=3",
+    )
     run(*common, "hydra.run.dir=whole")
     Path("stopping.py").write_text(
         "import pytorch_lightning as pl\n"
@@ -65,10 +97,28 @@ def test_retrieval_saves_embeddings(run, images):
 @pytest.mark.parametrize(
     "overrides",
     [
-        ("experiment=simmim", "datamodule.image_size=64", "model.options={window_size:2,depths:[1,1,1,1],embed_dim:24}"),
-        ("experiment=mobilevit", "model.name=mobilevit_xxs", "datamodule.image_size=64", "sampler.min_size=32", "sampler.max_size=96", "datamodule.batch_size=6"),
+        (
+            "experiment=simmim",
+            "datamodule.image_size=64",
+            "++model.options={window_size:2,depths:[1,1,1,1],embed_dim:24}",
+        ),
+        (
+            "experiment=mobilevit",
+            "model.name=mobilevit_xxs",
+            "datamodule.image_size=64",
+            "sampler.min_size=32",
+            "sampler.max_size=96",
+            "datamodule.batch_size=6",
+        ),
         ("experiment=swin_finetune", "datamodule.image_size=64", "+model.options={depths:[1,1,1,1],embed_dim:24}"),
-        ("sampler=multi_scale", "model.name=test_vit", "datamodule.image_size=64", "sampler.min_size=48", "sampler.max_size=64", "sampler.divisor=16"),
+        (
+            "sampler=multi_scale",
+            "model.name=test_vit",
+            "datamodule.image_size=64",
+            "sampler.min_size=48",
+            "sampler.max_size=64",
+            "sampler.divisor=16",
+        ),
         ("experiment=kinetics", "model.name=test_resnet", "datamodule.image_size=32"),
     ],
     ids=lambda overrides: overrides[0],
@@ -84,12 +134,23 @@ def test_presets_train(run, media, overrides):
 
 def test_a_sweep_on_two_devices_with_the_users_own_configs(images):
     Path("mine/experiment").mkdir(parents=True)
-    Path("mine/experiment/mine.yaml").write_text(f"# @package _global_\ndatamodule: {{data: {images}, batch_size: 4}}\n")
-    sweep = "--multirun", "--config-dir=mine", "experiment=mine", "model.lr=0.1,0.2", "trainer.devices=2", "hydra.sweep.dir=sweep"
+    Path("mine/experiment/mine.yaml").write_text(
+        f"# @package _global_\ndatamodule: {{data: {images}, batch_size: 4}}\n"
+    )
+    sweep = (
+        "--multirun",
+        "--config-dir=mine",
+        "experiment=mine",
+        "model.lr=0.1,0.2",
+        "trainer.devices=2",
+        "hydra.sweep.dir=sweep",
+    )
     output = kit.python("-m", "datamodules", "train", *sweep, *QUICK)
     assert output.count("over 2 devices") == output.count("val/accuracy") == 2
     assert sorted(map(str, Path().rglob("*.ckpt"))) == [f"sweep/{job}/checkpoints/last.ckpt" for job in range(2)]
-    assert [torch.load(f"sweep/{job}/checkpoints/last.ckpt")["lr_schedulers"][0]["base_lrs"][0] for job in range(2)] == [0.1, 0.2]
+    assert [
+        torch.load(f"sweep/{job}/checkpoints/last.ckpt")["lr_schedulers"][0]["base_lrs"][0] for job in range(2)
+    ] == [0.1, 0.2]
 
 
 def test_the_config_can_be_printed(run):
@@ -106,7 +167,10 @@ def test_the_config_can_be_printed(run):
         (["train", "datamodule.batchsize=2"], "batchsize"),
         (["train", "model.name=resnet81"], "Did you mean"),
         (["train", "model.name=test_resnet"], "larger than the 29 training samples"),
-        (["train", "model.name=swin_tiny_patch4_window7_224", "sampler=multi_scale"], "takes one input size"),
+        (
+            ["train", "model.name=swin_tiny_patch4_window7_224", "sampler=multi_scale", "datamodule.batch_size=4"],
+            "takes one input size",
+        ),
         (["train", "ckpt_path=none.ckpt"], "is not a file"),
         (["evaluate"], "no weights to evaluate"),
     ],

@@ -40,7 +40,10 @@ def test_batches_are_the_same_on_any_hardware(case, media):
     alone = kit.epoch(cases.build(case, media).train_dataloader())
     assert kit.epoch(cases.build(case, media, num_workers=2).train_dataloader()) == alone
     for devices in (2, 3):
-        parts = [kit.epoch(kit.as_rank(cases.build(case, media), rank, devices).train_dataloader()) for rank in range(devices)]
+        parts = [
+            kit.epoch(kit.as_rank(cases.build(case, media), rank, devices).train_dataloader())
+            for rank in range(devices)
+        ]
         if "full_batch" in case:
             assert parts == [alone] * devices
         else:
@@ -50,12 +53,12 @@ def test_batches_are_the_same_on_any_hardware(case, media):
 def test_resume_is_exact_and_length_is_honest(case, media):
     loader, seen, states = cases.build(case, media).train_dataloader(), [], []
     length = len(loader)
-    for epoch in range(2):
+    for epoch in range(3):
         for batch in loader:
             seen.append(kit.rows(batch))
             states.append(loader.state_dict())
         assert len(seen) == (epoch + 1) * length == (epoch + 1) * len(loader)
-    assert seen[:length] != seen[length:]
+    assert seen[:length] != seen[length : 2 * length]
     for done in (1, length, length + 1):
         dm, opened = cases.build(case, media), []
         resumed = dm.train_dataloader()
@@ -89,11 +92,13 @@ def test_bad_media_is_named_and_replaced(case, media, tmp_path):
     bad = clean.paths("train")[row]
     os.truncate(bad, os.path.getsize(bad) // 2)
     dm = cases.build(case, tmp_path)
-    with pytest.warns(d.DataWarning, match=f"Cannot read {bad}: .*truncated"):
+    with pytest.warns(d.DataWarning, match=f"Cannot read {bad}: .*[Tt]runcated"):
         batches = list(dm.train_dataloader())
     assert list(dm.failures) == [bad]
     for batch, plan in zip(batches, planned, strict=True):
-        assert torch.equal(batch.labels, plan.labels) and torch.equal(batch.indices != plan.indices, plan.indices == row)
+        assert torch.equal(batch.labels, plan.labels) and torch.equal(
+            batch.indices != plan.indices, plan.indices == row
+        )
     with pytest.raises(d.DataModulesError, match=bad):
         list(cases.build(case, tmp_path, on_error="raise").train_dataloader())
 

@@ -60,7 +60,9 @@ def test_the_slices_of_all_ranks_make_the_same_batch(name, job, data):
     assert len(step.indices) < job.devices or min(map(len, parts)) > 0
 
     rank = data.draw(st.integers(0, job.devices - 1))
-    whole, own = (next(TrainingFeed(sampler, job, w, pairs=True).works(1, index)) for w in (World(), World(rank, job.devices)))
+    whole, own = (
+        next(TrainingFeed(sampler, job, w, pairs=True).works(1, index)) for w in (World(), World(rank, job.devices))
+    )
     assert own.rows[slice(*own.keep)] == parts[rank].tolist()
     assert own.seeds == whole.seeds[own.first :][: len(own.rows)] and own.seed == whole.seed
 
@@ -81,7 +83,9 @@ def test_any_place_resumes_exactly(name, job, epoch, data):
 
 @given(st.integers(1, 5000), st.integers(1, 70), RANKS)
 def test_evaluation_is_exact(count, size, devices):
-    feeds = [EvaluationFeed(range(count), size, Shape((8, 8)), 0, World(r, devices), full=False) for r in range(devices)]
+    feeds = [
+        EvaluationFeed(range(count), size, Shape((8, 8)), 0, World(r, devices), full=False) for r in range(devices)
+    ]
     steps = list(zip(*([work.rows for work in feed.works(0, 0)] for feed in feeds), strict=True))
     assert {feed.length for feed in feeds} == {len(steps)}
     assert [row for step in steps for rows in step for row in rows] == list(range(count))

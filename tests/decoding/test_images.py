@@ -37,7 +37,11 @@ def boxes(draw, height, width):
     return Box(top, left, draw(st.integers(1, height - top)), draw(st.integers(1, width - left)))
 
 
-@pytest.mark.parametrize("options", [{}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"restart_marker_blocks": 3}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"restart_marker_blocks": 3}],
+    ids=str,
+)
 @given(st.integers(1, 150), st.integers(1, 90), st.integers(1, 8), st.sampled_from(["RGB", "L"]), st.data())
 def test_any_part_of_a_jpeg_equals_pillows(options, height, width, orientation, mode, data):
     file = encoded(Image.fromarray(kit.picture(0, height, width)).convert(mode), orientation=orientation, **options)
@@ -57,7 +61,11 @@ def test_rows_cut_from_a_row_jpeg_equal_the_whole(height, width, data):
 @pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF", "AVIF"])
 def test_other_formats_are_upright(kind):
     pixels = kit.picture(0)
-    found = decoded(encoded(Image.fromarray(np.rot90(pixels)), kind, 6, quality=100) if kind != "TIFF" else encoded(Image.fromarray(np.rot90(pixels)), kind, 6))
+    found = decoded(
+        encoded(Image.fromarray(np.rot90(pixels)), kind, 6, quality=100)
+        if kind != "TIFF"
+        else encoded(Image.fromarray(np.rot90(pixels)), kind, 6)
+    )
     assert np.abs(found.astype(int) - pixels).mean() < 5
 
 
@@ -68,7 +76,14 @@ def test_16_bit_grey_is_scaled():
 
 def test_reduced_decoding_is_close(tmp_path):
     kit.save(tmp_path / "val/a/large.jpg", kit.picture(0, 1203, 1605), quality=90)
-    exact, reduced = (kit.inputs(d.ClassificationDataModule(tmp_path, image_size=64, normalize=False, decode=how, num_workers=0).val_dataloader()) for how in ("cpu", "reduced"))
+    exact, reduced = (
+        kit.inputs(
+            d.ClassificationDataModule(
+                tmp_path, image_size=64, normalize=False, decode=how, num_workers=0
+            ).val_dataloader()
+        )
+        for how in ("cpu", "reduced")
+    )
     assert 0 < (exact.float() - reduced).abs().mean() < 1
 
 
@@ -96,7 +111,9 @@ def test_bad_files_name_their_cause(data, cause):
 
 def test_the_content_counts_not_the_extension(tmp_path):
     kit.save(tmp_path / "val/a/really a png.JPG", kit.picture(0, 16, 16), format="PNG")
-    dm = d.ClassificationDataModule(tmp_path, image_size=16, augment=d.Augment(crop_pct=1), normalize=False, num_workers=0)
+    dm = d.ClassificationDataModule(
+        tmp_path, image_size=16, augment=d.Augment(crop_pct=1), normalize=False, num_workers=0
+    )
     assert np.array_equal(kit.inputs(dm.val_dataloader())[0].permute(1, 2, 0), kit.picture(0, 16, 16))
 
 
@@ -106,5 +123,7 @@ def test_public_format_files_against_opencv(real):
         assert len(kit.inputs(dm.predict_dataloader())) == len(dm.paths("predict")) - 1 > 180
     for path in set(dm.paths("predict")) - set(dm.failures):
         found, expected = decoded((real / path).read_bytes()), cv2.imread(path, cv2.IMREAD_COLOR_RGB)
+        if path.endswith("rgba.avif"):  # OpenCV would blend it with black
+            expected = cv2.imread(path, cv2.IMREAD_UNCHANGED)[..., 2::-1]
         assert found.dtype == np.uint8 and found.shape == expected.shape, path
         assert np.abs(found.astype(int) - expected).mean() < 1.5, path

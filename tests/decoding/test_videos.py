@@ -126,7 +126,10 @@ def test_folders_of_frames(tmp_path):
 def test_rotation(tmp_path, degrees):
     video = Video(str(write(tmp_path / "a.mp4", 9, prepare=lambda stream: stream.set_display_rotation(degrees))))
     box = Box(8, 16, 40, 24)
-    assert np.abs(next(video.frames([5], box))[..., :3] - box.cut(np.rot90(numbered(5), degrees // 90)).astype(int)).mean() < 5
+    assert (
+        np.abs(next(video.frames([5], box))[..., :3] - box.cut(np.rot90(numbered(5), degrees // 90)).astype(int)).mean()
+        < 5
+    )
 
 
 def test_pixels_that_are_not_square(tmp_path):

@@ -43,7 +43,11 @@ def test_pixels_never_depend_on_what_is_stored(media, monkeypatch, mode, kind, t
 
 def test_a_lossy_cache_leaves_evaluation_alone_unless_asked(images):
     plain, default, asked = (
-        kit.inputs(d.ClassificationDataModule(images, image_size=32, normalize=False, num_workers=0, cache_dir="cache", **options).val_dataloader()).float()
+        kit.inputs(
+            d.ClassificationDataModule(
+                images, image_size=32, normalize=False, num_workers=0, cache_dir="cache", **options
+            ).val_dataloader()
+        ).float()
         for options in ({}, {"cache": "compact"}, {"cache": "compact", "cache_eval": True})
     )
     assert plain.equal(default) and 0 < (plain - asked).abs().mean() < 3
@@ -83,7 +87,12 @@ def test_kill_9_a_full_disk_and_two_jobs_at_once(images):
     assert epoch(images, "raw") == epoch(images, None)
 
     shutil.rmtree("cache")
-    jobs = [d.ClassificationDataModule(images, batch_size=1, num_workers=2, cache="raw", cache_dir="cache").train_dataloader() for _ in range(2)]
+    jobs = [
+        d.ClassificationDataModule(
+            images, batch_size=1, num_workers=2, cache="raw", cache_dir="cache"
+        ).train_dataloader()
+        for _ in range(2)
+    ]
     assert all(kit.rows(a) == kit.rows(b) for a, b in zip(*jobs))
     assert epoch(images, "raw") == epoch(images, None)
     assert int(next(Path("cache").glob("*/used")).read_text()) == sum(path.stat().st_size for path in entries())

@@ -16,7 +16,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 def make(data, **options):
     augment = d.Augment(auto_augment="rand-m9-mstd0.5-inc1", erase_prob=0.5, mean=0, std=1 / 255)
     mixup = d.Mixup(cutmix_alpha=1, mode="elem")
-    return d.ClassificationDataModule(data, batch_size=7, image_size=32, augment=augment, mixup=mixup, num_workers=1, **options)
+    return d.ClassificationDataModule(
+        data, batch_size=7, image_size=32, augment=augment, mixup=mixup, num_workers=1, **options
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -43,7 +45,9 @@ def test_device_decoding_names_a_bad_file(images, tmp_path, device):
 @needs_gpu
 @pytest.mark.parametrize("task", cases.TASKS)
 def test_a_gpu_finishes_the_same_batches(media, task):
-    on_cpu, on_gpu = (cases.build(f"{task}-multi_scale", media, device=device, num_workers=2) for device in ("cpu", "cuda"))
+    on_cpu, on_gpu = (
+        cases.build(f"{task}-multi_scale", media, device=device, num_workers=2) for device in ("cpu", "cuda")
+    )
     for expected, found in zip(on_cpu.train_dataloader(), on_gpu.train_dataloader(), strict=True):
         assert found.inputs.is_cuda and found.targets.is_cuda
         torch.testing.assert_close(found.inputs.cpu(), expected.inputs, atol=1e-4, rtol=0)

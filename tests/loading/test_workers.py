@@ -16,7 +16,9 @@ def make(data, **options):
 
 def test_batches_that_are_kept_are_never_overwritten(images):
     loader = make(images).train_dataloader()
-    kept = [(batch.inputs[1, 0], batch.inputs[1, 0].clone()) for _ in range(3) for at, batch in enumerate(loader) if at % 3]
+    kept = [
+        (batch.inputs[1, 0], batch.inputs[1, 0].clone()) for _ in range(3) for at, batch in enumerate(loader) if at % 3
+    ]
     assert all(torch.equal(view, copy) for view, copy in kept)
 
 
@@ -58,5 +60,8 @@ def test_too_little_shared_memory_names_the_fix(images, monkeypatch):
 
 def test_too_many_bad_files_stop_the_job(tmp_path):
     kit.touch(tmp_path, [f"val/a/{number}.jpg" for number in range(40)])
-    with pytest.warns(d.DataWarning), pytest.raises(d.DataModulesError, match=r"22 files have failed.*datamodules check"):
+    with (
+        pytest.warns(d.DataWarning),
+        pytest.raises(d.DataModulesError, match=r"22 files have failed.*datamodules check"),
+    ):
         list(make(tmp_path).val_dataloader())

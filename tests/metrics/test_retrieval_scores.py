@@ -24,13 +24,20 @@ def in_order(count):
 
 @pytest.mark.parametrize(("average", "expected"), [(None, 1 / 2), ("trapezoid", 1 / 3)])
 def test_two_matches_at_ranks_2_and_4(average, expected):
-    dm = d.RetrievalDataModule({"query": labelled([1]), "gallery": labelled([0, 1, 0, 1, 0])}, average_precision=average, recall_at=[1, 2])
-    assert dm.score(*in_order(5)) == pytest.approx({"mAP": expected, "recall@1": 0, "recall@2": 1, "MAP@R": 0.25, "unmatched_queries": 0})
+    dm = d.RetrievalDataModule(
+        {"query": labelled([1]), "gallery": labelled([0, 1, 0, 1, 0])}, average_precision=average, recall_at=[1, 2]
+    )
+    assert dm.score(*in_order(5)) == pytest.approx(
+        {"mAP": expected, "recall@1": 0, "recall@2": 1, "MAP@R": 0.25, "unmatched_queries": 0}
+    )
 
 
 def test_reid_removes_the_same_camera_and_junk(tmp_path):
     gallery = ["-1_c2", "0000_c2", "0001_c1", "0001_c12", "0002_c1", "0001_c3"]
-    kit.touch(tmp_path, ["query/0001_c1s1_0.jpg", "query/0002_c1s1_0.jpg", *(f"bounding_box_test/{name}s1_0.jpg" for name in gallery)])
+    kit.touch(
+        tmp_path,
+        ["query/0001_c1s1_0.jpg", "query/0002_c1s1_0.jpg", *(f"bounding_box_test/{name}s1_0.jpg" for name in gallery)],
+    )
     dm = d.RetrievalDataModule(tmp_path)
     embeddings = [[1.0, gallery.index(Path(path).name.partition("s")[0])] for path in dm.paths("gallery")]
     scores = dm.score([[1.0, 0.0]] * 2, embeddings)
@@ -51,21 +58,35 @@ def test_against_metric_learning(distance, one_set):
     labels = torch.from_numpy(rng.integers(40, size=900))
     embeddings = torch.from_numpy(rng.normal(size=(40, 8))[labels] + rng.normal(size=(900, 8))).float()
     query, gallery = (slice(None),) * 2 if one_set else (slice(100), slice(100, None))
-    data = {"test": labelled(labels)} if one_set else {"query": labelled(labels[query]), "gallery": labelled(labels[gallery])}
+    data = (
+        {"test": labelled(labels)}
+        if one_set
+        else {"query": labelled(labels[query]), "gallery": labelled(labels[gallery])}
+    )
     search = CustomKNN(CosineSimilarity() if distance == "cosine" else LpDistance(normalize_embeddings=False))
     names = {"mAP": "mean_average_precision", "MAP@R": "mean_average_precision_at_r", "recall@1": "precision_at_1"}
     expected = AccuracyCalculator(tuple(names.values()), knn_func=search, device=torch.device("cpu")).get_accuracy(
         embeddings[query], labels[query], embeddings[gallery], labels[gallery], ref_includes_query=one_set
     )
     dm = d.RetrievalDataModule(data, distance=distance)
-    scores, quick = (dm.score(embeddings[query], embeddings[gallery], **options) for options in ({}, {"measures": ["recall", "MAP@R"]}))
-    assert {name: scores[name] for name in names} == pytest.approx({name: expected[key] for name, key in names.items()}, abs=1e-5)
+    scores, quick = (
+        dm.score(embeddings[query], embeddings[gallery], **options)
+        for options in ({}, {"measures": ["recall", "MAP@R"]})
+    )
+    assert {name: scores[name] for name in names} == pytest.approx(
+        {name: expected[key] for name, key in names.items()}, abs=1e-5
+    )
     assert quick | {"mAP": scores["mAP"]} == scores
 
 
 def test_against_scikit_learn():
     rng = np.random.default_rng(1)
-    query, gallery, asked, held = rng.normal(size=(30, 6)), rng.normal(size=(200, 6)), rng.integers(7, size=30), rng.integers(5, size=200)
+    query, gallery, asked, held = (
+        rng.normal(size=(30, 6)),
+        rng.normal(size=(200, 6)),
+        rng.integers(7, size=30),
+        rng.integers(5, size=200),
+    )
     pairs = [(label == held, row) for label, row in zip(asked, cosine_similarity(query, gallery)) if label < 5]
     scores = d.RetrievalDataModule({"query": labelled(asked), "gallery": labelled(held)}).score(query, gallery)
     assert scores["mAP"] == pytest.approx(np.mean([average_precision_score(*pair) for pair in pairs]))
@@ -79,17 +100,26 @@ def test_a_collapsed_model_does_not_score_perfectly():
 
 
 def test_the_metric_equals_score(images):
-    dm = d.RetrievalDataModule({"query": images / "val", "gallery": images / "train"}, image_size=4, batch_size=7, pad_label=-1, num_workers=0)
+    dm = d.RetrievalDataModule(
+        {"query": images / "val", "gallery": images / "train"}, image_size=4, batch_size=7, pad_label=-1, num_workers=0
+    )
     metric = dm.metric("test")
     for batch in dm.test_dataloader():
         metric.update(batch.inputs.flatten(1), batch)
-    query, gallery = (torch.cat([b.inputs[b.valid].flatten(1) for b in loader]) for loader in (dm.query_dataloader(), dm.gallery_dataloader()))
+    query, gallery = (
+        torch.cat([b.inputs[b.valid].flatten(1) for b in loader])
+        for loader in (dm.query_dataloader(), dm.gallery_dataloader())
+    )
     assert metric.compute() == pytest.approx(dm.score(query, gallery))
 
 
 @pytest.mark.parametrize(
     ("gallery", "embeddings", "message"),
-    [([2, 3], [[1.0], [2.0]], "share no label"), ([1, 3], [[1.0]], r"Give \[2, D\]"), ([1, 3], [[1.0], [np.nan]], "NaN")],
+    [
+        ([2, 3], [[1.0], [2.0]], "share no label"),
+        ([1, 3], [[1.0]], r"Give \[2, D\]"),
+        ([1, 3], [[1.0], [np.nan]], "NaN"),
+    ],
 )
 def test_scores_that_would_mean_nothing_are_errors(gallery, embeddings, message):
     with pytest.raises(d.DataModulesError, match=message):

@@ -93,7 +93,9 @@ def test_each_node_keeps_to_its_part(nodes, per_node, spare):
     devices, count, seen = nodes * per_node, 100 + spare, [set() for _ in range(nodes)]
     for epoch in range(3):
         found = steps(d.NodeLocalSampler(), [0] * count, 2 * devices, epoch, nodes=nodes, devices=devices)
-        assert len({index for step in found for index in step.indices}) == len(found) * 2 * devices > count - 3 * devices
+        assert (
+            len({index for step in found for index in step.indices}) == len(found) * 2 * devices > count - 3 * devices
+        )
         for step in found:
             for rank in range(devices):
                 seen[rank // per_node].update(step.indices[training_slice(step, rank, devices)] % nodes)

@@ -20,7 +20,9 @@ def make(data, **options):
 def hub(folder, decode=True):
     paths = sorted(folder.glob("*/*"))
     features = datasets.Features(image=datasets.Image(decode=decode), label=datasets.ClassLabel(names=kit.CLASSES))
-    return datasets.Dataset.from_dict({"image": list(map(str, paths)), "label": [path.parent.name for path in paths]}, features)
+    return datasets.Dataset.from_dict(
+        {"image": list(map(str, paths)), "label": [path.parent.name for path in paths]}, features
+    )
 
 
 KINDS = {
@@ -31,7 +33,9 @@ KINDS = {
     "hub_undecoded": lambda folder: hub(folder, decode=False),
     "hub_splits": lambda folder: datasets.DatasetDict(train=hub(folder)),
     "pairs": lambda folder: [(Image.open(path), path.parent.name) for path in sorted(folder.glob("*/*"))],
-    "arrays": lambda folder: tuple(map(list, zip(*((np.array(Image.open(p)), p.parent.name) for p in sorted(folder.glob("*/*")))))),
+    "arrays": lambda folder: tuple(
+        map(list, zip(*((np.array(Image.open(p)), p.parent.name) for p in sorted(folder.glob("*/*")))))
+    ),
 }
 
 
@@ -66,7 +70,11 @@ def test_the_registry(images):
     def small_animals():
         return {"train": images / "val", "test": images / "train"}
 
-    assert len(make("small_animals").paths("test")) == len(d.from_config(["datamodule.data=small_animals"]).paths("test")) == 29
+    assert (
+        len(make("small_animals").paths("test"))
+        == len(d.from_config(["datamodule.data=small_animals"]).paths("test"))
+        == 29
+    )
     with pytest.raises(d.DataModulesError, match="Did you mean 'small_animals'"):
         make("smal_animals").paths("train")
     with pytest.raises(d.DataModulesError, match="is taken"):
@@ -113,7 +121,9 @@ Point = namedtuple("Point", "x y")
 
 @pytest.mark.parametrize("numpy", [False, True])
 def test_the_loader_alone_collates_anything(numpy):
-    items = [{"text": f"t{n}", "ragged": np.arange(n), "nested": [Point(n, np.ones(2)), {"flag": True}]} for n in range(5)]
+    items = [
+        {"text": f"t{n}", "ragged": np.arange(n), "nested": [Point(n, np.ones(2)), {"flag": True}]} for n in range(5)
+    ]
     first, _, last = d.Loader(items, batch_size=2, numpy=numpy, num_workers=1)
     kind = np.ndarray if numpy else torch.Tensor
     assert first["text"] == ["t0", "t1"] and [part.tolist() for part in first["ragged"]] == [[], [0]]

@@ -13,12 +13,26 @@ def make(data, **options):
 
 
 def test_order_and_labels_are_torchvisions(tmp_path):
-    kit.touch(tmp_path, ["10/b.JPG", "10/a.jpeg", "2/deep/er/x.png", "2/z.webp", "2/deep-er/y.bmp", "Zoo/1.jpg", "ant/é 1.jpg"])
+    kit.touch(
+        tmp_path,
+        ["10/b.JPG", "10/a.jpeg", "2/deep/er/x.png", "2/z.webp", "2/deep-er/y.bmp", "Zoo/1.jpg", "ant/é 1.jpg"],
+    )
     expected = torchvision.datasets.ImageFolder(tmp_path)
-    kit.touch(tmp_path, ["2/.hidden.jpg", "2/notes.txt", ".ipynb_checkpoints/a.jpg", "__MACOSX/2/._z.jpg", "2/.ipynb_checkpoints/a.jpg"])
+    kit.touch(
+        tmp_path,
+        [
+            "2/.hidden.jpg",
+            "2/notes.txt",
+            ".ipynb_checkpoints/a.jpg",
+            "__MACOSX/2/._z.jpg",
+            "2/.ipynb_checkpoints/a.jpg",
+        ],
+    )
     dm = make(tmp_path)
     assert dm.classes == expected.classes and dm.class_counts == [2, 3, 1, 1]
-    assert kit.listed(dm, "train") == [(os.path.relpath(path), expected.classes[label]) for path, label in expected.samples]
+    assert kit.listed(dm, "train") == [
+        (os.path.relpath(path), expected.classes[label]) for path, label in expected.samples
+    ]
 
 
 @pytest.mark.parametrize("name", ["val", "Valid", "VALIDATION"])
@@ -79,7 +93,11 @@ def test_links_are_followed_once(tmp_path):
         (["photos/1.jpg"], {}, "no labels. Put them in class folders"),
         (["photos/a/1.jpg"], {}, "batch of 32.*larger than the 1 training samples"),
         (["photos/a/1.jpg"], {"batchsize": 1}, "Did you mean 'batch_size'"),
-        (["photos/train/cat/1.jpg", "photos/val/Cat/1.jpg"], {"batch_size": 1}, "val split has the class 'Cat'.*Did you mean 'cat'"),
+        (
+            ["photos/train/cat/1.jpg", "photos/val/Cat/1.jpg"],
+            {"batch_size": 1},
+            "val split has the class 'Cat'.*Did you mean 'cat'",
+        ),
         (["photos/train/a/1.jpg", "photos/extra/a/1.jpg"], {}, "could be a split or a class"),
         (["photos/a/1.jpg"], {"cache": "fast"}, "Use one of None, 'raw', 'compact'"),
     ],

@@ -63,7 +63,11 @@ LABELS = st.text("aB0 ,;\"'é.-", min_size=1, max_size=6).map(str.strip).filter(
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(LABELS, min_size=3, max_size=3), st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+@given(
+    st.lists(LABELS, min_size=3, max_size=3),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
 def test_labels_stay_as_written(labels, delimiter, quoting):
     rows = list(zip(dict(ROWS), labels))
     with open("list.csv", "w", newline="") as file:
@@ -102,7 +106,11 @@ def test_hugging_face_metadata(tmp_path):
     (tmp_path / "hub/train/metadata.csv").write_text("file_name,label\nx/1.jpg,b\n2.jpg,a\n")
     (tmp_path / "hub/validation/metadata.jsonl").write_text('{"file_name": "3.jpg", "label": "b"}\n')
     dm = d.ClassificationDataModule("hub")
-    assert kit.listed(dm, "train") + kit.listed(dm, "val") == [("hub/train/x/1.jpg", "b"), ("hub/train/2.jpg", "a"), ("hub/validation/3.jpg", "b")]
+    assert kit.listed(dm, "train") + kit.listed(dm, "val") == [
+        ("hub/train/x/1.jpg", "b"),
+        ("hub/train/2.jpg", "a"),
+        ("hub/validation/3.jpg", "b"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,9 @@ def s3(media):
     server = Server()
     server.start()
     credentials = {"aws_access_key_id": server.options["key"], "aws_secret_access_key": SECRET}
-    server.client = botocore.session.Session().create_client("s3", endpoint_url=server.options["endpoint_url"], **credentials)
+    server.client = botocore.session.Session().create_client(
+        "s3", endpoint_url=server.options["endpoint_url"], **credentials
+    )
     server.client.create_bucket(Bucket="bucket")
     for path in (media / "images").rglob("*.jpg"):
         server.put(path.relative_to(media).as_posix(), path)
@@ -65,7 +67,10 @@ def batches(data, **options):
     return kit.epoch(dm.train_dataloader()), kit.epoch(dm.val_dataloader())
 
 
-@pytest.mark.parametrize(("kind", "task"), [("images", d.ClassificationDataModule), ("videos", d.VideoDataModule), ("images", d.RetrievalDataModule)])
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [("images", d.ClassificationDataModule), ("videos", d.VideoDataModule), ("images", d.RetrievalDataModule)],
+)
 def test_every_container_gives_identical_batches(media, s3, kind, task):
     folder, files = media / kind, sorted((media / kind).glob("*/*/*"))
     rows = "".join(f"{path},{path.parent.name},{path.parts[-3]}\n" for path in files)
@@ -76,8 +81,17 @@ def test_every_container_gives_identical_batches(media, s3, kind, task):
     for path in files:
         s3.put(path.relative_to(media).as_posix(), path)
     expected, before = batches(folder, task=task), sorted(Path().rglob("*"))
-    for data in ("list.csv", "packed.zip", "packed.tar", f"s3://bucket/{kind}", "s3://bucket/packed.zip", "s3://bucket/packed.tar"):
-        assert batches(data, task=task, storage_options=s3.options, num_workers=int("zip" not in data)) == expected, data
+    for data in (
+        "list.csv",
+        "packed.zip",
+        "packed.tar",
+        f"s3://bucket/{kind}",
+        "s3://bucket/packed.zip",
+        "s3://bucket/packed.tar",
+    ):
+        assert batches(data, task=task, storage_options=s3.options, num_workers=int("zip" not in data)) == expected, (
+            data
+        )
     assert batches("relative.csv", task=task, root=f"s3://bucket/{kind}/", storage_options=s3.options) == expected
     assert batches("relative.csv", task=task, root="packed.zip") == expected
     assert sorted(Path().rglob("*")) == before
@@ -89,7 +103,9 @@ def test_zip_with_a_map_file(images):
         with zipfile.ZipFile(f"{split}.zip", "w") as archive:
             for number, path in enumerate(files):
                 archive.write(path, f"{number}.jpg")
-        Path(f"{split}_map.txt").write_text("".join(f"{n}.jpg\t{kit.CLASSES.index(p.parent.name)}\n" for n, p in enumerate(files)))
+        Path(f"{split}_map.txt").write_text(
+            "".join(f"{n}.jpg\t{kit.CLASSES.index(p.parent.name)}\n" for n, p in enumerate(files))
+        )
     assert batches(".") == batches({"train": "train.zip", "val": "val.zip"}) == batches(images)
 
 

@@ -19,17 +19,30 @@ def by_timm(dm, split, **options):
 
 @pytest.mark.parametrize("size", [(24, 24), (33, 20), (80, 80)])
 @pytest.mark.parametrize("mode", ["center", "squash", "border"])
-@pytest.mark.parametrize(("share", "interpolation"), [(0.875, "bicubic"), (0.95, "bilinear"), (1.0, "lanczos"), (1.15, "bicubic")])
+@pytest.mark.parametrize(
+    ("share", "interpolation"), [(0.875, "bicubic"), (0.95, "bilinear"), (1.0, "lanczos"), (1.15, "bicubic")]
+)
 def test_evaluation_pixels_are_timms(images, size, mode, share, interpolation):
-    options = {"crop_pct": share, "crop_mode": mode, "interpolation": interpolation, "mean": (0.5, 0.4, 0.3), "std": (0.2, 0.2, 0.2)}
+    options = {
+        "crop_pct": share,
+        "crop_mode": mode,
+        "interpolation": interpolation,
+        "mean": (0.5, 0.4, 0.3),
+        "std": (0.2, 0.2, 0.2),
+    }
     dm = make(images, image_size=size, augment=d.Augment(**options))
-    assert (kit.inputs(dm.val_dataloader()) - by_timm(dm, "val", input_size=(3, *size), **options)).abs().mean() * 0.2 * 255 < 0.1
+    assert (
+        kit.inputs(dm.val_dataloader()) - by_timm(dm, "val", input_size=(3, *size), **options)
+    ).abs().mean() * 0.2 * 255 < 0.1
 
 
 def test_a_pretrained_model_sees_what_it_sees_through_timm(real):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     dm = make({"predict": real / "imagenet-sample"}, augment=d.Augment(model=model))
-    ours, theirs = kit.inputs(dm.predict_dataloader()), by_timm(dm, "predict", **timm.data.resolve_model_data_config(model))
+    ours, theirs = (
+        kit.inputs(dm.predict_dataloader()),
+        by_timm(dm, "predict", **timm.data.resolve_model_data_config(model)),
+    )
     assert (ours - theirs).abs().mean() * 0.229 * 255 < 0.5
     with torch.inference_mode():
         agreed = [model(a).argmax(1) == model(b).argmax(1) for a, b in zip(ours.split(16), theirs.split(16))]
@@ -39,7 +52,9 @@ def test_a_pretrained_model_sees_what_it_sees_through_timm(real):
 def test_preprocessing_from_a_model_name(images):
     name = "vit_base_patch16_384.augreg_in21k_ft_in1k"
     dm = make(images, augment=d.Augment(model=name))
-    expected = by_timm(dm, "val", **timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict()))
+    expected = by_timm(
+        dm, "val", **timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict())
+    )
     assert (kit.inputs(dm.val_dataloader()) - expected).abs().mean() < 1e-3
 
 
@@ -50,7 +65,9 @@ def test_swins_crop_rule(size, resized):
 
 def test_the_timm_backend(images):
     augment = d.Augment(backend="timm", auto_augment="rand-m9", erase_prob=0.5)
-    dm, parallel = (make(images, image_size=24, augment=augment, mixup=d.Mixup(), num_workers=workers) for workers in (0, 2))
+    dm, parallel = (
+        make(images, image_size=24, augment=augment, mixup=d.Mixup(), num_workers=workers) for workers in (0, 2)
+    )
     assert kit.epoch(dm.train_dataloader()) == kit.epoch(parallel.train_dataloader())
     assert torch.equal(kit.inputs(dm.val_dataloader()), by_timm(dm, "val", input_size=24, interpolation="bicubic"))
 
@@ -59,7 +76,12 @@ def test_the_padded_crop_shifts_by_whole_pixels():
     pixels = kit.picture(0, 32, 32)
     padded = np.pad(pixels, ((2, 2), (2, 2), (0, 0)))
     data = (np.stack([pixels] * 400), np.zeros(400, int))
-    dm = make({"train": data, "val": data}, image_size=32, normalize=False, augment=d.Augment(crop="padded", padding=2, hflip=0))
+    dm = make(
+        {"train": data, "val": data},
+        image_size=32,
+        normalize=False,
+        augment=d.Augment(crop="padded", padding=2, hflip=0),
+    )
     found = {x.permute(1, 2, 0).numpy().tobytes() for x in kit.inputs(dm.train_dataloader())}
     assert found == {padded[top : top + 32, left : left + 32].tobytes() for top in range(5) for left in range(5)}
     assert np.array_equal(next(iter(dm.val_dataloader())).inputs[0].permute(1, 2, 0), pixels)
@@ -68,8 +90,16 @@ def test_the_padded_crop_shifts_by_whole_pixels():
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("normalize", [True, False])
 def test_channels_last(images, workers, normalize):
-    options = {"image_size": 16, "num_workers": workers, "normalize": normalize, "mixup": d.Mixup(), "augment": d.Augment(erase_prob=1)}
-    usual, last = (next(iter(make(images, channels_last=flag, **options).train_dataloader())).inputs for flag in (False, True))
+    options = {
+        "image_size": 16,
+        "num_workers": workers,
+        "normalize": normalize,
+        "mixup": d.Mixup(),
+        "augment": d.Augment(erase_prob=1),
+    }
+    usual, last = (
+        next(iter(make(images, channels_last=flag, **options).train_dataloader())).inputs for flag in (False, True)
+    )
     assert usual.is_contiguous() and last.is_contiguous(memory_format=torch.channels_last) and torch.equal(usual, last)
 
 

@@ -35,8 +35,13 @@ def test_results_mark_hits_and_misses(images):
 def test_charts_show_counts_and_sizes(images):
     sampler = d.MultiScaleSampler(min_size=32, max_size=64, scale_batch=False)
     dm = d.ClassificationDataModule(images, batch_size=4, image_size=32, sampler=sampler, num_workers=0)
-    assert [bar.get_height() for bar in dm.plot_classes().axes[0].patches[:8]] == [*kit.COUNTS["train"], *kit.COUNTS["val"]]
-    assert dm.plot_schedule(1).axes[0].lines[0].get_ydata().tolist() == [batch.inputs.shape[2] for batch in dm.train_dataloader()]
+    assert [bar.get_height() for bar in dm.plot_classes().axes[0].patches[:8]] == [
+        *kit.COUNTS["train"],
+        *kit.COUNTS["val"],
+    ]
+    assert dm.plot_schedule(1).axes[0].lines[0].get_ydata().tolist() == [
+        batch.inputs.shape[2] for batch in dm.train_dataloader()
+    ]
 
 
 def test_class_names_stay_text(tmp_path):

@@ -19,7 +19,10 @@ VIEWS = {
     ("box", "resize"): lambda image: [image.crop((10, 5, 40, 30)).resize((16, 16))],
     ("resize", "two_flip"): lambda image: [image.resize((16, 16)), ImageOps.mirror(image.resize((16, 16)))],
     ("shorter_side:24", "ten_crop"): lambda image: vision.ten_crop(vision.resize(image, 24, BICUBIC), 16),
-    ("center_crop:40", "scales:1,0.5"): lambda image: [vision.center_crop(image, 40), vision.center_crop(image, 40).resize((20, 20))],
+    ("center_crop:40", "scales:1,0.5"): lambda image: [
+        vision.center_crop(image, 40),
+        vision.center_crop(image, 40).resize((20, 20)),
+    ],
 }
 
 
@@ -33,7 +36,9 @@ def with_views(steps, **options):
 @pytest.mark.parametrize("steps", VIEWS, ids=str)
 def test_views_are_torchvisions(steps):
     inputs = with_views(steps, normalize=False)[1].inputs
-    for view, expected in zip(inputs if isinstance(inputs, list) else [inputs], VIEWS[steps](Image.open("a.png")), strict=True):
+    for view, expected in zip(
+        inputs if isinstance(inputs, list) else [inputs], VIEWS[steps](Image.open("a.png")), strict=True
+    ):
         assert (view[0].float() - vision.pil_to_tensor(expected)).abs().mean() < 0.1
 
 
@@ -55,7 +60,9 @@ def test_batches_suit_metric_learning_losses(images):
 
 
 def test_val_split_holds_out_whole_classes_or_a_share_of_each(images):
-    by_class, by_sample = (d.RetrievalDataModule(images / "train", val_split=0.25, val_split_by=how) for how in ("class", "sample"))
+    by_class, by_sample = (
+        d.RetrievalDataModule(images / "train", val_split=0.25, val_split_by=how) for how in ("class", "sample")
+    )
     train, query = ({label for _, label in kit.listed(by_class, split)} for split in ("train", "query"))
     assert len(query) == 2 and not train & query and set(by_class._table("train").labels) == {0, 1}
     assert by_sample.class_counts == [7, 6, 5, 4] and by_sample.paths("query") == by_sample.paths("gallery")
@@ -63,10 +70,18 @@ def test_val_split_holds_out_whole_classes_or_a_share_of_each(images):
 
 def test_a_table_with_flags_and_cameras(tmp_path):
     kit.touch(tmp_path, [f"{name}.jpg" for name in "abcde"])
-    rows = ["a.jpg,9,train,,,1", "b.jpg,5,validation,True,False,1", "c.jpg,5,validation,TRUE,true,2", "d.jpg,7,validation,0,1,1"]
+    rows = [
+        "a.jpg,9,train,,,1",
+        "b.jpg,5,validation,True,False,1",
+        "c.jpg,5,validation,TRUE,true,2",
+        "d.jpg,7,validation,0,1,1",
+    ]
     Path("df.csv").write_text("\n".join(["path,label,split,is_query,is_gallery,camera", *rows]))
     dm = d.RetrievalDataModule("df.csv")
-    assert (kit.listed(dm, "query"), kit.listed(dm, "gallery")) == ([("b.jpg", "5"), ("c.jpg", "5")], [("c.jpg", "5"), ("d.jpg", "7")])
+    assert (kit.listed(dm, "query"), kit.listed(dm, "gallery")) == (
+        [("b.jpg", "5"), ("c.jpg", "5")],
+        [("c.jpg", "5"), ("d.jpg", "7")],
+    )
     assert dm.num_classes == 1 and dm.score(torch.eye(2), torch.eye(2))["unmatched_queries"] == 1
 
 
@@ -77,8 +92,13 @@ def test_pyretri_manifests_go_by_name_and_run_no_code(tmp_path):
 
     for split, order in (("query", "ab"), ("gallery", "ba")):
         kit.touch(tmp_path, [f"{split}/{name}/1.jpg" for name in order])
-        records = [{"path": f"{tmp_path}/{split}/{name}/1.jpg", "label": name, "label_idx": at} for at, name in enumerate(order)]
-        Path(f"{split}.json").write_bytes(pickle.dumps({"nr_class": 2, "path_type": "absolute_path", "info_dicts": records}))
+        records = [
+            {"path": f"{tmp_path}/{split}/{name}/1.jpg", "label": name, "label_idx": at}
+            for at, name in enumerate(order)
+        ]
+        Path(f"{split}.json").write_bytes(
+            pickle.dumps({"nr_class": 2, "path_type": "absolute_path", "info_dicts": records})
+        )
     dm = d.RetrievalDataModule({"query": "query.json", "gallery": "gallery.json"})
     assert dm.score(torch.eye(2), torch.eye(2).flip(0))["mAP"] == 1
     Path("query.json").write_bytes(pickle.dumps({"info_dicts": Payload()}))
@@ -87,7 +107,10 @@ def test_pyretri_manifests_go_by_name_and_run_no_code(tmp_path):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize(("steps", "message"), [(["tencrop"], "Did you mean 'ten_crop'"), (["resize:big"], "Write it like"), (["resize", "box"], "Put it first")])
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [(["tencrop"], "Did you mean 'ten_crop'"), (["resize:big"], "Write it like"), (["resize", "box"], "Put it first")],
+)
 def test_view_mistakes(steps, message):
     with pytest.raises(d.DataModulesError, match=message):
         d.RetrievalDataModule("photos", eval_views=steps)

@@ -26,7 +26,9 @@ def test_classes_that_depend_on_direction_are_not_flipped():
 
 
 def test_three_crops_cover_the_longer_side():
-    batch = next(iter(stills(2, eval_clips=2, eval_crops=3, normalize=False, augment=d.Augment(crop_pct=1)).val_dataloader()))
+    batch = next(
+        iter(stills(2, eval_clips=2, eval_crops=3, normalize=False, augment=d.Augment(crop_pct=1)).val_dataloader())
+    )
     assert batch.indices.tolist() == batch.labels.tolist() == [0] * 6 + [1] * 6
     assert np.array_equal(torch.cat(list(batch.inputs[3:6, :, 0]), 2).permute(1, 2, 0), kit.picture(0, 16, 48))
 
@@ -34,7 +36,9 @@ def test_three_crops_cover_the_longer_side():
 @pytest.mark.parametrize("workers", [0, 1])
 def test_layouts(videos, workers):
     def first(**options):
-        dm = d.VideoDataModule(videos, batch_size=2, num_frames=5, image_size=(8, 12), train_clips=2, num_workers=workers, **options)
+        dm = d.VideoDataModule(
+            videos, batch_size=2, num_frames=5, image_size=(8, 12), train_clips=2, num_workers=workers, **options
+        )
         return next(iter(dm.train_dataloader())).inputs
 
     usual, time_second, last = first(), first(axes="TCHW"), first(channels_last=True)

@@ -54,7 +54,9 @@ def one_node(media, devices):
 
     seed_everything(3 + rank)  # rank 0's counts
     model = Recorder()
-    make(max_epochs=2, callbacks=cases.SaveEverywhere(f"on{devices}")).fit(model, cases.build(RESUMED, media, num_workers=1))
+    make(max_epochs=2, callbacks=cases.SaveEverywhere(f"on{devices}")).fit(
+        model, cases.build(RESUMED, media, num_workers=1)
+    )
     results["whole"] = model.trained
     del os.environ["PL_GLOBAL_SEED"]
     if devices == 1:

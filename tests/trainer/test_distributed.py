@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 
 import pytest
-import ranks
 import torch
 
 import cases
 import kit
+import ranks
 
 TORCHRUN = ("-m", "torch.distributed.run", "--master-addr=127.0.0.1")
 
@@ -44,7 +44,9 @@ def test_two_processes_agree_with_one(media, tmp_path):
     cases.trainer(max_epochs=2).fit(back, cases.build(ranks.RESUMED, media), ckpt_path="on2/step-1.ckpt")
     assert back.trained == whole[1:]
 
-    trained, evaluated = ([index for index, _ in flat(joined(parts))] for parts in zip(first["stream"], second["stream"]))
+    trained, evaluated = (
+        [index for index, _ in flat(joined(parts))] for parts in zip(first["stream"], second["stream"])
+    )
     assert (trained, evaluated) == (list(range(16)), list(range(21)))
     (trained0, evaluated0), (trained1, evaluated1) = first["shards"], second["shards"]
     assert len(trained0) == len(trained1) == 2 and len(evaluated0) == len(evaluated1) == 5

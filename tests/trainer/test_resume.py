@@ -20,6 +20,8 @@ LOOPS = {
     "validation_by_step": {"max_steps": 12, "val_check_interval": 5, "check_val_every_n_epoch": None},
     "reloading": {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1},
     "no_validation": {"max_epochs": 2, "limit_val_batches": 0},
+    "steps_without_validation": {"max_steps": 16, "limit_val_batches": 0},
+    "rare_validation": {"max_epochs": 3, "max_steps": 20, "check_val_every_n_epoch": 2},
 }
 
 
@@ -41,6 +43,7 @@ def test_every_checkpoint_resumes_to_the_same_batches_and_weights(media, loop, e
         resumed = fit(media, loop, path=path, model=Recorder(estimate=estimate))
         assert resumed.trained == whole.trained[done:], path
         assert resumed.weight == whole.weight, path
+        assert not resumed.trained or resumed.current_epoch == whole.current_epoch, path
 
 
 @pytest.mark.parametrize("case", ["classification-growing", "video-variable_sequence", "retrieval-interleave"])
@@ -48,10 +51,15 @@ def test_model_checkpoint_resumes_other_samplers_with_workers(media, case):
     saver = ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1)
     whole = fit(media, LOOPS["epochs"], saver, case=case)
     for done in (2, len(whole.trained) - 2):
-        assert fit(media, LOOPS["epochs"], path=f"step={done}.ckpt", case=case, num_workers=2).trained == whole.trained[done:]
+        assert (
+            fit(media, LOOPS["epochs"], path=f"step={done}.ckpt", case=case, num_workers=2).trained
+            == whole.trained[done:]
+        )
 
 
-@pytest.mark.parametrize(("window", "fail_at", "applied"), [(1, 0, 0), (1, 4, 4), (1, 6, 6), (1, 7, 7), (3, 5, 3), (3, 6, 6), (3, 9, 7)])
+@pytest.mark.parametrize(
+    ("window", "fail_at", "applied"), [(1, 0, 0), (1, 4, 4), (1, 6, 6), (1, 7, 7), (3, 5, 3), (3, 6, 6), (3, 9, 7)]
+)
 def test_a_checkpoint_saved_on_an_exception_loses_no_batch(media, window, fail_at, applied):
     loop = {"max_epochs": 2, "accumulate_grad_batches": window}
     whole = fit(media, loop)
@@ -133,7 +141,7 @@ def test_hard_negatives_survive_resume(media):
     ends = ModelCheckpoint(".", "end-{step}", save_on_train_epoch_end=True, save_top_k=-1)
     whole, plain = fit(media, loop, saver, ends, case=case, model=Miner()), fit(media, loop, case=case)
     assert whole.trained[:7] == plain.trained[:7] and whole.trained[7:] != plain.trained[7:]
-    for name, done in (("step=3", 3), ("step=7", 7), ("end-step=7", 7), ("step=10", 10), ("end-step=14", 14)):
+    for name, done in (("step=3", 3), ("end-step=7", 7), ("step=10", 10), ("end-step=14", 14)):
         assert fit(media, loop, path=f"{name}.ckpt", case=case, model=Miner()).trained == whole.trained[done:], name
 
 

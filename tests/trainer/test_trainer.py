@@ -60,7 +60,9 @@ def test_all_four_stages_and_named_sets(images, caplog):
     assert sum(map(len, model.evaluated)) == 40 + 40 + 11
     assert runner.predict(model, dm)[0].tolist() == [0, 1, 2]
     assert set(psutil.Process().children()) <= children
-    summaries = {id(record): record.message for record in caplog.records if "ClassificationDataModule(" in record.message}
+    summaries = {
+        id(record): record.message for record in caplog.records if "ClassificationDataModule(" in record.message
+    }
     assert len(summaries) == 1 and "3 an epoch" in summaries.popitem()[1]
 
 
@@ -130,8 +132,8 @@ def test_loaders_alone_train_and_resume(media):
 def test_the_learning_rate_tuner_leaves_the_fit_unchanged(media):
     plain, tuned, dm, runner = Recorder(), Recorder(), cases.build(CASE, media), trainer(max_epochs=2)
     trainer(max_epochs=2).fit(plain, cases.build(CASE, media))
-    found = Tuner(runner).lr_find(tuned, datamodule=dm, num_training=14, early_stop_threshold=None, update_attr=False)
-    assert len(found.results["lr"]) == 14
+    found = Tuner(runner).lr_find(tuned, datamodule=dm, num_training=5, early_stop_threshold=None, update_attr=False)
+    assert len(found.results["lr"]) == 5
     tuned.trained.clear()
     runner.fit(tuned, dm)
     assert tuned.trained == plain.trained
@@ -145,11 +147,17 @@ def test_the_batch_size_tuner(images, fits, found):
                 raise RuntimeError("CUDA out of memory.")
             return super().training_step(batch, index)
 
-    dm, model, runner = d.ClassificationDataModule(images, image_size=8, num_workers=0), Limited(), trainer(max_epochs=1)
+    dm, model, runner = (
+        d.ClassificationDataModule(images, batch_size=4, image_size=8, num_workers=0),
+        Limited(),
+        trainer(max_epochs=1),
+    )
     assert Tuner(runner).scale_batch_size(model, datamodule=dm) == dm.batch_size == found
     model.trained.clear()
     runner.fit(model, dm)
-    assert model.trained == kit.epoch(d.ClassificationDataModule(images, image_size=8, batch_size=found).train_dataloader())
+    assert model.trained == kit.epoch(
+        d.ClassificationDataModule(images, image_size=8, batch_size=found).train_dataloader()
+    )
 
 
 def test_true_half_precision_keeps_the_fields(media):

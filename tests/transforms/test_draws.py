@@ -29,18 +29,32 @@ def assert_alike(ours, theirs):
         assert ks_2samp(*columns, method="asymp").pvalue > 0.001, at
 
 
-@pytest.mark.parametrize(("size", "scale", "ratio"), [((375, 500), (0.08, 1), (3 / 4, 4 / 3)), ((100, 600), (0.3, 0.9), (0.5, 2))])
+@pytest.mark.parametrize(
+    ("size", "scale", "ratio"), [((375, 500), (0.08, 1), (3 / 4, 4 / 3)), ((100, 600), (0.3, 0.9), (0.5, 2))]
+)
 def test_crops(size, scale, ratio):
-    augment, rng, image = d.Augment(scale=scale, ratio=ratio, hflip=0.3, vflip=0.1), random.Random(1), Image.new("L", size[::-1])
+    augment, rng, image = (
+        d.Augment(scale=scale, ratio=ratio, hflip=0.3, vflip=0.1),
+        random.Random(1),
+        Image.new("L", size[::-1]),
+    )
     views = [augment._training_view(Box(0, 0, *size), (8, 8), rng) for _ in range(4000)]
-    assert_alike([view.box for view in views], [timm.data.RandomResizedCropAndInterpolation.get_params(image, scale, ratio) for _ in views])
-    assert np.mean([[(flip,) in view.moves for flip in ("hflip", "vflip")] for view in views], 0) == pytest.approx([0.3, 0.1], abs=0.02)
+    assert_alike(
+        [view.box for view in views],
+        [timm.data.RandomResizedCropAndInterpolation.get_params(image, scale, ratio) for _ in views],
+    )
+    assert np.mean([[(flip,) in view.moves for flip in ("hflip", "vflip")] for view in views], 0) == pytest.approx(
+        [0.3, 0.1], abs=0.02
+    )
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        *({"auto_augment": policy} for policy in ("rand-m9-mstd0.5-inc1", "rand-m6-n3-mstd101-p0.8", "rand-m12-mmax15-t3aw")),
+        *(
+            {"auto_augment": policy}
+            for policy in ("rand-m9-mstd0.5-inc1", "rand-m6-n3-mstd101-p0.8", "rand-m12-mmax15-t3aw")
+        ),
         *({"auto_augment": policy} for policy in ("original", "v0r-mstd1", "augmix-m5-w2")),
         {"auto_augment": "3a", "color_jitter": 0.3},
         {"color_jitter": (0.4, 0.4, 0.2, 0.1), "color_jitter_prob": 0.8, "grayscale_prob": 0.2, "blur_prob": 0.5},
@@ -51,13 +65,24 @@ def test_whole_policies(options):
     """Statistics of the output cover the choice of operations, their probabilities and their magnitudes."""
     pixels, augment = kit.picture(3, 32, 32), d.Augment(scale=(0.5, 1), **options)
     recipe = Recipe(augment, training=True)
-    transform = timm.data.create_transform(32, True, scale=(0.5, 1), interpolation="bicubic", normalize=False, **{"color_jitter": None} | options)
+    renamed = {"color_jitter": None} | {name.replace("blur", "gaussian_blur"): value for name, value in options.items()}
+    transform = timm.data.create_transform(
+        32, True, scale=(0.5, 1), interpolation="bicubic", normalize=False, **renamed
+    )
 
     def statistics(x):
         x = np.asarray(x, float)
-        return x.mean(), x.std(), x.std(2).mean(), np.abs(np.diff(x, axis=0)).mean(), (x == (124, 116, 104)).all(2).mean().round(1)
+        return (
+            x.mean(),
+            x.std(),
+            x.std(2).mean(),
+            np.abs(np.diff(x, axis=0)).mean(),
+            (x == (124, 116, 104)).all(2).mean().round(1),
+        )
 
-    ours = [statistics(recipe.run(Pixels([pixels]), 0, np.nan, (32, 32), 1, 1, seed).outputs[0][0]) for seed in range(700)]
+    ours = [
+        statistics(recipe.run(Pixels([pixels]), 0, np.nan, (32, 32), 1, 1, seed).outputs[0][0]) for seed in range(700)
+    ]
     assert_alike(ours, [statistics(transform(Image.fromarray(pixels)).permute(1, 2, 0)) for _ in ours])
 
 
@@ -65,7 +90,13 @@ def test_whole_policies(options):
 def test_erasing(mode, count):
     def statistics(x):
         erased = x[0] != 9
-        return erased.float().mean(), erased.any(0).sum(), erased.any(1).float().argmax(), x[0][erased].sum(), len(x[0].unique()) > 9
+        return (
+            erased.float().mean(),
+            erased.any(0).sum(),
+            erased.any(1).float().argmax(),
+            x[0][erased].sum(),
+            len(x[0].unique()) > 9,
+        )
 
     augment, rng, ours = d.Augment(erase_prob=0.7, erase_mode=mode, erase_count=count), random.Random(2), []
     for _ in range(1000):

@@ -11,7 +11,9 @@ def flat(count, video=False, **options):
     shared = {"batch_size": count, "image_size": 16, "num_workers": 0, "augment": d.Augment(mean=0, std=1 / 255)}
     data = (pixels if video else pixels[:, 0], np.arange(count))
     task = d.VideoDataModule if video else d.ClassificationDataModule
-    return task({"train": data, "val": data}, **shared | options | ({"num_frames": 4, "frame_stride": 1} if video else {}))
+    return task(
+        {"train": data, "val": data}, **shared | options | ({"num_frames": 4, "frame_stride": 1} if video else {})
+    )
 
 
 @pytest.mark.parametrize("video", [False, True])
@@ -21,7 +23,9 @@ def test_labels_match_the_pixels_really_mixed(video, mode, count):
     loader = flat(count, video, mixup=d.Mixup(cutmix_alpha=1, mode=mode, label_smoothing=0)).train_dataloader()
     batches = [batch for _ in range(8) for batch in loader]
     for batch in batches:
-        torch.testing.assert_close(batch.inputs.flatten(1).mean(1), batch.targets @ torch.arange(count).float() * 20, atol=1e-3, rtol=0)
+        torch.testing.assert_close(
+            batch.inputs.flatten(1).mean(1), batch.targets @ torch.arange(count).float() * 20, atol=1e-3, rtol=0
+        )
         torch.testing.assert_close(batch.targets.gather(1, batch.labels[:, None])[:, 0], batch.mix_weights)
         assert not video or (batch.inputs == batch.inputs[:, :, :1]).all()
     most = max(len(batch.mix_weights[: count // 2 * 2].unique()) for batch in batches)
@@ -40,7 +44,10 @@ def test_mixing_stops_at_off_epoch_and_never_reaches_evaluation():
 def test_uint8_is_the_float_batch_rounded(images):
     options = {"batch_size": 8, "image_size": 24, "num_workers": 0, "mixup": d.Mixup(cutmix_alpha=1, mode="elem")}
     augment = d.Augment(erase_prob=1, mean=0.5, std=0.1)
-    floats, integers = (next(iter(d.ClassificationDataModule(images, augment=augment, normalize=n, **options).train_dataloader())) for n in (True, False))
+    floats, integers = (
+        next(iter(d.ClassificationDataModule(images, augment=augment, normalize=n, **options).train_dataloader()))
+        for n in (True, False)
+    )
     assert integers.inputs.dtype == torch.uint8
     assert ((floats.inputs * 25.5 + 127.5).clamp(0, 255) - integers.inputs).abs().max() < 0.501
 

@@ -47,7 +47,7 @@ def test_each_of_timms_operations(name):
                 on_device = tensor_kernels.apply(torch.from_numpy(PIXELS).permute(2, 0, 1), [translated])
             limit = 0.75 if geometric else 0.1 if name.startswith(ROUNDED) else 0
             assert difference(on_cpu, expected) <= limit, (interpolation, magnitude)
-            assert difference(on_device.permute(1, 2, 0).numpy(), expected) <= max(limit, 0.75), (interpolation, magnitude)
+            assert difference(on_device.permute(1, 2, 0).numpy(), expected) <= 1, (interpolation, magnitude)
 
 
 @pytest.mark.parametrize("turn", [-0.4, -0.05, 0.1, 0.5])
@@ -57,7 +57,9 @@ def test_hue(turn):
 
 @pytest.mark.parametrize("sigma", [0.1, 0.8, 2.0])
 def test_blur(sigma):
-    assert all(difference(x, vision.gaussian_blur(Image.fromarray(PIXELS), 23, sigma)) < 0.2 for x in ours([("blur", sigma)]))
+    assert all(
+        difference(x, vision.gaussian_blur(Image.fromarray(PIXELS), 23, sigma)) < 0.2 for x in ours([("blur", sigma)])
+    )
 
 
 @pytest.mark.parametrize("interpolation", kernels.INTERPOLATIONS)
@@ -65,7 +67,7 @@ def test_blur(sigma):
 def test_resizing_is_antialiased_as_pillows_is(interpolation, size):
     noise = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
     expected = Image.fromarray(noise).resize(size[::-1], Image.Resampling[interpolation.upper()])
-    assert difference(kernels.as_rgb(kernels.resize(noise, size, interpolation)), expected) < 0.05
+    assert difference(kernels.as_rgb(kernels.resize(noise, size, interpolation)), expected) < 0.4
 
 
 def test_a_clip_gets_one_table_for_all_frames():

@@ -16,7 +16,9 @@ TRANSFORMS = {
     "torchvision": v2.Compose([v2.ToImage(), v2.RandomResizedCrop(16), v2.ToDtype(torch.float32, scale=True)]),
     "torchvision_pillow": v2.RandomResizedCrop(16),
     "timm": timm.data.create_transform(16, True, auto_augment="rand-m9", re_prob=0.5),
-    "albumentations": albumentations.Compose([albumentations.RandomResizedCrop((16, 16)), albumentations.Normalize(), ToTensorV2()]),
+    "albumentations": albumentations.Compose(
+        [albumentations.RandomResizedCrop((16, 16)), albumentations.Normalize(), ToTensorV2()]
+    ),
     "albumentations_array": albumentations.Compose([albumentations.RandomCrop(16, 16), albumentations.GaussNoise(p=1)]),
     "function": lambda image: torch.full((3, 16, 16), random.random() + np.random.rand()),
 }
@@ -49,7 +51,12 @@ def test_hooks_run_in_place_and_order_even_when_added_late(images):
     before = kit.inputs(val)
     dm.add_transform(ImageOps.invert, splits="val")
     assert torch.equal(kit.inputs(val), 255 - before)
-    for name, position, index in (("d", "normalized", None), ("c", "cropped", None), ("b", "cropped", 0), ("a", "decoded", None)):
+    for name, position, index in (
+        ("d", "normalized", None),
+        ("c", "cropped", None),
+        ("b", "cropped", 0),
+        ("a", "decoded", None),
+    ):
         dm.add_transform(lambda x, name=name: calls.append((name, np.shape(x))) or x, position=position, index=index)
     next(iter(train))
     assert [name for name, _ in calls] == list("abcd") * 8
@@ -74,7 +81,11 @@ def test_a_hook_with_modes_may_change_labels(images):
 
 
 def test_collate_for_one_split(images):
-    dm = make(images, collate={"val": lambda items: {"labels": [y for _, y in items], "shape": items[0][0].shape}}, num_workers=1)
+    dm = make(
+        images,
+        collate={"val": lambda items: {"labels": [y for _, y in items], "shape": items[0][0].shape}},
+        num_workers=1,
+    )
     assert isinstance(next(iter(dm.train_dataloader())), d.Batch)
     assert next(iter(dm.val_dataloader())) == {"labels": [0, 0, 0, 1, 1, 1, 2, 2], "shape": (3, 16, 16)}
 
