@@ -1,0 +1,19 @@
+import nbclient
+import nbformat
+import pytest
+
+import kit
+
+# Each notebook ends with a `score`. Chance is 1/6 for classification and 1/4 for video.
+LEAST_SCORES = {"classification": 0.45, "video": 0.8, "retrieval": 0.6, "samplers_and_resume": 1}
+
+
+@pytest.mark.parametrize("path", sorted(kit.REPOSITORY.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_and_draws(path):
+    notebook = nbformat.read(path, 4)
+    notebook.cells.append(nbformat.v4.new_code_cell("print(score)"))
+    nbclient.execute(notebook, timeout=300)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any("DataWarning" in output.get("text", "") for output in outputs)
+    assert float(outputs[-1].text) >= LEAST_SCORES[path.stem]
