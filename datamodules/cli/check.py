@@ -18,6 +18,7 @@ from datamodules.errors import MediaError, MissingFilesError, some
 from datamodules.loading.opening import Opener
 from datamodules.sources.discovery import read_names
 from datamodules.supply import SplitSupplier
+from datamodules.transforms.kernels import as_rgb
 
 _MOST_LINES = 50
 
@@ -73,7 +74,7 @@ def _digest(media: Any, progress: Callable[[], object]) -> int:
         return 0
     digest = xxhash.xxh3_64(str(media.size).encode())
     for frame in media.frames(range(media.count), media.whole):
-        digest.update(np.ascontiguousarray(frame).data)
+        digest.update(as_rgb(frame).data)
         progress()
     return digest.intdigest()
 

@@ -99,10 +99,10 @@ class Jpeg(Media):
             rows = height
         if rows < height:
             data = b"".join((data[:at], rows.to_bytes(2), memoryview(data)[at + 2 :]))
-        pixels = np.empty((math.ceil(rows / shrink), math.ceil(width / shrink), 3), np.uint8)
+        pixels = np.empty((math.ceil(rows / shrink), math.ceil(width / shrink), 4), np.uint8)
         smallest = {"min_height": pixels.shape[0], "min_width": pixels.shape[1]} if shrink > 1 else {}
         try:
-            simplejpeg.decode_jpeg(data, buffer=pixels, strict=True, **smallest)
+            simplejpeg.decode_jpeg(data, "RGBA", buffer=pixels, strict=True, **smallest)
         except ValueError as error:
             message = str(error).lower()
             if any(sign in message for sign in _DAMAGE):

@@ -41,6 +41,7 @@ class Media(ABC):
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
         """`box` of each frame, as `[H, W, 3]` uint8 RGB. `indices` ascend.
 
+        A decoder may add a fourth channel, which means nothing but saves the resize from adding one.
         The pixels may be stored, and so returned, at another scale than `size`. With `enough`, a decoder may
         also lower the scale as long as the box stays that large.
         """

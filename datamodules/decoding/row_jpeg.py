@@ -38,4 +38,4 @@ def decode(data: np.ndarray, height: int, box: Box) -> np.ndarray:
     for number, start in enumerate(starts[first + 1 : stop]):
         patch[start + shift] = _FIRST_RESTART + number % 8
     patch[-1] = _END
-    return box._replace(top=box.top - first * BLOCK).cut(simplejpeg.decode_jpeg(part))
+    return box._replace(top=box.top - first * BLOCK).cut(simplejpeg.decode_jpeg(part, "RGBA"))

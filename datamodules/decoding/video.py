@@ -98,7 +98,7 @@ class Video(Media):
                 if frame.is_corrupt:
                     raise MediaError(f"the frame at {frame.time or 0:.2f} s is damaged")
                 height, width = self._stored
-                rgb = self._reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+                rgb = self._reformatter.reformat(frame, width, height, "rgba", threads=1).to_ndarray()
                 pixels = np.rot90(rgb, self._turns)
                 yield box.scaled(self.size, pixels.shape[:2]).cut(pixels)
 

@@ -4,7 +4,6 @@ Moves take one `[H, W, 3 or 4]` frame. Operations take a `[T, H, W, 3]` clip, an
 statistics take them over the whole clip, so that it does not flicker. None changes its input.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,25 +15,28 @@ from PIL import Image
 
 from datamodules.decoding.media import Box
 from datamodules.settings import Size
+from datamodules.transforms.warping import warp
 
 Colour = tuple[int, ...]
-Matrix = tuple[float, float, float, float, float, float]
-"""Maps output to input coordinates, with pixel centres at halves, as Pillow's does."""
 
-INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "lanczos", "box", "hamming")
+TORCH_INTERPOLATIONS = ("bicubic", "bilinear")
+INTERPOLATIONS = (*TORCH_INTERPOLATIONS, "nearest", "lanczos", "box", "hamming")
 _LEVELS = np.arange(256, dtype=np.float32)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 
 
-def resize(frame: np.ndarray, size: Size, interpolation: str) -> np.ndarray:
+def resize(frame: np.ndarray, size: Size | tuple[float, float], interpolation: str) -> np.ndarray:
+    """A fractional `size` sets the scale, and the last part of a pixel is left off."""
     if frame.shape[:2] == size:
         return frame
-    if interpolation not in ("bicubic", "bilinear"):
-        return np.array(Image.fromarray(as_rgb(frame)).resize(size[::-1], Image.Resampling[interpolation.upper()]))
+    if interpolation not in TORCH_INTERPOLATIONS:
+        sides = int(size[1]), int(size[0])
+        return np.array(Image.fromarray(as_rgb(frame)).resize(sides, Image.Resampling[interpolation.upper()]))
     # PyTorch's antialiased kernel works on four channels, and widens three slowly.
     wide = cv2.cvtColor(frame, cv2.COLOR_RGB2RGBA) if frame.shape[2] == 3 else np.ascontiguousarray(frame)
     planes = torch.from_numpy(wide.reshape(1, *wide.shape).transpose(0, 3, 1, 2))
-    return F.interpolate(planes, size, mode=interpolation, antialias=True).numpy()[0].transpose(1, 2, 0)
+    scales = [(side + 1e-9) / stored for side, stored in zip(size, frame.shape)]  # the nudge survives rounding down
+    return F.interpolate(planes, None, scales, interpolation, antialias=True).numpy()[0].transpose(1, 2, 0)
 
 
 def as_rgb(frame: np.ndarray) -> np.ndarray:
@@ -127,37 +129,6 @@ def blur(clip: np.ndarray, sigma: float) -> np.ndarray:
     return _each(clip, lambda frame: cv2.GaussianBlur(frame, (0, 0), sigma))
 
 
-def affine(clip: np.ndarray, matrix: Matrix, interpolation: str, fill: Colour) -> np.ndarray:
-    """Pixels whose centre falls outside take `fill`; the others are not blended with it."""
-    a, b, c, d, e, f = matrix
-    size = clip.shape[2], clip.shape[1]
-    centred = np.array([[a, b, c + (a + b - 1) / 2], [d, e, f + (d + e - 1) / 2]])
-    inverse = cv2.WARP_INVERSE_MAP
-    blank = np.zeros(clip.shape[1:3], np.uint8)
-    outside = cv2.warpAffine(blank, centred, size, flags=cv2.INTER_NEAREST | inverse, borderValue=(255,))
-    filling = cv2.rectangle(np.empty_like(clip[0]), (0, 0), size, fill, cv2.FILLED)
-    flag = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR}.get(interpolation, cv2.INTER_CUBIC)
-
-    def warp(frame: np.ndarray) -> np.ndarray:
-        if flag == cv2.INTER_CUBIC and (a, b, d, e) == (1, 0, 0, 1):  # a shift is one short filter
-            whole = np.array([[1, 0, math.floor(c)], [0, 1, math.floor(f)]], float)
-            frame = cv2.sepFilter2D(frame, -1, _cubic(c % 1), _cubic(f % 1), borderType=cv2.BORDER_REPLICATE)
-            moved = cv2.warpAffine(
-                frame, whole, size, flags=cv2.INTER_NEAREST | inverse, borderMode=cv2.BORDER_REPLICATE
-            )
-        else:
-            moved = cv2.warpAffine(frame, centred, size, flags=flag | inverse, borderMode=cv2.BORDER_REPLICATE)
-        return cv2.copyTo(filling, outside, moved)
-
-    return _each(clip, warp)
-
-
-def _cubic(t: float) -> np.ndarray:
-    """The weights that Pillow's affine transform gives the pixels from -2 to 2."""
-    taps = [0, -t + 2 * t**2 - t**3, 1 - 2 * t**2 + t**3, t + t**2 - t**3, t**3 - t**2] if t else [1]
-    return np.array(taps, np.float32)
-
-
 def augmix(clip: np.ndarray, chains: Sequence[tuple[float, Sequence[Any]]]) -> np.ndarray:
     mixed = np.zeros(clip.shape, np.float32)
     for weight, ops in chains:
@@ -177,7 +148,7 @@ OPS: dict[str, Callable[..., np.ndarray]] = {
     "sharpness": sharpness,
     "hue": hue,
     "blur": blur,
-    "affine": affine,
+    "affine": lambda clip, *args: _each(clip, lambda frame: warp(frame, *args)),
     "augmix": augmix,
     "pillow": through_pillow,
     "call": lambda clip, function: function(clip),

@@ -15,6 +15,7 @@ from datamodules.settings import Size
 from datamodules.transforms import kernels
 from datamodules.transforms.kernels import Colour
 from datamodules.transforms.views import Op
+from datamodules.transforms.warping import Matrix
 
 _LEVELS = np.arange(256)
 _EXAMPLES = "Use a timm policy such as 'rand-m9-mstd0.5-inc1', 'original', 'v0', '3a' or 'augmix-m5-w4-d2'."
@@ -84,7 +85,7 @@ def _draw_ops(chosen: Any, size: Size, rng: random.Random) -> list[Op]:
 def translate(function: Any, args: tuple[Any, ...], size: Size, interpolation: str, fill: Colour) -> Op:
     """Our operation for one of timm's."""
     value, (height, width) = args[0] if args else 0, size
-    matrix: kernels.Matrix
+    matrix: Matrix
     match function.__name__:
         case "auto_contrast":
             return "by_histogram", kernels.stretch_table

@@ -12,8 +12,9 @@ from torchvision.transforms.v2 import functional as vision
 from datamodules.decoding.media import Box
 from datamodules.settings import Size
 from datamodules.transforms import kernels
-from datamodules.transforms.kernels import Colour, Matrix
+from datamodules.transforms.kernels import Colour
 from datamodules.transforms.views import View
+from datamodules.transforms.warping import Matrix
 
 
 def render(image: Tensor, view: View) -> Tensor:
@@ -38,7 +39,7 @@ def _as_uint8(image: Tensor) -> Tensor:
 
 
 def _resize(image: Tensor, size: Size, interpolation: str) -> Tensor:
-    if interpolation not in ("bicubic", "bilinear"):
+    if interpolation not in kernels.TORCH_INTERPOLATIONS:
         return _on_cpu(image, lambda clip: np.ascontiguousarray(kernels.resize(clip[0], size, interpolation))[None])
     return _as_uint8(F.interpolate(image[None].float(), size, mode=interpolation, antialias=True)[0])
 
@@ -62,6 +63,7 @@ def _affine(image: Tensor, matrix: Matrix, interpolation: str, fill: Colour) -> 
     y = torch.arange(height, device=image.device)[:, None] + 0.5
     x = torch.arange(width, device=image.device) + 0.5
     a, b, c, d, e, f = matrix
+    c, f = c + 1e-4, f + 1e-4  # as on the CPU
     grid = torch.stack([(a * x + b * y + c) * 2 / width - 1, (d * x + e * y + f) * 2 / height - 1], dim=-1)
     mode = interpolation if interpolation in ("nearest", "bilinear") else "bicubic"
     moved = F.grid_sample(image[None].float(), grid[None], mode, padding_mode="border", align_corners=False)[0]

@@ -1,7 +1,8 @@
 """A view is everything that was drawn for one output image or clip. Rendering it draws nothing more."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,8 @@ class View:
 
 def render(media: Media, views: Sequence[View], *, reduced: bool = False) -> list[np.ndarray]:
     """Each view as `[T, H, W, 3]` uint8, from one pass through the media and one full frame at a time."""
+    if len(views) == 1:
+        views = [_trimmed(views[0])]
     box = views[0].box if all(view.box == views[0].box for view in views) else media.whole
     enough = None
     if reduced:  # with a margin, so that the resize still does the filtering
@@ -64,3 +67,15 @@ def render(media: Media, views: Sequence[View], *, reduced: bool = False) -> lis
         clips.append(kernels.apply(clip, view.ops))
         frames.clear()
     return clips
+
+
+def _trimmed(view: View) -> View:
+    """The same pixels, without decoding and resizing what lies below and to the right of a centre crop."""
+    if not view.moves or view.moves[0][0] != "window" or view.interpolation not in kernels.TORCH_INTERPOLATIONS:
+        return view
+    window, kept, size = view.moves[0][1], list(view.box[2:]), list(view.size)
+    for axis, side in enumerate(view.box[2:]):
+        needed = math.ceil((window[axis] + window[axis + 2] + 2) * side / size[axis])  # the filter reaches 2 further
+        if size[axis] < side and 0 < needed < side:
+            kept[axis], size[axis] = needed, size[axis] * needed / side  # type: ignore[call-overload]
+    return replace(view, box=Box(*view.box[:2], *kept), size=(size[0], size[1]))

@@ -32,7 +32,12 @@ def test_python_examples_run(page, images, videos):
 
 
 def test_command_examples_compose():
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in re.findall(r"\bdatamodules ([a-z]+\b.*)", block)]
+    lines = [
+        line
+        for page in PAGES
+        for block in blocks(page, "sh")
+        for line in re.findall(r"\bdatamodules ([a-z]+\b.*)", block)
+    ]
     assert len(lines) > 10
     for words in (shlex.split(line, comments=True) for line in lines):
         assert words[0] in COMMANDS
@@ -47,7 +52,9 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, name)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], page.name
+                assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
+                    page.name
+                )
 
 
 def test_the_api_reference_is_current():

@@ -1,0 +1,44 @@
+"""Rotation, shear and translation of one `[H, W, 3]` frame, as Pillow's affine transform does them."""
+
+import cv2
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+Matrix = tuple[float, float, float, float, float, float]
+"""Maps output to input coordinates, with pixel centres at halves, as Pillow's does."""
+
+# Pillow's cubic weights for the pixels from -1 to 2, as polynomials in the fraction between pixels 0 and 1.
+_CUBIC = np.array([[0, 1, 0, 0], [-1, 0, 1, 0], [2, -2, 1, -1], [-1, 1, -1, 1]])
+
+
+def warp(frame: np.ndarray, matrix: Matrix, interpolation: str, fill: tuple[int, ...]) -> np.ndarray:
+    """Pixels whose centre falls outside take `fill`; the others are not blended with it."""
+    a, b, c, d, e, f = matrix
+    height, width = frame.shape[:2]
+    # The nudge makes a centre that falls on an edge go the way it does in Pillow.
+    centred = np.array([[a, b, c + (a + b - 1) / 2 + 1e-4], [d, e, f + (d + e - 1) / 2 + 1e-4]])
+    flag = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR}.get(interpolation, cv2.INTER_CUBIC)
+    size, inverse = (width, height), cv2.WARP_INVERSE_MAP
+    if flag == cv2.INTER_CUBIC and (a, d, e, f) == (1, 0, 1, 0):
+        moved = _slide_rows(frame, b, c)
+    elif flag == cv2.INTER_CUBIC and (a, b, c, e) == (1, 0, 0, 1):
+        moved = cv2.transpose(_slide_rows(cv2.transpose(frame), d, f))
+    else:
+        moved = cv2.warpAffine(frame, centred, size, flags=flag | inverse, borderMode=cv2.BORDER_REPLICATE)
+    blank = np.zeros((height, width), np.uint8)
+    outside = cv2.warpAffine(blank, centred, size, flags=cv2.INTER_NEAREST | inverse, borderValue=(255,))
+    return cv2.copyTo(cv2.rectangle(np.empty_like(moved), (0, 0), size, fill, cv2.FILLED), outside, moved)
+
+
+def _slide_rows(frame: np.ndarray, slope: float, offset: float) -> np.ndarray:
+    """Shear and translation move whole rows, which takes 4 weights a pixel where a rotation takes 16."""
+    height, width = frame.shape[:2]
+    whole, fraction = np.divmod(np.clip(slope * (np.arange(height) + 0.5) + offset, -width, width), 1)
+    weights = (np.vander(fraction, 4, increasing=True) @ _CUBIC).astype(np.float32)
+    margin = int(np.abs(whole).max()) + 2
+    padded = cv2.copyMakeBorder(frame, 0, 0, margin, margin, cv2.BORDER_REPLICATE)
+    starts = as_strided(padded, (height, 2 * margin - 2, 3 * (width + 3)), (padded.strides[0], 3, 1))
+    rows = starts[np.arange(height), whole.astype(int) + margin - 1].astype(np.float32)
+    taps = as_strided(rows, (height, 4, 3 * width), (rows.strides[0], 3 * rows.itemsize, rows.itemsize))
+    moved = np.einsum("ykx,yk->yx", taps, weights)
+    return moved.clip(0, 255, out=moved).astype(np.uint8).reshape(frame.shape)
