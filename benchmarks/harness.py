@@ -1,5 +1,6 @@
 """Times two loaders against each other, and measures memory."""
 
+import itertools
 import json
 import os
 import platform
@@ -50,11 +51,23 @@ def time_epoch(epoch):
     return (time.perf_counter() - began) * 1000 / items, (_cpu_seconds() - used) * 1000 / items
 
 
-def compare(ours, peer):
-    """Alternate the two after an epoch of each that is not counted."""
+def warm(folder):
+    """Read every file, as a machine may drop idle pages while the other loader has its turn."""
+    buffer = bytearray(2**20)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def compare(ours, peer, folder):
+    """Alternate the two after an epoch of each that is not counted. All their files are in `folder`."""
     kinds = {(tuple(inputs.shape[1:]), inputs.dtype) for epoch in (ours, peer) for inputs in epoch()}
     assert len(kinds) == 1, f"The two loaders give different outputs: {kinds}"
-    rounds = [(*time_epoch(ours), *time_epoch(peer)) for _ in range(ROUNDS)]
+    rounds = [[] for _ in range(ROUNDS)]
+    for times, epoch in itertools.product(rounds, (ours, peer)):
+        warm(folder)
+        times += time_epoch(epoch)
     ratios = [peer_wall / wall for wall, _, peer_wall, _ in rounds]
     wall, cpu, peer_wall, peer_cpu = map(statistics.median, zip(*rounds))
     return {

@@ -92,14 +92,15 @@ def by_decord(path, augment):
     import decord
 
     reader = decord.VideoReader(path, num_threads=1)
-    return augment(torch.from_numpy(reader.get_batch(_frame_numbers(len(reader))).asnumpy()).permute(0, 3, 1, 2) / 255)
+    frames = torch.from_numpy(reader.get_batch(_frame_numbers(len(reader))).asnumpy())
+    return augment(frames.permute(0, 3, 1, 2).contiguous().float().div_(255))  # contiguous floats resize quicker
 
 
 def by_torchcodec(path, augment):
     from torchcodec.decoders import VideoDecoder
 
     decoder = VideoDecoder(path, num_ffmpeg_threads=1)
-    return v2.functional.to_dtype(augment(decoder.get_frames_at(_frame_numbers(len(decoder))).data), scale=True)
+    return augment(decoder.get_frames_at(_frame_numbers(len(decoder))).data).contiguous().float().div_(255)
 
 
 def clips(folder, decode):

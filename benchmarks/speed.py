@@ -1,6 +1,7 @@
 """Every speed target, beside the real peers. `docs/performance.md` gives the method."""
 
 import argparse
+import functools
 import json
 import tempfile
 from pathlib import Path
@@ -55,26 +56,27 @@ def faster_timm(folder, training):
 def measure(row, data, scratch):
     kind, _, cache = row.partition("_")
     cached = {"cache": cache or None, "cache_dir": scratch / "cache"}
+    compare = functools.partial(harness.compare, folder=scratch)
     photos = list((data / "imagenet-sample").glob("*.JPEG"))
     if kind in ("ucf101", "h264"):
         source, decode = ("ucf101", peers.by_decord) if kind == "ucf101" else ("kinetics-style", peers.by_torchcodec)
         folder = harness.linked(
-            (data / "video" / source).glob("*/*"), 160 if kind == "ucf101" else 80, scratch / "data"
+            (data / "video" / source).glob("*/*"), 160 if kind == "ucf101" else 40, scratch / "data"
         )
         clip = {"num_frames": peers.FRAMES, "frame_stride": peers.STRIDE, "batch_size": peers.CLIP_BATCH}
-        return harness.compare(ours(folder, task=d.VideoDataModule, **clip, **cached), peers.clips(folder, decode))
+        return compare(ours(folder, task=d.VideoDataModule, **clip, **cached), peers.clips(folder, decode))
     if kind == "large":
         folder = harness.linked(large_photos(photos, scratch), 128, scratch / "data")
-        return harness.compare(ours(folder, decode="reduced", **RECIPE), peers.timm_loader(folder, True))
+        return compare(ours(folder, decode="reduced", **RECIPE), peers.timm_loader(folder, True))
     folder = harness.linked(photos, 24 * peers.BATCH, scratch / "data")
     if kind == "recipe":
-        return harness.compare(ours(folder, **RECIPE, **cached), faster_timm(folder, True))
+        return compare(ours(folder, **RECIPE, **cached), faster_timm(folder, True))
     if kind == "evaluation":
-        return harness.compare(ours(folder, "val"), faster_timm(folder, False))
+        return compare(ours(folder, "val"), faster_timm(folder, False))
     if not cache:
-        return harness.compare(ours(folder, **UINT8), peers.dali(folder))
+        return compare(ours(folder, **UINT8), peers.dali(folder))
     peer, payload = peers.ffcv(folder, scratch / "data.beton", "raw" if cache == "raw" else "jpg")
-    result = harness.compare(ours(folder, **UINT8, **cached), peer)
+    result = compare(ours(folder, **UINT8, **cached), peer)
     return result | {"disk_mb": [round(size / 1e6, 1) for size in (harness.disk_bytes(scratch / "cache"), payload)]}
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from datamodules.errors import DataModulesError, some
 from datamodules.sources.stores import redact
-from datamodules.supply import SplitSupplier
+from datamodules.supply import SplitSupplier, changes_size
 
 if TYPE_CHECKING:
     from datamodules.base import DataModule
@@ -75,4 +75,5 @@ def _steps(dm: "DataModule", cursor: Any) -> str:
         return f"none. {error}"
     devices = dm._world.devices
     batch = f"batches of {', '.join(map(str, feed.batch_sizes))}" + (f" over {devices} devices" if devices > 1 else "")
+    batch += " at the base size" if changes_size(dm.sampler) else ""
     return f"{'unknown' if feed.length is None else format(feed.length, ',')} an epoch, in {batch}"

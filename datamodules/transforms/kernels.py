@@ -71,7 +71,7 @@ def _each(clip: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> np.
 def lookup(clip: np.ndarray, table: np.ndarray) -> np.ndarray:
     """`table` is `[256]`, or `[256, 3]` for one a channel."""
     table = np.ascontiguousarray(table, np.uint8).reshape(256, 1, -1)
-    return cv2.LUT(_tall(clip), table).reshape(clip.shape)
+    return cv2.LUT(clip.reshape(-1, clip.shape[2] * 3 // table.shape[2], table.shape[2]), table).reshape(clip.shape)
 
 
 def blend_table(base: float, factor: float) -> np.ndarray:

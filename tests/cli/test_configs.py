@@ -59,7 +59,7 @@ def test_from_config_nests_samplers_and_equals_python(images):
 
 def test_inside_the_users_own_hydra_project(images, tmp_path):
     (tmp_path / "mine.yaml").write_text(
-        "defaults: [{datamodule: classification}, {augment: randaugment}, {mixup: mixup}, {sampler: repeated}, _self_]\n"
+        "defaults: [{datamodule: classification}, {augment: default}, {mixup: mixup}, {sampler: repeated}, _self_]\n"
         "hydra: {searchpath: [pkg://datamodules.conf]}\n"
         f"datamodule: {{data: {images}, batch_size: 4, image_size: [16, 24], num_workers: 0}}\n"
     )

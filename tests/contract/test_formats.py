@@ -1,0 +1,105 @@
+"""What users have stored with a release. These values must never be edited: add a version and a migration instead."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xxhash
+
+import cases
+import datamodules as d
+import kit
+from datamodules.loading.feeds import TrainingFeed
+from datamodules.loading.world import World
+
+STATE_1 = {
+    "version": 1,
+    "classes": ["a", "b"],
+    "identity": {
+        "classes": "a, b",
+        "training samples": 20,
+        "digest of their names and labels": "55c9e49686d69d0d",
+        "sampler": "ShuffleSampler()",
+        "image size": None,
+        "seed": 0,
+    },
+    "negatives": {},
+    "place": {"epoch": 1, "steps": [2], "lengths": [5], "positions": [28]},
+    "batch_sizes": [4],
+    "epoch_over": False,
+}
+PLANS_1 = {
+    "default": "2a0eed34",
+    "keep_last": "214f11ff",
+    "in_order": "8777c5d0",
+    "multi_scale": "e88c10b0",
+    "constant_batch": "a65c86b7",
+    "growing": "23f13ba4",
+    "repeated": "2577a89b",
+    "repeated_full": "933438fe",
+    "balanced": "a9b44d17",
+    "weighted": "b77c67c9",
+    "chain": "d4cfb21f",
+    "interleave": "280cdd4d",
+    "node_local": "2a0eed34",
+    "full_batch": "2a0eed34",
+    "steps": "8b8559f9",
+    "passes": "b7ea63e1",
+    "subset": "41343f87",
+    "scaled_repeats": "8a2b89cf",
+    "scaled_balanced": "0ba9c784",
+    "custom": "e0178b30",
+    "variable_sequence": "eac8a419",
+}
+
+
+def numbered(**options):
+    files = kit.touch(Path("data"), [f"{'ab'[number % 2]}/{number:02}.jpg" for number in range(20)])
+    for path in files.glob("*/*"):
+        kit.save(path)
+    return d.ClassificationDataModule(files, batch_size=4, image_size=8, num_workers=0, **options)
+
+
+def digest_of_plan(name):
+    job = kit.job(np.arange(60) % 7 % 4, 8, sources={"a": range(40), "b": range(40, 60)})
+    works = TrainingFeed(cases.SAMPLERS[name] or d.ShuffleSampler(), job, World()).works(2, 0)
+    return xxhash.xxh32_hexdigest(
+        repr([(work.rows, work.seeds, work.seed, work.shape.size) for work in works]).encode()
+    )
+
+
+def test_a_version_1_state_resumes():
+    dm = numbered()
+    dm.load_state_dict(STATE_1)
+    assert dm.state_dict() == STATE_1
+    assert [batch.indices.tolist() for batch in dm.train_dataloader()] == [
+        [17, 9, 13, 7],
+        [15, 14, 18, 5],
+        [12, 4, 11, 1],
+    ]
+
+
+def test_a_saved_position_still_means_the_same_samples_and_seeds():
+    assert {name: digest_of_plan(name) for name in PLANS_1} == PLANS_1
+
+
+def test_a_later_version_is_refused():
+    with pytest.raises(d.DataModulesError, match=r"version 99.*Upgrade"):
+        numbered().load_state_dict(STATE_1 | {"version": 99})
+
+
+def test_a_cache_entry_written_by_the_manual_is_read():
+    path, options = kit.save("data/a/1.png", kit.picture(0, 40, 40)), {"cache": "raw", "cache_dir": "cache"}
+    dm = d.ClassificationDataModule(
+        {"val": "data"}, image_size=40, augment=d.Augment(crop_pct=1), normalize=False, num_workers=0, **options
+    )
+    list(dm.val_dataloader())
+    (entry,) = Path("cache").glob("v1-raw-*/??/*")
+    assert "".join(entry.parts[-2:]) == xxhash.xxh3_128_hexdigest(bytes(path.absolute()))
+
+    pixels, checksum, stamp = kit.picture(1, 40, 40), xxhash.xxh3_64_intdigest, entry.read_bytes()[-52:-44]
+    index = struct.pack("<4Q", 32 * 120, checksum(pixels[:32].tobytes()), 40 * 120, checksum(pixels[32:].tobytes()))
+    index += stamp + struct.pack("<7I4sI", 40, 40, 40, 40, 1, 2, 0, b"DMCE", 1)
+    entry.write_bytes(pixels.tobytes() + index + struct.pack("<Q", checksum(index)))
+    assert np.array_equal(kit.inputs(dm.val_dataloader())[0].permute(1, 2, 0), pixels)
