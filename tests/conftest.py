@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,10 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection, ours and Lightning's, would walk all of PyTorch's objects
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ import random
 import shutil
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -115,7 +116,7 @@ def test_bad_media_is_named_and_replaced(case, media, tmp_path):
 def test_there_are_no_side_effects(case, media):
     def state():
         files = {path: path.stat().st_mtime_ns for path in media.rglob("*")}
-        shared = [region.path for region in psutil.Process().memory_maps() if "/dev/shm/torch" in region.path]
+        shared = Path("/proc/self/maps").read_text().count("/dev/shm/torch")
         generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
         return files, shared, generators, {child.pid for child in psutil.Process().children()}
 

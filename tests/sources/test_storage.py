@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import shutil
+import subprocess
 import tarfile
 import threading
 import zipfile
@@ -11,7 +12,6 @@ from pathlib import Path
 
 import botocore.session
 import pytest
-from moto.server import ThreadedMotoServer
 
 import datamodules as d
 import kit
@@ -20,23 +20,40 @@ from datamodules.sources import stores
 SECRET = "dummy-secret-value"
 
 
+# In a process of its own, or forked workers would keep its socket open. It keeps its objects while it is stopped.
+SERVER = """
+import logging, sys
+from moto.server import ThreadedMotoServer
+logging.disable()
+for line in sys.stdin:
+    if line == "start\\n":
+        server = ThreadedMotoServer("127.0.0.1", int(sys.argv[1]), verbose=False)
+        server.start()
+    else:
+        server.stop()
+        server._server.server_close()
+    print("done", flush=True)
+"""
+
+
 class Server:
     def __init__(self):
-        self.port = kit.free_port()
+        port = kit.free_port()
+        self.process = kit.start("-c", SERVER, port, stdin=subprocess.PIPE)
+        key, url = "dummy-key-value", f"http://127.0.0.1:{port}"
         self.options = {
-            "key": "dummy-key-value",
+            "key": key,
             "secret": SECRET,
-            "endpoint_url": f"http://127.0.0.1:{self.port}",
-            "config_kwargs": {"retries": {"max_attempts": 1}},
+            "endpoint_url": url,
+            "config_kwargs": {"retries": {"max_attempts": 0}},
         }
+        self.client = botocore.session.Session().create_client(
+            "s3", endpoint_url=url, aws_access_key_id=key, aws_secret_access_key=SECRET
+        )
 
-    def start(self):
-        self.server = ThreadedMotoServer("127.0.0.1", self.port, verbose=False)
-        self.server.start()
-
-    def stop(self):
-        self.server.stop()
-        self.server._server.server_close()
+    def tell(self, command):
+        print(command, file=self.process.stdin, flush=True)
+        assert "done\n" in self.process.stdout
 
     def put(self, key, path):
         self.client.put_object(Bucket="bucket", Key=key, Body=Path(path).read_bytes())
@@ -46,16 +63,15 @@ class Server:
 def s3(media):
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULT_REGION="us-east-1", NO_PROXY="127.0.0.1")
     server = Server()
-    server.start()
-    credentials = {"aws_access_key_id": server.options["key"], "aws_secret_access_key": SECRET}
-    server.client = botocore.session.Session().create_client(
-        "s3", endpoint_url=server.options["endpoint_url"], **credentials
-    )
-    server.client.create_bucket(Bucket="bucket")
-    for path in (media / "images").rglob("*.jpg"):
-        server.put(path.relative_to(media).as_posix(), path)
-    yield server
-    server.stop()
+    try:
+        server.tell("start")
+        server.client.create_bucket(Bucket="bucket")
+        for path in (media / "images").rglob("*.jpg"):
+            server.put(path.relative_to(media).as_posix(), path)
+        yield server
+    finally:
+        server.process.kill()
+        server.process.wait()
 
 
 def make(data, task=d.ClassificationDataModule, **options):
@@ -139,8 +155,8 @@ def test_training_survives_an_outage(images, s3):
     for batch in dm.train_dataloader():
         found.append(kit.rows(batch))
         if len(found) == 1:
-            s3.stop()
-            back = threading.Timer(3, s3.start)
+            s3.tell("stop")
+            back = threading.Timer(3, s3.tell, ["start"])
             back.start()
     assert not back.is_alive() and not dm.failures and found == batches(images)[0]
 
@@ -149,7 +165,7 @@ def test_a_lasting_outage_is_an_error_without_credentials(s3, monkeypatch):
     monkeypatch.setattr(stores, "RETRY_WAITS", (0.1,))
     dm = make("s3://bucket/images", storage_options=s3.options)
     loader = dm.train_dataloader()
-    s3.stop()
+    s3.tell("stop")
     with pytest.raises(d.DataModulesError, match=r"Could not read s3://bucket/images/train/.* in 2 tries") as caught:
         next(iter(loader))
     assert not dm.failures
@@ -162,6 +178,5 @@ def test_a_remote_cache_sees_changed_objects(images, s3):
     before = kit.inputs(make("s3://bucket/images", **options).val_dataloader())
     s3.put("images/val/ant/0.jpg", images / "val/dog/1.jpg")
     after = kit.inputs(make("s3://bucket/images", **options).val_dataloader())
-    s3.put("images/val/ant/0.jpg", images / "val/ant/0.jpg")
     assert after.equal(before[[10, *range(1, 11)]])
     assert not any(SECRET.encode() in path.read_bytes() for path in Path("cache").rglob("*") if path.is_file())
