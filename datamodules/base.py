@@ -179,6 +179,9 @@ class DataModule(Options, _Lightning):
 
     def train_dataloader(self) -> TrainingLoader:
         """Each pass over it is the next epoch."""
+        if self.batch_size and lightning.called_from("tuner.batch_size_scaling", depth=8):
+            # It doubles past the data's size before it stops.
+            self.batch_size = min(self.batch_size, len(self._table("train")) or self.batch_size)
         loader = TrainingLoader(SplitSupplier(self, "train", training=True), self._cursor, self._fit_cursor)
         self._track(loader)
         loader._feed()  # so that a mistake shows here, not in the middle of a loop

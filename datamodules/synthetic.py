@@ -13,6 +13,8 @@ from PIL import Image, ImageDraw
 
 from datamodules.seeds import generator
 
+__all__ = ["images", "products", "videos"]
+
 SHAPES = {"circle": 64, "hexagon": 6, "square": 4, "triangle": 3}
 COLOURS = {"blue": (50, 90, 230), "green": (40, 190, 70), "red": (225, 50, 45)}
 MOTIONS = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
