@@ -4,4 +4,4 @@ defaults:
 
 name: resnet18.a1_in1k
 pretrained: true
-lr: 0.0005
+lr: 0.002

@@ -21,7 +21,7 @@ from datamodules.loading.cores import usable_cores
 from datamodules.settings import check_number
 from datamodules.supply import SplitSupplier
 
-# A stage is the time under calls from one function to another.
+# A stage is the time under calls from one function, or from any, to another.
 _STAGES = {
     ("_load", "open"): "read",
     ("_read_one", "result"): "read",
@@ -30,8 +30,8 @@ _STAGES = {
     ("render", "resize"): "resize",
     ("_draw", "_training_view"): "augment",
     ("render", "apply"): "augment",
-    ("run", "<listcomp>"): "your transform",
-    ("__call__", "_stack"): "stack, normalise and mix",
+    (None, "call"): "your transform",
+    (None, "_stack"): "stack, normalise and mix",
 }
 _WORTH_A_WORKER = 1.05
 
@@ -91,7 +91,7 @@ def stage_times(dm: DataModule, seconds: float) -> dict[str, float]:
             for key, entry in calls.items()
             if key[2] == callee
             for by, times in entry[4].items()
-            if by[2] == caller
+            if caller in (None, by[2])
         )
     spent["other"] = max(total - sum(spent.values()), 0)
     return {name: value / samples for name, value in spent.items() if name != "your transform" or dm.transform}

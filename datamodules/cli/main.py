@@ -82,7 +82,8 @@ def _run(command: Callable[[DictConfig], float | None], config: DictConfig) -> f
 
     warnings.formatwarning = plain  # type: ignore[assignment]
     warnings.filterwarnings("ignore", ".*LeafSpec.*")  # Lightning's use of PyTorch, which a user cannot act on
-    logging.getLogger("pytorch_lightning.utilities.rank_zero").addFilter(_is_news)
+    for namespace in ("pytorch_lightning", "lightning.pytorch"):  # the one imported last logs for both
+        logging.getLogger(f"{namespace}.utilities.rank_zero").addFilter(_is_news)
     sys.path.append(str(Path.cwd()))
     try:
         return command(config)

@@ -23,10 +23,9 @@ def decode_with_pillow(data: bytes) -> np.ndarray:
             check_pixels((image.height, image.width))
             image.load()
         except Image.UnidentifiedImageError:
-            kind = (
-                "a JPEG of a kind that is not supported, such as 12-bit" if data[:2] == b"\xff\xd8" else "not an image"
-            )
-            raise MediaError(f"it is {kind} (it starts with {data[:12]!r})") from None
+            if data[:2] == b"\xff\xd8":
+                raise MediaError("the JPEG is damaged, or of a kind that is not supported, such as 12-bit") from None
+            raise MediaError(f"it is not an image (it starts with {data[:12]!r})") from None
         except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
             raise MediaError(str(error)) from None
         return from_pillow(image)

@@ -37,6 +37,8 @@ def _rows(dm: "DataModule") -> list[tuple[str, str]]:
     catalog, noun = dm._catalog, dm._request().noun
     rows = []
     for split in sorted(catalog.splits(), key=dm._request().splits.index):
+        if split == "test" and "query" in catalog:  # it is the queries and the gallery together
+            continue
         sets = catalog.sets(split)
         if catalog.is_stream(split):
             rows.append((split, "a stream"))
@@ -62,7 +64,7 @@ def _rows(dm: "DataModule") -> list[tuple[str, str]]:
     rows.append(
         (
             "loading",
-            f"{height} x {width} pixels, {workers} workers a device" + (f", {dm.cache} cache" if dm.cache else ""),
+            f"{height} x {width} pixels, num_workers={workers} a device" + (f", {dm.cache} cache" if dm.cache else ""),
         )
     )
     return rows

@@ -24,7 +24,7 @@ def within_classes(samples: Samples, share: float, groups: np.ndarray | None = N
     if not held.any():
         raise SettingError(f"val_split={share} can hold nothing out: every class has a single {unit}. Set val_split=0.")
     if alone := [samples.names[label - 1] for label in np.flatnonzero(counts == 1) if label]:
-        warn(f"The class {some(alone)} has a single {unit}, so it stays in training and is not validated.")
+        warn(f"Not validating {some(alone)}: a class with a single {unit} stays in training.")
     return held[group_of]
 
 

@@ -39,4 +39,4 @@ def test_a_wheel_and_a_git_url_install_the_whole_product(media, tmp_path):
     assert Path("from_git/bin/datamodules").exists()
 
     output = kit.python("-c", SCRIPT, media, env={"PYTHONPATH": "from_wheel"})
-    assert len(list(Path().glob("*/scores.json"))) == 3 and "Warning" not in output
+    assert len(list(Path().glob("*/scores.json"))) == 3 and "Warning" not in output and "Tip" not in output

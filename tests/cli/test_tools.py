@@ -56,8 +56,8 @@ def test_bench_prints_overrides_that_work(run, images):
         "model.name=test_resnet",
         "seconds=0.05",
     )
-    stages = dict(re.findall(r"  (read|decode|resize|augment) +([\d.]+)", output))
-    assert len(stages) == 4 and all(float(time) > 0 for time in stages.values()) and "waiting for data" in output
+    stages = dict(re.findall(r"  (read|decode|resize|augment|stack, normalise and mix) +([\d.]+)", output))
+    assert len(stages) == 5 and all(float(time) > 0 for time in stages.values()) and "waiting for data" in output
     assert d.from_config(["datamodule.data=x", *output.partition("Best: ")[2].split()]).num_workers >= 1
 
 
