@@ -14,6 +14,10 @@ MAX_CLASS_INDEX = 99_999
 
 def with_indices(samples: Samples) -> Samples:
     """Mark labels that are all plain whole numbers as class indices. `007` is a name."""
+    if samples.names and all(
+        re.fullmatch(r"(0|[1-9][0-9]*)\.0", name) for name in samples.names
+    ):  # as pandas saves them
+        samples = replace(samples, names=[name.removesuffix(".0") for name in samples.names])
     numeric = all(re.fullmatch(r"0|[1-9][0-9]{0,8}", name) and int(name) <= MAX_CLASS_INDEX for name in samples.names)
     return replace(samples, naming="indices") if samples.names and numeric else samples
 

@@ -86,6 +86,8 @@ class _ListReader:
                 parts["camera"] = np.array([camera_number(cell) for cell in cells["camera"]])
             if all(role in cells for role in _BOX):
                 parts["box"] = np.stack([self._convert(cells, role, _number, "a number") for role in _BOX], axis=1)
+                if len(partial := np.flatnonzero(np.isnan(parts["box"]).sum(1) % 4)):
+                    raise self._fault(partial[0], "its box lacks a corner. Give all of x1, y1, x2 and y2, or none")
         parts["label"] = self._labels(cells.get("label", [""] * len(paths)))
         self.keys += pack_keys([clean_path(posixpath.join(self.prefix, p) if self.prefix else p) for p in paths]).chunks
         for name, values in parts.items():
@@ -233,6 +235,8 @@ def camera_number(name: str) -> int:
 
 
 def _number(cell: str) -> float:
+    if re.fullmatch(r"-?\d+,(\d{1,2}|\d{4,})", cell):  # before three digits, a comma could mark thousands
+        cell = cell.replace(",", ".")
     return float(cell) if cell else np.nan
 
 
