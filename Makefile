@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint peers
 
 demo: .venv/installed
 	$(BIN)/python -m datamodules.synthetic images outputs/demo-data
@@ -14,6 +14,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# FFCV goes in without its dependencies, as its OpenCV would replace ours.
+peers: .venv/installed-dev
+	$(BIN)/pip install -q -r benchmarks/requirements.txt
+	$(BIN)/pip install -q --no-deps --no-build-isolation ffcv
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -5,18 +5,18 @@ import importlib
 import importlib.util
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytorch_lightning
-import torch
 from pytorch_lightning.utilities import rank_zero_info
 
-from datamodules.errors import DataError, SettingError, some, warn
+from datamodules import checkpoint
+from datamodules.errors import DataError, SettingError, warn
 from datamodules.loading import lightning
-from datamodules.loading.cursor import STATE_VERSION, Cursor, check_version, differences, warn_if_resized
+from datamodules.loading.cursor import Cursor
 from datamodules.loading.feeds import EvaluationFeed, Feed, ResumableFeed, StreamFeed, TrainingFeed
 from datamodules.loading.loader import BaseLoader, EvaluationLoader, TrainingLoader
 from datamodules.loading.parcel import Layout
@@ -24,17 +24,18 @@ from datamodules.loading.world import World, current_world
 from datamodules.options import SPLITS, Options
 from datamodules.previews import summaries
 from datamodules.samplers.base import Sampler, ShuffleSampler
+from datamodules.samplers.nesting import samplers_in
 from datamodules.samplers.placement import FullBatchSampler
 from datamodules.samplers.plan import Job, Shape
 from datamodules.seeds import default_seed
-from datamodules.settings import as_size, check_choice, describe
+from datamodules.settings import as_size, check_choice
 from datamodules.sources import splitting
 from datamodules.sources.catalog import Catalog
 from datamodules.sources.discovery import Splits, as_exclusions, discover, download, read_names
 from datamodules.sources.labels import as_class_list, read_class_file
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Paths, Samples, concatenate
-from datamodules.supply import SplitSupplier, changes_size, samplers_in
+from datamodules.supply import SplitSupplier
 from datamodules.transforms.foreign import STAGES, Hook
 from datamodules.transforms.masks import Masking
 from datamodules.transforms.recipe import Recipe
@@ -308,64 +309,17 @@ class DataModule(Options, _Lightning):
     def state_dict(self) -> dict[str, Any]:
         """The class map and the position in training, as plain values."""
         if lightning.called_from("connectors.checkpoint_connector", depth=8):
-            return self._state(self._fit_cursor, self.trainer)
-        return self._state(self._cursor, None)
+            return checkpoint.save(self, self._fit_cursor, self.trainer)
+        return checkpoint.save(self, self._cursor, None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take over the class map, and make training go on where it stood."""
         if not lightning.called_from("connectors.checkpoint_connector", depth=8):
-            self._restore(state_dict, [self._cursor, self._fit_cursor], None)
+            checkpoint.restore(self, state_dict, [self._cursor, self._fit_cursor], None)
         elif self.trainer is not None and self.trainer.state.fn == "fit":
-            self._restore(state_dict, [self._fit_cursor], self.trainer)
+            checkpoint.restore(self, state_dict, [self._fit_cursor], self.trainer)
         else:
-            self._restore(state_dict, [], None)
-
-    def _identity(self) -> dict[str, Any]:
-        """What must be the same for a saved position to mean anything."""
-        return {
-            "classes": some(self._catalog.classes),
-            "training samples": len(self._table("train")),
-            "digest of their names and labels": self._catalog.digest("train"),
-            "sampler": describe(self._sampler),
-            "image size": list(self._shape(training=True).size) if changes_size(self._sampler) else None,
-            "seed": self._seed,
-        }
-
-    def _state(self, cursor: Cursor, trainer: Any) -> dict[str, Any]:
-        state: dict[str, Any] = {"version": STATE_VERSION, "classes": self.classes}
-        if "train" in self._catalog and (trainer is None or cursor.begun or trainer.state.fn == "fit"):
-            mined = {epoch: None if rows is None else torch.from_numpy(rows) for epoch, rows in self._negatives.items()}
-            state |= {"identity": self._identity(), "negatives": mined, **cursor.save(trainer)}
-        return state
-
-    def _restore(self, state: Mapping[str, Any], cursors: list[Cursor], trainer: Any) -> None:
-        check_version(state)
-        catalog, saved = self._catalog, list(state["classes"])
-        resumes = bool(cursors) and "place" in state and "train" in catalog
-        if (
-            saved != catalog.classes
-            and not catalog.given
-            and not self._open_classes
-            and (not resumes or set(catalog.classes) <= set(saved))
-        ):
-            catalog.use_classes(saved, "the checkpoint")
-        if not resumes:
-            return
-        if self.seed is None:
-            self._shared_seed = state["identity"]["seed"]
-        changed = differences(state["identity"], self._identity())
-        if changed and self.on_changed_data == "raise":
-            raise DataError(
-                "Cannot resume exactly, because this is not what the checkpoint was trained on:\n  "
-                + "\n  ".join(changed)
-                + "\nUndo the change, or set on_changed_data='restart' to begin the saved epoch afresh."
-            )
-        mined = {} if changed else state["negatives"]
-        self._negatives = {epoch: None if rows is None else rows.cpu().numpy() for epoch, rows in mined.items()}
-        for cursor in cursors:
-            cursor.restore(state, trainer, restart=bool(changed))
-        if not changed:
-            warn_if_resized(state, cursors[0].feed.batch_sizes)
+            checkpoint.restore(self, state_dict, [], None)
 
     # Seeing the data
 

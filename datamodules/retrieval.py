@@ -19,13 +19,13 @@ from datamodules.metrics.retrieval import RetrievalScores
 from datamodules.options import SPLITS, for_split
 from datamodules.samplers.balanced import BalancedSampler
 from datamodules.samplers.base import Sampler
+from datamodules.samplers.nesting import samplers_in
 from datamodules.settings import check_choice, check_count, settings
 from datamodules.sources import splitting
 from datamodules.sources.discovery import Splits
 from datamodules.sources.layouts.retrieval import LAYOUTS
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples, concatenate
-from datamodules.supply import samplers_in
 from datamodules.transforms.recipe import Recipe
 from datamodules.transforms.view_steps import ViewSteps
 

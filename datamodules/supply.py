@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from datamodules import checkpoint
 from datamodules.errors import SettingError
 from datamodules.loading import device, lightning
 from datamodules.loading.builder import Builder
@@ -19,9 +20,7 @@ from datamodules.loading.opening import Opener
 from datamodules.loading.reading import Reader
 from datamodules.loading.workers import PoolOptions
 from datamodules.options import for_split
-from datamodules.samplers.base import Wrapper
-from datamodules.samplers.chain import ChainSampler
-from datamodules.samplers.scales import MultiScaleSampler
+from datamodules.samplers.nesting import changes_size
 from datamodules.sources.datasets import Items
 from datamodules.transforms import foreign
 from datamodules.transforms.augment import Augment
@@ -29,21 +28,6 @@ from datamodules.transforms.recipe import Recipe
 
 if TYPE_CHECKING:
     from datamodules.base import DataModule
-
-
-def samplers_in(sampler: Any) -> Iterator[Any]:
-    """The sampler, and every one inside it."""
-    if sampler is not None:
-        yield sampler
-    if isinstance(sampler, Wrapper):
-        yield from samplers_in(sampler.sampler)
-    if isinstance(sampler, ChainSampler):
-        for inner in (sampler.samplers or {}).values():
-            yield from samplers_in(inner)
-
-
-def changes_size(sampler: Any) -> bool:
-    return any(isinstance(each, MultiScaleSampler) for each in samplers_in(sampler))
 
 
 class SplitSupplier(Supplier):
@@ -135,7 +119,7 @@ class SplitSupplier(Supplier):
         return device.deliver(results, builder, self.device())
 
     def state(self, cursor: Cursor) -> dict[str, Any]:
-        return self.dm._state(cursor, None)
+        return checkpoint.save(self.dm, cursor, None)
 
     def restore(self, cursor: Cursor, state: Mapping[str, Any]) -> None:
-        self.dm._restore(state, [cursor], None)
+        checkpoint.restore(self.dm, state, [cursor], None)

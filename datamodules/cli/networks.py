@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from datamodules.base import DataModule
 from datamodules.errors import SettingError, suggest
-from datamodules.supply import changes_size
+from datamodules.samplers.nesting import changes_size
 
 STACKED_FRAMES = 4
 

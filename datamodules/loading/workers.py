@@ -1,5 +1,6 @@
 """PyTorch's DataLoader as a pool: work goes in through its sampler, so the workers hold no state."""
 
+import gc
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -41,6 +42,7 @@ class _Task(Dataset):
 
     def start(self, worker: int) -> None:
         cv2.setNumThreads(0)
+        gc.freeze()  # a full collection would copy every page of objects that the fork shares
         if self._cores:
             os.sched_setaffinity(0, self._cores)
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from datamodules.errors import DataModulesError, some
+from datamodules.samplers.nesting import changes_size
 from datamodules.sources.stores import redact
-from datamodules.supply import SplitSupplier, changes_size
+from datamodules.supply import SplitSupplier
 
 if TYPE_CHECKING:
     from datamodules.base import DataModule

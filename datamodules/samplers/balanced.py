@@ -44,23 +44,26 @@ class _Dealer:
 
     def __init__(self, job: Job, k: int) -> None:
         self.job, self.k = job, k
-        self.labels = job.labels[job.rows]
-        counts = np.bincount(self.labels + 1)
+        counts = np.bincount(job.labels[job.rows] + 1)
         self.classes = np.flatnonzero(counts) - 1
         self.sizes = counts[counts > 0]
         if len(self.classes) < 2:
             raise SettingError("BalancedSampler needs at least two classes, but the training data has one or none.")
         self.starts = np.cumsum(self.sizes) - self.sizes
         self.groups = max(len(job.rows) // k, 1)
-        self.members = functools.lru_cache(maxsize=2)(self._members)
+        self.members = functools.lru_cache(maxsize=1)(self._members)
         self.round = functools.lru_cache(maxsize=2)(self._round)
 
     def _members(self, number: int) -> np.ndarray:
         """The samples class by class, shuffled for this pass."""
         rows = generator(self.job.seed, "members", number).permutation(self.job.rows)
-        labels = self.job.labels[rows]
-        # NumPy sorts 16-bit keys in linear time.
-        return rows[np.argsort(labels.astype(np.int16) if self.classes[-1] < 2**15 else labels, kind="stable")]
+        # Sorting label and position as one number takes half the memory of a stable argsort.
+        keys = self.job.labels[rows].astype(np.int64)
+        keys <<= 32
+        keys |= np.arange(len(rows), dtype=np.int32)
+        keys.sort()
+        keys &= 2**32 - 1
+        return rows[keys]
 
     def _round(self, number: int) -> np.ndarray:
         return generator(self.job.seed, "round", number).permutation(len(self.classes))

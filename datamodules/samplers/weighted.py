@@ -7,8 +7,8 @@ import numpy as np
 from datamodules.errors import SettingError, some
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.plan import Job
-from datamodules.samplers.streams import Stream, from_passes
-from datamodules.seeds import generator
+from datamodules.samplers.streams import Stream
+from datamodules.seeds import derive
 from datamodules.settings import check_number, settings
 
 
@@ -31,25 +31,25 @@ class WeightedSampler(Sampler):
         check_number("power", self.power)
 
     def _stream(self, job: Job) -> Stream:
-        edges = np.cumsum(self._weights(job))
+        edges = self._weights(job)
+        edges.cumsum(out=edges)
         if not 0 < edges[-1] < np.inf:
             raise SettingError(f"The sampling weights sum to {edges[-1]}. Make at least one of them positive.")
 
-        def order(number: int) -> np.ndarray:
-            # Looking up sorted draws and shuffling the result is several times quicker than looking up random ones.
-            rng = generator(job.seed, "order", number)
-            draws = rng.uniform(0, edges[-1], len(edges))
-            draws.sort()
-            rows = job.rows.take(np.searchsorted(edges, draws, "right"), mode="clip")
-            rng.shuffle(rows)
-            return rows
+        def take(start: int, stop: int) -> np.ndarray:
+            # Draws are independent, so the generator jumps straight to them. Looking them up in order is quicker.
+            draws = np.random.Generator(np.random.PCG64(derive(job.seed, "order")).advance(start)).random(stop - start)
+            order, found = draws.argsort(), np.empty(len(draws), np.int64)
+            found[order] = edges.searchsorted(draws[order] * edges[-1], "right")
+            return job.rows.take(found, mode="clip")
 
-        return from_passes(order, job.rows)
+        return Stream(take, len(edges), job.rows)
 
     def _weights(self, job: Job) -> np.ndarray:
         labels = job.labels[job.rows]
         if self.class_weights is None and self.sample_weights is None:
-            return (np.maximum(np.bincount(labels + 1), 1.0) ** -self.power)[labels + 1]
+            labels += 1  # unlabelled samples form a class of their own
+            return (np.maximum(np.bincount(labels), 1.0) ** -self.power)[labels]
         weights = np.ones(len(labels))
         by_class = self.class_weights
         if isinstance(by_class, Mapping):

@@ -4,7 +4,19 @@ import kit
 
 LAYERS = [
     *("errors", "seeds", "settings", "batch", "synthetic", "sources", "samplers", "decoding", "transforms", "metrics"),
-    *("loading", "options", "supply", "previews", "base", "classification", "video", "retrieval", "cli", "__main__"),
+    *(
+        "loading",
+        "options",
+        "checkpoint",
+        "supply",
+        "previews",
+        "base",
+        "classification",
+        "video",
+        "retrieval",
+        "cli",
+        "__main__",
+    ),
 ]
 """Each may import those before it."""
 

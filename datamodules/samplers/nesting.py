@@ -1,0 +1,23 @@
+"""Looking inside samplers that wrap others."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from datamodules.samplers.base import Wrapper
+from datamodules.samplers.chain import ChainSampler
+from datamodules.samplers.scales import MultiScaleSampler
+
+
+def samplers_in(sampler: Any) -> Iterator[Any]:
+    """The sampler, and every one inside it."""
+    if sampler is not None:
+        yield sampler
+    if isinstance(sampler, Wrapper):
+        yield from samplers_in(sampler.sampler)
+    if isinstance(sampler, ChainSampler):
+        for inner in (sampler.samplers or {}).values():
+            yield from samplers_in(inner)
+
+
+def changes_size(sampler: Any) -> bool:
+    return any(isinstance(each, MultiScaleSampler) for each in samplers_in(sampler))
