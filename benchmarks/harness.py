@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-ROUNDS = 5
+ROUNDS = 9
 
 
 def machine():

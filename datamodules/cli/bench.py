@@ -29,7 +29,7 @@ _STAGES = {
     ("render", "frames"): "decode",
     ("render", "resize"): "resize",
     ("_draw", "_training_view"): "augment",
-    ("render", "apply"): "augment",
+    (None, "apply"): "augment",
     (None, "call"): "your transform",
     (None, "_stack"): "stack, normalise and mix",
 }

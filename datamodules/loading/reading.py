@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +17,7 @@ from datamodules.seeds import derive, kept_globals, seed_globals
 from datamodules.sources.datasets import Items
 from datamodules.sources.samples import UNLABELLED
 from datamodules.transforms.recipe import Recipe, Sample
+from datamodules.transforms.turns import Stages, take_turns
 
 CONCURRENT_READS = 16
 _SUBSTITUTE_TRIES = 20
@@ -45,19 +45,19 @@ class Reader:
     def read(self, work: Work, failures: dict[str, str], *, defer: bool = False) -> list[tuple[int, Sample]]:
         """Each sample with its row. Bad files are added to `failures`."""
         remote = any(store.remote for store in self.opener.samples.stores)
-        loaded = []
         # A slow network is retried by its store, and is never a bad file.
         with (
             kept_globals(),
             watchdog(None if remote else self.timeout) as restart,
             ThreadPoolExecutor(CONCURRENT_READS) as threads,
         ):
-            ahead = [threads.submit(self.opener.open, row) for row in work.rows] if remote else []
+            ahead = [threads.submit(self.opener.open, row).result if remote else None for row in work.rows]
+            jobs = (
+                self._read_one(work, at, row, seed, opened, failures, defer)
+                for at, (row, seed, opened) in enumerate(zip(work.rows, work.seeds, ahead))
+            )
             try:
-                for at, (row, seed) in enumerate(zip(work.rows, work.seeds)):
-                    opened = ahead[at].result if remote else None
-                    if (found := self._read_one(work, at, row, seed, opened, failures, restart, defer)) is not None:
-                        loaded.append(found)
+                loaded = [found for found in take_turns(jobs, restart) if found is not None]
             finally:
                 threads.shutdown(cancel_futures=True)
         if self.recipe.training and len(loaded) < len(work.rows):  # a stream has no others to draw from
@@ -70,21 +70,12 @@ class Reader:
         return loaded
 
     def _read_one(
-        self,
-        work: Work,
-        at: int,
-        row: int,
-        seed: int,
-        opened: Any,
-        failures: dict[str, str],
-        restart: Callable[[], object],
-        defer: bool,
-    ) -> tuple[int, Sample] | None:
+        self, work: Work, at: int, row: int, seed: int, opened: Any, failures: dict[str, str], defer: bool
+    ) -> Stages[tuple[int, Sample] | None]:
         samples, others = self.opener.samples, None
         while True:
-            restart()
             try:
-                return row, self._load(work, at, row, seed, opened, defer)
+                return row, (yield from self._load(work, at, row, seed, opened, defer))
             except MediaError as error:
                 name = samples.path(row) if work.items is None else f"item {row} of the stream"
                 if self.raises:
@@ -104,8 +95,9 @@ class Reader:
                     "Run `datamodules check` to list the bad files."
                 )
             row, opened = others.pop(), None
+            yield  # the substitute gets its own time limit
 
-    def _load(self, work: Work, at: int, row: int, seed: int, opened: Any, defer: bool) -> Sample:
+    def _load(self, work: Work, at: int, row: int, seed: int, opened: Any, defer: bool) -> Stages[Sample]:
         samples = self.opener.samples
         if work.items is not None:
             store: Any = samples.stores[0]
@@ -118,17 +110,19 @@ class Reader:
         label = [each for each in label if each != UNLABELLED] if isinstance(label, list) else label
         return self._run(media, label, samples.get("box", row), work, seed, defer)
 
-    def _run(self, media: Any, label: Any, box: Any, work: Work, seed: int, defer: bool) -> Sample:
+    def _run(self, media: Any, label: Any, box: Any, work: Work, seed: int, defer: bool) -> Stages[Sample]:
         if not isinstance(media, Media) and self.needs_pixels:
             raise SettingError(
                 f"The dataset gives {getattr(media, 'dtype', type(media).__name__)} inputs, which `augment` and "
-                "size-changing "
-                "samplers cannot work on. "
+                "size-changing samplers cannot work on. "
                 "Remove the dataset's own transform so that it gives images, or leave those unset."
             )
         try:
-            return self.recipe.run(
-                media, label, box, work.shape.size, work.shape.frames, work.shape.clips, seed, defer=defer
+            shape = work.shape
+            return (
+                yield from self.recipe.stages(
+                    media, label, box, shape.size, shape.frames, shape.clips, seed, defer=defer
+                )
             )
         finally:
             if isinstance(media, Media):
@@ -139,7 +133,7 @@ class Reader:
         with kept_globals():
             if work.items or (work.items is None and isinstance(self.opener.samples.store(0), Items)):
                 with contextlib.suppress(MediaError):
-                    return self._load(work, 0, 0, 0, None, False)
+                    return take_turns([self._load(work, 0, 0, 0, None, False)])[0]
             clips = self.recipe.clips
             blank = Pixels([np.zeros((*work.shape.size, 3), np.uint8)])
             recipe = replace(
@@ -147,7 +141,8 @@ class Reader:
                 clips=clips and replace(clips, fps=None, short="loop"),
                 hooks=[h for h in self.recipe.hooks if not h.with_label],
             )
-            return recipe.run(blank, UNLABELLED, np.nan, work.shape.size, work.shape.frames, work.shape.clips, 0)
+            job = recipe.stages(blank, UNLABELLED, np.nan, work.shape.size, work.shape.frames, work.shape.clips, 0)
+            return take_turns([job])[0]
 
     def encode(self, label: Any) -> Any:
         """A label from a stream or a hook as a class index, or a list of them."""

@@ -1,6 +1,7 @@
 """From one opened sample to its outputs: draws its views, renders them and runs the user's code."""
 
 import functools
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +16,12 @@ from datamodules.decoding.media import Box, Media, Pixels
 from datamodules.errors import MediaError
 from datamodules.seeds import seed_globals
 from datamodules.settings import Size
-from datamodules.transforms import foreign
+from datamodules.transforms import foreign, kernels
 from datamodules.transforms.augment import Augment
 from datamodules.transforms.clips import ClipSampling
 from datamodules.transforms.finish import Finish
 from datamodules.transforms.foreign import Hook
+from datamodules.transforms.turns import MOST_PIXELS, Stages
 from datamodules.transforms.view_steps import ViewSteps
 from datamodules.transforms.views import Erasure, View, render
 
@@ -79,9 +81,9 @@ class Recipe:
             return Finish([104 / 255, 116 / 255, 124 / 255], [1 / 255] * 3, as_uint8=not self.normalize, bgr=True)
         return Finish(self.augment._mean, self.augment._std, as_uint8=not self.normalize)
 
-    def run(
+    def stages(
         self, media: Any, label: Any, box: Any, size: Size, frames: int, clips: int, seed: int, *, defer: bool = False
-    ) -> Sample:
+    ) -> Stages[Sample]:
         """`media` is a Media, or an input that a dataset has already prepared. Call inside `kept_globals`."""
         sample, rng = Sample(label), random.Random(seed)
         if not self.is_ours:
@@ -89,6 +91,9 @@ class Recipe:
         if not isinstance(media, Media):
             values = [media if self.transform is None else foreign.call(self.transform, media, seed)]
             return self._hand_over(sample, values, rng)
+        # Users' code draws from the global generators, so nothing may come between its stages.
+        turn = [None] if self.is_ours and not self.video and math.prod(media.size) <= MOST_PIXELS else []
+        yield from turn
         picks = [[0]] * self.views
         if self.clips is not None:
             picks = self.clips.draw(media, frames, clips, rng if self.training else None)
@@ -108,8 +113,11 @@ class Recipe:
             plain = self.is_ours and len(views) == 1 and self.steps is None
             if defer and plain and isinstance(source, Jpeg) and source.header.orientation == 1:
                 sample.deferred = source, views
-            else:
-                sample.outputs += render(source, views, reduced=self.reduced)
+                continue
+            yield from turn
+            outputs = render(source, views, reduced=self.reduced)
+            yield from turn
+            sample.outputs += [kernels.apply(outputs.pop(0), view.ops) for view in views]
         if self._at("normalized"):
             return self._after_normalizing(
                 sample, [self._normalized(*pair) for pair in zip(sample.outputs, sample.erasures)], rng

@@ -39,7 +39,7 @@ class View:
 
 
 def render(media: Media, views: Sequence[View], *, reduced: bool = False) -> list[np.ndarray]:
-    """Each view as `[T, H, W, 3]` uint8, from one pass through the media and one full frame at a time."""
+    """Each view before its `ops`, as `[T, H, W, 3]` uint8, from one pass through the media and one frame at a time."""
     if len(views) == 1:
         views = [_trimmed(views[0])]
     box = views[0].box if all(view.box == views[0].box for view in views) else media.whole
@@ -63,8 +63,8 @@ def render(media: Media, views: Sequence[View], *, reduced: bool = False) -> lis
             frames[index] = kernels.as_rgb(pixels)
     clips = []
     for view, frames in zip(views, done):
-        clip = frames[view.frames[0]][None] if len(view.frames) == 1 else np.stack([frames[i] for i in view.frames])
-        clips.append(kernels.apply(clip, view.ops))
+        chosen = [frames[index] for index in view.frames]
+        clips.append(chosen[0][None] if len(chosen) == 1 else np.stack(chosen))
         frames.clear()
     return clips
 

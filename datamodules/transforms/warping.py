@@ -19,7 +19,9 @@ def warp(frame: np.ndarray, matrix: Matrix, interpolation: str, fill: tuple[int,
     centred = np.array([[a, b, c + (a + b - 1) / 2 + 1e-4], [d, e, f + (d + e - 1) / 2 + 1e-4]])
     flag = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR}.get(interpolation, cv2.INTER_CUBIC)
     size, inverse = (width, height), cv2.WARP_INVERSE_MAP
-    if flag == cv2.INTER_CUBIC and (a, d, e, f) == (1, 0, 1, 0):
+    if flag == cv2.INTER_CUBIC and (a, b, d, e) == (1, 0, 0, 1) and not (c and f):
+        moved = _shift(frame, 1 if c else 0, c or f)
+    elif flag == cv2.INTER_CUBIC and (a, d, e, f) == (1, 0, 1, 0):
         moved = _slide_rows(frame, b, c)
     elif flag == cv2.INTER_CUBIC and (a, b, c, e) == (1, 0, 0, 1):
         moved = cv2.transpose(_slide_rows(cv2.transpose(frame), d, f))
@@ -30,8 +32,18 @@ def warp(frame: np.ndarray, matrix: Matrix, interpolation: str, fill: tuple[int,
     return cv2.copyTo(cv2.rectangle(np.empty_like(moved), (0, 0), size, fill, cv2.FILLED), outside, moved)
 
 
+def _shift(frame: np.ndarray, axis: int, offset: float) -> np.ndarray:
+    """A translation is one filter for all pixels. What wraps round lies outside, and takes the fill."""
+    whole, fraction = divmod(offset, 1)
+    weights = np.expand_dims(fraction ** np.arange(4) @ _CUBIC, 1 - axis)
+    padded = cv2.copyMakeBorder(frame, 1, 0, 1, 0, cv2.BORDER_REPLICATE)
+    # The offset makes OpenCV round down, as Pillow does.
+    filtered = cv2.filter2D(padded, -1, weights, None, (axis, 1 - axis), -0.499, cv2.BORDER_REPLICATE)
+    return np.roll(filtered, -int(whole), axis)[1:, 1:].copy()
+
+
 def _slide_rows(frame: np.ndarray, slope: float, offset: float) -> np.ndarray:
-    """Shear and translation move whole rows, which takes 4 weights a pixel where a rotation takes 16."""
+    """A shear moves whole rows, which takes 4 weights a pixel where a rotation takes 16."""
     height, width = frame.shape[:2]
     whole, fraction = np.divmod(np.clip(slope * (np.arange(height) + 0.5) + offset, -width, width), 1)
     weights = (np.vander(fraction, 4, increasing=True) @ _CUBIC).astype(np.float32)

@@ -15,6 +15,7 @@ import kit
 from datamodules.decoding.media import Box, Pixels
 from datamodules.seeds import kept_globals, seed_globals
 from datamodules.transforms.recipe import Recipe
+from datamodules.transforms.turns import take_turns
 
 
 @pytest.fixture(autouse=True)
@@ -80,9 +81,8 @@ def test_whole_policies(options):
             (x == (124, 116, 104)).all(2).mean().round(1),
         )
 
-    ours = [
-        statistics(recipe.run(Pixels([pixels]), 0, np.nan, (32, 32), 1, 1, seed).outputs[0][0]) for seed in range(700)
-    ]
+    samples = take_turns(recipe.stages(Pixels([pixels]), 0, np.nan, (32, 32), 1, 1, seed) for seed in range(700))
+    ours = [statistics(sample.outputs[0][0]) for sample in samples]
     assert_alike(ours, [statistics(transform(Image.fromarray(pixels)).permute(1, 2, 0)) for _ in ours])
 
 
