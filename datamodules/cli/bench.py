@@ -24,7 +24,6 @@ from datamodules.supply import SplitSupplier
 # A stage is the time under calls from one function, or from any, to another.
 _STAGES = {
     ("_load", "open"): "read",
-    ("_read_one", "result"): "read",
     ("_load", "result"): "read",
     ("render", "frames"): "decode",
     ("render", "resize"): "resize",
