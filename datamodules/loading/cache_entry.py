@@ -1,7 +1,10 @@
-"""One cached image or video: a memory-mapped file of checksummed chunks. `docs/caching.md` gives the format."""
+"""One cached image or video: a file of checksummed chunks. `docs/caching.md` gives the format.
+
+Chunks are read from the page cache, which all processes share. Mapping the file instead costs more in page faults
+than the copy does, and kills the process if the file is cut short.
+"""
 
 import contextlib
-import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -80,32 +83,43 @@ class Entry(Media):
     """Raises OSError or ValueError if the file is missing, stale or damaged. Later damage is handed to `repair`."""
 
     def __init__(self, path: str, codec: Codec, stamp: int, repair: Callable[[], Media]) -> None:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            self._data = data = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
-        finally:
-            os.close(descriptor)
-        if len(data) < _TRAILER.size:
-            raise ValueError(path)
-        found, *sides, self.count, chunks, timed, magic, version, expected = _TRAILER.unpack(
-            data[-_TRAILER.size :].data
-        )
-        index = data[-(_TRAILER.size + 16 * chunks + 8 * timed * self.count) : -8]
-        if (found, magic, version) != (stamp, _MAGIC, VERSION) or checksum(index.data) != expected:
-            raise ValueError(path)
-        self.size, self._stored = (sides[0], sides[1]), (sides[2], sides[3])
-        self._table = index[: 16 * chunks].view("<u8").reshape(-1, 2)
-        self.times = index[16 * chunks :][: 8 * self.count].view("<f8").copy() if timed else None
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         self._codec, self._repair = codec, repair
+        try:
+            self._read_index(stamp)
+        except (OSError, ValueError):
+            self.close()
+            raise
+
+    def _read(self, start: int, stop: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(stop - start)
+
+    def _read_index(self, stamp: int) -> None:
+        end = self._file.seek(0, os.SEEK_END)
+        trailer = self._read(end - _TRAILER.size, end).ljust(_TRAILER.size)
+        found, *sides, self.count, chunks, timed, magic, version, expected = _TRAILER.unpack(trailer)
+        if (found, magic, version) != (stamp, _MAGIC, VERSION):
+            raise ValueError("stale")
+        index = self._read(end - _TRAILER.size - 16 * chunks - 8 * timed * self.count, end - 8)
+        if checksum(index) != expected:
+            raise ValueError("damaged")
+        self.size, self._stored = (sides[0], sides[1]), (sides[2], sides[3])
+        self._table = np.frombuffer(index, "<u8", 2 * chunks).reshape(-1, 2)
+        self.times = np.frombuffer(index, "<f8", self.count, 16 * chunks) if timed else None
 
     def _chunks(self, first: int, stop: int) -> np.ndarray | None:
         start = at = int(self._table[first - 1, 0]) if first else 0
-        memory = self._data.data
-        for end, expected in self._table[first:stop].tolist():
-            if checksum(memory[at:end]) != expected:
+        table = self._table[first:stop].tolist()
+        try:
+            data = memoryview(self._read(start, table[-1][0]))
+        except OSError:
+            return None
+        for end, expected in table:
+            if checksum(data[at - start : end - start]) != expected:
                 return None
             at = end
-        return self._data[start:at]
+        return np.frombuffer(data, np.uint8)
 
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
         part = box.scaled(self.size, self._stored)
@@ -121,3 +135,6 @@ class Entry(Media):
                 yield row_jpeg.decode(data, self._stored[0], part)
             else:
                 yield part._replace(top=part.top - first * _BAND).cut(data.reshape(-1, self._stored[1], 3))
+
+    def close(self) -> None:
+        self._file.close()
