@@ -67,7 +67,7 @@ def measure(row, data, scratch):
         return compare(ours(folder, task=d.VideoDataModule, **clip, **cached), peers.clips(folder, decode))
     if kind == "large":
         folder = harness.linked(large_photos(photos, scratch), 128, scratch / "data")
-        return compare(ours(folder, decode="reduced", **RECIPE), peers.timm_loader(folder, True))
+        return compare(ours(folder, decode="reduced", **RECIPE), faster_timm(folder, True))
     folder = harness.linked(photos, 24 * peers.BATCH, scratch / "data")
     if kind == "recipe":
         return compare(ours(folder, **RECIPE, **cached), faster_timm(folder, True))
@@ -86,9 +86,11 @@ def chart(results, path):
     figure = Figure((8, 0.36 * len(results) + 0.9), layout="constrained")
     axes, rows = figure.subplots(), list(results)[::-1]
     names = [f"{TARGETS[row][0]} (vs {TARGETS[row][1]})" for row in rows]
-    colours = ["#2f6fb3" if results[row]["ratio"] >= TARGETS[row][2] else "#c77d1e" for row in rows]
-    axes.bar_label(axes.barh(names, [results[row]["ratio"] for row in rows], color=colours), fmt="%.1fx", padding=5)
-    axes.plot([TARGETS[row][2] for row in rows], names, "k|", markersize=16, label="target")
+    colours = ["#2f6fb3" if results[row]["ratio"] >= TARGETS[row][2] else "#b3661a" for row in rows]
+    axes.barh(names, [results[row]["ratio"] for row in rows], color=colours)
+    for name, row in zip(names, rows):
+        axes.text(0.08, name, f"{results[row]['ratio']:.2f}x", color="white", va="center", weight="bold", size=9)
+    axes.plot([TARGETS[row][2] for row in rows], names, "k|", markersize=16, label="target (missed where orange)")
     axes.set_xlabel(f"times the peer's speed, on {harness.machine()}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

@@ -82,7 +82,9 @@ class Jpeg(Media):
         if pixels is None:
             yield box.cut(decode_with_pillow(self.data))
             return
-        pixels = Box(*(round(side / shrink) for side in stored)).cut(pixels)
+        if shrink > 1:
+            stored = stored.scaled((pixels.shape[0] * shrink, pixels.shape[1] * shrink), pixels.shape[:2])
+        pixels = stored.cut(pixels)
         if transposed:
             pixels = cv2.transpose(pixels)
         if flip_rows or flip_columns:
