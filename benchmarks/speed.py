@@ -89,7 +89,9 @@ def chart(results, path):
     colours = ["#2f6fb3" if results[row]["ratio"] >= TARGETS[row][2] else "#b3661a" for row in rows]
     axes.barh(names, [results[row]["ratio"] for row in rows], color=colours)
     for name, row in zip(names, rows):
-        axes.text(0.08, name, f"{results[row]['ratio']:.2f}x", color="white", va="center", weight="bold", size=9)
+        axes.text(
+            max(results[row]["ratio"], TARGETS[row][2]) + 0.15, name, f"{results[row]['ratio']:.2f}x", va="center"
+        )
     axes.plot([TARGETS[row][2] for row in rows], names, "k|", markersize=16, label="target (missed where orange)")
     axes.set_xlabel(f"times the peer's speed, on {harness.machine()}")
     axes.spines[["top", "right"]].set_visible(False)

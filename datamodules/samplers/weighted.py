@@ -35,12 +35,17 @@ class WeightedSampler(Sampler):
         edges.cumsum(out=edges)
         if not 0 < edges[-1] < np.inf:
             raise SettingError(f"The sampling weights sum to {edges[-1]}. Make at least one of them positive.")
+        # Each search starts within one of these cells. Searching all the edges would wait on memory at every step.
+        cells = 2 ** (len(edges) // 8).bit_length()
+        guide = edges.searchsorted(np.arange(cells + 1) / cells * edges[-1], "right").astype(np.int32)
 
         def take(start: int, stop: int) -> np.ndarray:
-            # Draws are independent, so the generator jumps straight to them. Looking them up in order is quicker.
+            # Draws are independent, so the generator jumps straight to them.
             draws = np.random.Generator(np.random.PCG64(derive(job.seed, "order")).advance(start)).random(stop - start)
-            order, found = draws.argsort(), np.empty(len(draws), np.int64)
-            found[order] = edges.searchsorted(draws[order] * edges[-1], "right")
+            cell, targets = (draws * cells).astype(int), draws * edges[-1]
+            found = guide[cell].astype(int)
+            for bit in reversed(range(int((guide[cell + 1] - found).max(initial=0)).bit_length())):
+                found += (edges.take(found + (2**bit - 1), mode="clip") <= targets) * 2**bit
             return job.rows.take(found, mode="clip")
 
         return Stream(take, len(edges), job.rows)

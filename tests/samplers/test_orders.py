@@ -79,6 +79,13 @@ def test_weights(options, weights):
     assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.015)
 
 
+def test_each_sample_is_drawn_by_its_own_weight():
+    weights = np.random.default_rng(0).random(100) ** 4 * (np.arange(100) % 3 > 0)
+    counts = np.bincount(drawn(d.WeightedSampler(sample_weights=weights), [0] * 100, 100), minlength=100)
+    assert not counts[weights == 0].any()
+    assert counts / counts.sum() == pytest.approx(weights / weights.sum(), abs=0.008)
+
+
 @pytest.mark.parametrize(("mode", "order"), [("sequential", "aabbbbc"), ("interleave", "abcabbb")])
 def test_a_chain_names_each_source(mode, order):
     sources = {"a": range(10), "b": range(10, 18), "c": range(18, 23)}
