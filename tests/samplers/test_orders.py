@@ -81,7 +81,8 @@ def test_weights(options, weights):
 
 def test_each_sample_is_drawn_by_its_own_weight():
     weights = np.random.default_rng(0).random(100) ** 4 * (np.arange(100) % 3 > 0)
-    counts = np.bincount(drawn(d.WeightedSampler(sample_weights=weights), [0] * 100, 100), minlength=100)
+    sampler = d.EpochSampler(d.WeightedSampler(sample_weights=weights), passes=200)
+    counts = np.bincount(drawn(sampler, [0] * 100, 100), minlength=100)
     assert not counts[weights == 0].any()
     assert counts / counts.sum() == pytest.approx(weights / weights.sum(), abs=0.008)
 
