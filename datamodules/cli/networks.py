@@ -4,6 +4,7 @@ from typing import Any
 
 import timm
 from omegaconf import DictConfig, OmegaConf
+from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
 from datamodules.base import DataModule
@@ -38,7 +39,20 @@ def create_network(config: DictConfig, dm: DataModule, **arguments: Any) -> Any:
         ) from None
     if dynamic and not any(getattr(module, "dynamic_img_size", False) for module in network.modules()):
         raise refusal
+    for module in network.modules():
+        if dynamic and isinstance(module, PatchEmbed) and not module.dynamic_img_pad:
+            module.register_forward_pre_hook(_require_whole_patches)
     return network
+
+
+def _require_whole_patches(embedding: PatchEmbed, inputs: tuple[Tensor, ...]) -> None:
+    (height, width), (rows, columns) = inputs[0].shape[-2:], embedding.patch_size
+    if height % rows or width % columns:
+        raise SettingError(
+            f"The model cuts its input into patches of {rows} x {columns}, but got {height} x {width} pixels. "
+            f"Make `image_size` and any `eval_views` sizes multiples of {rows}, and with a multi-scale sampler "
+            f"set sampler.divisor={rows}."
+        )
 
 
 class EarlyFusion(nn.Module):

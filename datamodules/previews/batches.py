@@ -69,7 +69,7 @@ def visible(supplier: SplitSupplier, sample: Tensor) -> np.ndarray:
     elif pixels.is_floating_point():
         pixels = (pixels * torch.tensor(finish.std) + torch.tensor(finish.mean)) * 255
     pixels = pixels.float().round().clamp(0, 255).byte().expand(-1, -1, 3)
-    return np.array(pixels.flip(2) if finish.bgr else pixels)
+    return (pixels.flip(2) if finish.bgr else pixels).contiguous().numpy()
 
 
 def _labels(batch: Batch, row: int, names: list[str]) -> list[str]:

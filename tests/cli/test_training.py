@@ -168,8 +168,18 @@ def test_the_config_can_be_printed(run):
         (["train", "model.name=resnet81"], "Did you mean"),
         (["train", "model.name=test_resnet"], "larger than the 29 training samples"),
         (
-            ["train", "model.name=swin_tiny_patch4_window7_224", "sampler=multi_scale", "datamodule.batch_size=4"],
+            ["train", "model.name=mixer_s32_224", "sampler=multi_scale", "datamodule.batch_size=4"],
             "takes one input size",
+        ),
+        (
+            [
+                "train",
+                "model.name=eva02_tiny_patch14_224",
+                "sampler=multi_scale",
+                "datamodule.batch_size=4",
+                *QUICK[2:],
+            ],
+            "set sampler.divisor=14",
         ),
         (["train", "ckpt_path=none.ckpt"], "is not a file"),
         (["evaluate"], "no weights to evaluate"),
