@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -192,6 +193,7 @@ class DataModule(Options, _Lightning):
         """A loader, a dict of them for named sets, or `[]` without a validation split."""
         trainer = lightning.running(self.trainer)
         if "val" not in self._catalog and (trainer is None or trainer.state.fn == "fit"):
+            warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # the summary says why
             return []
         return self._evaluation_loaders("val")
 

@@ -188,3 +188,9 @@ def test_the_config_can_be_printed(run):
 def test_mistakes_print_a_message_not_a_stack(run, images, words, message):
     output = run(words[0], f"datamodule.data={images}", *words[1:], fails=True)
     assert message in output and "Traceback" not in output
+
+
+def test_training_without_a_validation_split_is_quiet(run, images, recwarn):
+    output = run("train", f"datamodule.data={images / 'train'}", "datamodule.batch_size=8", *QUICK)
+    assert "Checkpoint:" in output and "val/accuracy" not in output
+    assert not [warning for warning in recwarn if "Total length" in str(warning.message)]
