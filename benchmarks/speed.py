@@ -86,13 +86,11 @@ def chart(results, path):
     figure = Figure((8, 0.36 * len(results) + 0.9), layout="constrained")
     axes, rows = figure.subplots(), list(results)[::-1]
     names = [f"{TARGETS[row][0]} (vs {TARGETS[row][1]})" for row in rows]
-    colours = ["#2f6fb3" if results[row]["ratio"] >= TARGETS[row][2] else "#b3661a" for row in rows]
-    axes.barh(names, [results[row]["ratio"] for row in rows], color=colours)
-    for name, row in zip(names, rows):
-        axes.text(
-            max(results[row]["ratio"], TARGETS[row][2]) + 0.15, name, f"{results[row]['ratio']:.2f}x", va="center"
-        )
-    axes.plot([TARGETS[row][2] for row in rows], names, "k|", markersize=16, label="target (missed where orange)")
+    ratios, targets = [results[row]["ratio"] for row in rows], [TARGETS[row][2] for row in rows]
+    for name, ratio, target in zip(names, ratios, targets):
+        axes.barh(name, ratio, color="#2f6fb3" if ratio >= target else "#b3661a")
+        axes.text(max(ratio, target) + 0.15, name, f"{ratio:.2f}x", va="center")
+    axes.plot(targets, names, "k|", markersize=16, label="target (missed where orange)")
     axes.set_xlabel(f"times the peer's speed, on {harness.machine()}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

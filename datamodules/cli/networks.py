@@ -37,10 +37,12 @@ def create_network(config: DictConfig, dm: DataModule, **arguments: Any) -> Any:
         raise SettingError(
             f"Cannot build model.name={name!r}: {error}. Check model.options and model.pretrained."
         ) from None
-    if dynamic and not any(getattr(module, "dynamic_img_size", False) for module in network.modules()):
+    if not dynamic:
+        return network
+    if not any(getattr(module, "dynamic_img_size", False) for module in network.modules()):
         raise refusal
     for module in network.modules():
-        if dynamic and isinstance(module, PatchEmbed) and not module.dynamic_img_pad:
+        if isinstance(module, PatchEmbed) and not module.dynamic_img_pad:
             module.register_forward_pre_hook(_require_whole_patches)
     return network
 

@@ -82,9 +82,7 @@ class Jpeg(Media):
         if pixels is None:
             yield box.cut(decode_with_pillow(self.data))
             return
-        if shrink > 1:
-            stored = stored.scaled((pixels.shape[0] * shrink, pixels.shape[1] * shrink), pixels.shape[:2])
-        pixels = stored.cut(pixels)
+        pixels = stored.scaled((pixels.shape[0] * shrink, pixels.shape[1] * shrink), pixels.shape[:2]).cut(pixels)
         if transposed:
             pixels = cv2.transpose(pixels)
         if flip_rows or flip_columns:
