@@ -11,9 +11,12 @@ LEAST_SCORES = {"classification": 0.45, "video": 0.8, "retrieval": 0.6, "sampler
 @pytest.mark.parametrize("path", sorted(kit.REPOSITORY.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path):
     notebook = nbformat.read(path, 4)
-    notebook.cells.append(nbformat.v4.new_code_cell("print(score)"))
+    # A cell's value comes as one message, while the kernel may split printed text anywhere.
+    score_cell = nbformat.v4.new_code_cell("float(score)")
+    notebook.cells.append(score_cell)
     nbclient.execute(notebook, timeout=300)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert not any("DataWarning" in output.get("text", "") for output in outputs)
-    assert float(outputs[-1].text) >= LEAST_SCORES[path.stem]
+    assert "DataWarning" not in "".join(output.get("text", "") for output in outputs)
+    (score,) = [output for output in score_cell.outputs if output.output_type == "execute_result"]
+    assert float(score.data["text/plain"]) >= LEAST_SCORES[path.stem]
