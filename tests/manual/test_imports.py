@@ -18,7 +18,8 @@ LAYERS = [
         "decoding",
         "pixels",
     ),
-    *("workers", "cache", "fields", "metrics", "trainer", "loading", "previews", "tasks", "public", "cli", "__main__"),
+    *("workers", "cache", "fields", "search", "metrics", "trainer", "loading", "answers", "previews", "tasks"),
+    *("public", "cli", "__main__"),
 ]
 """Each may import those before it."""
 

@@ -1,0 +1,1 @@
+"""Finds the neighbours of embeddings."""
