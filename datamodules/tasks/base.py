@@ -237,6 +237,14 @@ class DataModule(Planning, trainer.LightningDataModule):
     def _repr_html_(self) -> str:
         return summaries.as_html(repr(self), self._summary_rows)
 
+    def mean_std(self, samples: int | None = 2000) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and standard deviation of each channel of the training data, for `Augment(mean=, std=)`.
+
+        Args:
+            samples: The most files to read, evenly spread. None reads all.
+        """
+        return self.measure_channels(samples)  # type: ignore[attr-defined]
+
     def show_batch(self, split: str | None = None, *, batch: "Batch | None" = None, limit: int = 16) -> "Figure":
         """Draw what the model gets, un-normalised, with class names and mixing weights.
 
