@@ -9,14 +9,14 @@ from PIL import Image
 from torch import Tensor
 
 from datamodules.decoding.jpeg import Jpeg, read_header
-from datamodules.decoding.media import Media, Pixels
+from datamodules.decoding.media import Decoded, Media
 from datamodules.decoding.pillow import decode_with_pillow, from_pillow
 from datamodules.errors import MediaError
 
 
 def open_image(data: bytes) -> Media:
     header = read_header(data)
-    return Pixels([decode_with_pillow(data)]) if header is None else Jpeg(data, header)
+    return Decoded([decode_with_pillow(data)]) if header is None else Jpeg(data, header)
 
 
 def encoded(value: Any) -> bytes | str | None:

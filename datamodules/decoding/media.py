@@ -61,7 +61,7 @@ class Media(ABC):
         return Box(0, 0, *self.size)
 
 
-class Pixels(Media):
+class Decoded(Media):
     """Frames that are already decoded."""
 
     def __init__(self, frames: Sequence[np.ndarray] | np.ndarray) -> None:

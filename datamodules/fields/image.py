@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from datamodules.decoding.images import open_image
-from datamodules.decoding.media import Box, Media, Pixels
+from datamodules.decoding.media import Box, Decoded, Media
 from datamodules.errors import MediaError, SettingError
 from datamodules.fields.base import Field, Sample, Share
 from datamodules.fields.stacking import Layout, Room, Stack, Stacker
@@ -141,7 +141,7 @@ class Image(Field):
         sources: list[tuple[Media, list[list[int]]]] = [(media, picks)]
         if user.hooks("decoded"):
             clips = [user.hooked("decoded", clip) for clip in _whole(media, picks)]
-            sources = [(Pixels(clip), [list(range(len(clip)))]) for clip in clips]
+            sources = [(Decoded(clip), [list(range(len(clip)))]) for clip in clips]
         outputs = []
         for source, chosen in sources:
             views = self._draw(sample, source, chosen, user.rng)
@@ -174,7 +174,7 @@ def _size_of(output: Any) -> Any:
 
 
 def _whole(media: Media, picks: list[list[int]]) -> list[np.ndarray]:
-    if isinstance(media, Pixels) and picks == [[0]]:
+    if isinstance(media, Decoded) and picks == [[0]]:
         return [next(media.frames([0], media.whole))[None]]
     return place(media, [View(media.whole, media.size, "bicubic", frames=pick) for pick in picks])
 

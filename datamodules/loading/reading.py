@@ -18,7 +18,7 @@ from datamodules.cache.folder import Cache
 from datamodules.cache.stamps import Origin
 from datamodules.decoding.images import encoded
 from datamodules.decoding.jpeg import Jpeg
-from datamodules.decoding.media import Media, Pixels
+from datamodules.decoding.media import Decoded, Media
 from datamodules.decoding.watchdog import progress, watchdog
 from datamodules.errors import DataModulesError, MediaError, SettingError
 from datamodules.exhaustion import checking_machine
@@ -142,7 +142,7 @@ class Reader:
             )
         else:
             clip = as_clip(value, video=self.image.video)
-            sample.media = value if clip is None else Pixels(clip)
+            sample.media = value if clip is None else Decoded(clip)
 
     @checking_machine
     def read(self, work: Work, failures: dict[str, str], slots: list[np.ndarray] | None = None) -> list[Sample]:
@@ -245,7 +245,7 @@ class Reader:
                     self._render([sample])
                     return sample
             sample = Sample(self.table, PADDING, 0, work.shape, label=UNLABELLED)
-            sample.media = Pixels([np.zeros((*work.shape.size, 3), np.uint8)])
+            sample.media = Decoded([np.zeros((*work.shape.size, 3), np.uint8)])
             self._render([sample])
         return sample
 

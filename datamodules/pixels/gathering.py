@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from datamodules.decoding.media import Box, Pixels
+from datamodules.decoding.media import Box, Decoded
 from datamodules.pixels import kernels
 from datamodules.pixels.rendering import place
 from datamodules.pixels.views import View
@@ -31,7 +31,7 @@ def render_together(images: np.ndarray, views: Sequence[View]) -> np.ndarray:
     else:
         out = np.empty((len(images), *views[0].output_size, 3), np.uint8)
         for at in range(len(images)):
-            place(Pixels(images[at : at + 1]), [views[at % len(views)]], out[at : at + 1])
+            place(Decoded(images[at : at + 1]), [views[at % len(views)]], out[at : at + 1])
     for at, view in enumerate(views):
         if view.ops:
             out[at] = kernels.apply(out[at : at + 1], view.ops)

@@ -12,7 +12,7 @@ from timm.data.random_erasing import RandomErasing
 
 import datamodules as d
 import kit
-from datamodules.decoding.media import Box, Pixels
+from datamodules.decoding.media import Box, Decoded
 from datamodules.pixels.rendering import render
 from datamodules.seeds import kept_globals, seed_globals
 
@@ -79,7 +79,7 @@ def test_whole_policies(options):
             (x == (124, 116, 104)).all(2).mean().round(1),
         )
 
-    media = Pixels([pixels])
+    media = Decoded([pixels])
     jobs = [(media, [augment.training_view(media.whole, (32, 32), random.Random(seed))], None) for seed in range(700)]
     ours = [statistics(output.clip[0]) for (output,) in render(jobs, "cpu")]
     assert_alike(ours, [statistics(transform(Image.fromarray(pixels)).permute(1, 2, 0)) for _ in ours])
