@@ -1,12 +1,13 @@
 """What a task asks of its sources."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from datamodules.errors import DataError, some
-from datamodules.sources.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, stem, words
+from datamodules.sources.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_about_the_data, stem, words
 from datamodules.sources.samples import Samples
 from datamodules.sources.stores import Store
 
@@ -20,7 +21,6 @@ _SPLIT_NAMES = {
 }
 # These count only where other names around them are splits too.
 _SHORT_NAMES = {"dev": "val", "pred": "predict", "trainval": "train", "probe": "query", "trn": "train", "tst": "test"}
-_IMAGE_ENDINGS, _VIDEO_ENDINGS = (tuple(f".{end}" for end in ends) for ends in (IMAGE_SUFFIXES, VIDEO_SUFFIXES))
 TARGETS = ("class", "multilabel", "value", "none")
 
 Found = dict[str | None, Samples]
@@ -70,10 +70,18 @@ class Request:
     """Columns that name a further file of each sample, such as its mask."""
     mask_folders: Mapping[str | None, str] = field(default_factory=dict)
     """Where the user says that the masks are: by split, or under None for all."""
+    windows: str = ""
+    """The windows that videos are cut into, described. Every row that has times is then a segment of its own."""
+    formats: tuple[str, ...] = IMAGE_SUFFIXES
+    """The suffixes of image files. "" stands for names that have none, or that end in a number as DICOM's do."""
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        return VIDEO_SUFFIXES if self.video else IMAGE_SUFFIXES
+        return VIDEO_SUFFIXES if self.video else self.formats
+
+    @functools.cached_property
+    def _endings(self) -> tuple[str, ...]:
+        return tuple(f".{end}" for end in self.suffixes)
 
     @property
     def noun(self) -> str:
@@ -97,7 +105,10 @@ class Request:
         return False
 
     def is_media(self, name: str) -> bool:
-        return name.lower().endswith(_VIDEO_ENDINGS if self.video else _IMAGE_ENDINGS)
+        if name.lower().endswith(self._endings):
+            return True
+        bare = "" in self.suffixes and re.fullmatch(r"[^.]*|.*\.\d+", name.rpartition("/")[2])
+        return bool(bare) and not is_about_the_data(name)
 
     def split_named(self, name: str) -> str | None:
         return next((split for split in self.splits if name.strip().lower() in _SPLIT_NAMES[split]), None)
