@@ -217,9 +217,10 @@ class DataModule(Planning, trainer.LightningDataModule):
 
     def summary(self) -> str:
         """A few lines on the splits, classes, sampler and steps."""
-        return summaries.as_text(repr(self), self._summary_rows())
+        return summaries.as_text(repr(self), self.summary_rows())
 
-    def _summary_rows(self) -> summaries.Rows:
+    def summary_rows(self) -> summaries.Rows:
+        # A task may add rows of its own.
         catalog, run = self.read_catalog(), trainer.current(self)
         rows = summaries.of_data(catalog, self.make_request())
         if "train" in catalog and (run is None or run.trainer.state.fn == "fit"):
@@ -235,7 +236,7 @@ class DataModule(Planning, trainer.LightningDataModule):
         return self.summary()
 
     def _repr_html_(self) -> str:
-        return summaries.as_html(repr(self), self._summary_rows)
+        return summaries.as_html(repr(self), self.summary_rows)
 
     def mean_std(self, samples: int | None = 2000) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and standard deviation of each channel of the training data, for `Augment(mean=, std=)`.
