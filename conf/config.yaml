@@ -10,11 +10,15 @@ defaults:
   - override hydra/job_logging: none
 
 seed: 0
-ckpt_path: null  # train: resume from it; evaluate and preview: its weights
+ckpt_path: null  # train: resume from it; evaluate, predict, search and preview: its weights
 imports: []  # modules to import first, such as those that register datasets
 save_every: null  # train: steps between checkpoints, besides one an epoch
-split: null  # evaluate and preview
-output: null  # evaluate, preview and check: the file to write
+split: null  # evaluate, predict and preview
+output: null  # evaluate, predict, search, preview and check: the file to write
+features: false  # predict: write pooled features in place of scores
+embeddings: null  # search: the .npz file to search in, as `evaluate` writes it
+top: 10  # search: results for each image
+refine: []  # search, and evaluate for retrieval: such as [whitening:128,query_expansion]
 plot: null  # preview: batch, classes, schedule or results
 seconds: 3  # bench: the length of each measurement
 
