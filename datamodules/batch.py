@@ -46,6 +46,7 @@ class Batch:
         masks: With `masking`, `[B, H / patch, W / patch]`; 1 marks a hidden patch.
         cameras: For re-identification data, each image's camera.
         extras: The columns in `extras`, and a task's further fields, by name.
+        times: With `windows`, `[B, 2]` float32: each row's start and end in seconds; NaN for padding.
     """
 
     inputs: Any
@@ -58,6 +59,7 @@ class Batch:
     masks: Tensor | None = None
     cameras: Tensor | None = None
     extras: dict[str, Any] = field(default_factory=dict)
+    times: Tensor | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.inputs, self.targets))

@@ -13,3 +13,5 @@ eval_clips: 1
 eval_crops: 1
 axes: CTHW
 no_flip: []
+windows: null  # such as {_target_: datamodules.Windows, seconds: 2, hop: 1}
+frame_rate: null

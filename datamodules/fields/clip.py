@@ -1,37 +1,53 @@
 """The clip: an image with frames."""
 
 import functools
+import itertools
 import math
 import posixpath
 import random
 from collections.abc import Sequence
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
-from datamodules.decoding.frames import FrameFolder
+from datamodules.cache.videos import open_video
+from datamodules.decoding.frames import FrameFolder, Numbered, frame_names, frames_between
 from datamodules.decoding.media import Box, Media
 from datamodules.decoding.video import Video
-from datamodules.errors import SettingError, some
+from datamodules.errors import MediaError, SettingError, some
 from datamodules.fields.base import Sample
 from datamodules.fields.image import Image, Source
+from datamodules.fields.timing import is_folder
 from datamodules.pixels.clips import ClipSampling
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.views import View
-from datamodules.sources.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix
 from datamodules.sources.samples import Samples
 from datamodules.sources.stores import Store
 
+_MOST_LATER = 64
+_LONG_FOLDER = 500
+"""Frames from which a worker remembers a folder, as listing it again would take longer than reading a clip."""
+
 
 class Clip(Image):
-    """`crops` are taken along the longer side in evaluation. A flip would change the meaning of `no_flip` classes."""
+    """
+    Args:
+        crops: They are taken along the longer side in evaluation.
+        no_flip: The classes whose meaning a flip would change.
+        root: The cache folder.
+    """
 
     video = True
 
-    def __init__(self, sampling: ClipSampling, crops: int, no_flip: Sequence[str], *, time_second: bool) -> None:
+    def __init__(
+        self, sampling: ClipSampling, crops: int, no_flip: Sequence[str], root: Path, *, time_second: bool
+    ) -> None:
         super().__init__()
         self.sampling, self.crops, self.no_flip, self.time_second = sampling, crops, no_flip, time_second
+        self.root = root
         self._unflipped: set[object] = set()
+        self._listings: dict[str, Sequence[str]] = {}
 
     def bound(self, recipe: Recipe) -> Self:
         if unknown := [name for name in self.no_flip if name not in recipe.classes]:
@@ -39,19 +55,42 @@ class Clip(Image):
         if recipe.transform is not None and self.crops > 1 and not recipe.training:
             raise SettingError("eval_crops=3 is part of `augment`, which `transform` replaces. Set eval_crops=1.")
         other = super().bound(recipe)
+        other._listings = {}
         other._unflipped = {*self.no_flip, *map(recipe.classes.index, self.no_flip)}
         return other
 
     def source(self, store: Store, key: str, table: Samples | None = None, row: int = 0) -> Source:
-        if table is None or suffix(key) in VIDEO_SUFFIXES:
-            unit = "" if table is None or math.isnan(table.get("start_frame", row)) else "_frame"
-            start, end = (math.nan if table is None else float(table.get(at + unit, row)) for at in ("start", "end"))
-            return functools.partial(_open_video, store, key, start, end, bool(unit)), [key], f"#{start}-{end}{unit}"
+        if table is None:
+            return functools.partial(open_video, store, key, root=self.root), [key], "#nan-nan"
+        start, end, in_frames = _segment(table, row)
+        if is_folder(key):
+            return self._folder(store, key, table, row)
+        ahead: dict[str, Any] = {} if self.recipe.training else {"later": _later(table, row), "pick": self._pick}
+        opener = functools.partial(open_video, store, key, start, end, in_frames=in_frames, root=self.root, **ahead)
+        return opener, [key], f"#{start}-{end}{'_frame' * in_frames}"
+
+    def _pick(self, media: Media) -> list[int]:
+        frames, clips = self.sampling.evaluated
+        try:
+            return list(itertools.chain(*self.sampling.draw(media, frames, clips, None)))
+        except MediaError:  # it is refused when its turn comes
+            return []
+
+    def _folder(self, store: Store, key: str, table: Samples, row: int) -> Source:
+        names = self._listings.get(table.path(row)) or frame_names(store, key)
+        if isinstance(names, Numbered) and len(names) > _LONG_FOLDER:
+            self._listings[table.path(row)] = names
+        (start, end, in_frames), rate = _segment(table, row), float(table.get("frame_rate", row))
         first, count = (int(table.get(name, row)) for name in ("first_frame", "frame_count"))
-        names = [name for name in dict(store.folders([key])).get(key, []) if suffix(name) in IMAGE_SUFFIXES]
-        files = {name: posixpath.join(key, name) for name in sorted(names) if name[0] != "."}
-        folder = functools.partial(FrameFolder, list(files), lambda name: store.read(files[name]), first, count)
-        return folder, list(files.values()), f"#{first}+{count}"
+        if names and not (math.isnan(start) and math.isnan(end)):
+            part = frames_between(len(names), start, end, *((1, "frames") if in_frames else (rate, "s")))
+            first, count = part.start, part.stop - part.start
+        if first + max(count, 1) > len(names):
+            raise MediaError(f"it has {len(names)} frames, but {first + max(count, 1)} are listed")
+        names = names[first:] if count < 0 else names[first : first + count]
+        keys = [posixpath.join(key, name) for name in sorted(names)]
+        timed = "" if math.isnan(rate) else f"@{rate}"
+        return functools.partial(FrameFolder, store, key, names, rate), keys, f"#{first}+{count}{timed}"
 
     def from_bytes(self, data: bytes) -> Media:
         return Video(data)
@@ -70,7 +109,20 @@ class Clip(Image):
         return [self.recipe.augment.evaluation_view(box, sample.shape.size, along) for along in places]
 
 
-def _open_video(store: Store, key: str, start: float, end: float, in_frames: bool) -> Media:
-    if (path := store.local_path(key)) is None:
-        return Video(store.read(key), start, end, in_frames=in_frames)
-    return Video(path, start, end, path + store.version(key), in_frames)
+def _segment(table: Samples, row: int) -> tuple[float, float, bool]:
+    """Its start and end, and whether they count frames."""
+    unit = "" if math.isnan(table.get("start_frame", row)) else "_frame"
+    return float(table.get(f"start{unit}", row)), float(table.get(f"end{unit}", row)), bool(unit)
+
+
+def _later(table: Samples, row: int) -> list[tuple[float, float]]:
+    """The next rows that go on in the same file: those that overlap this one, and one more."""
+    (start, end, in_frames), path, found = _segment(table, row), table.path(row), []
+    for other in range(row + 1, min(row + 1 + _MOST_LATER, len(table))):
+        begins, ends, unit = _segment(table, other)
+        if not begins >= start or unit != in_frames or table.path(other) != path:
+            break
+        found.append((begins, ends))
+        if begins >= end:
+            break
+    return found

@@ -15,6 +15,8 @@ class ClipSampling:
     fps: float | None
     segments: bool
     short: str
+    evaluated: tuple[int, int]
+    """The frames and clips that evaluation takes."""
 
     def draw(self, media: Media, frames: int, clips: int, rng: random.Random | None) -> list[list[int]]:
         """`clips` lists of frame numbers: random with `rng`, else evenly spaced."""
@@ -23,7 +25,7 @@ class ClipSampling:
         if self.fps is None:
             axis, step, length = np.arange(media.count), float(self.stride), float(media.count)
         elif media.times is None:
-            raise SettingError(f"fps={self.fps} needs timestamps, which extracted frames lack. Use `frame_stride`.")
+            raise SettingError(f"fps={self.fps} needs timestamps, which extracted frames lack. Set `frame_rate`.")
         else:
             axis, step = media.times, 1 / self.fps
             length = axis[-1] * media.count / (media.count - 1) if media.count > 1 else step

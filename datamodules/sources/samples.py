@@ -52,7 +52,8 @@ class Samples:
         naming: "sorted" for names found in the data, "given" where the data orders its classes itself,
             "indices" for whole numbers that are class indices, "implied" for the folders of an unlabelled list.
         columns: Other facts by row: "start" and "end" in seconds, "start_frame" and "end_frame" of a video file,
-            "first_frame" and "frame_count" of a folder of frames, "camera", "box", "query" and "gallery", "truth".
+            "first_frame" and "frame_count" of a folder of frames and its "frame_rate", "window" for a window's number
+            in its video, "camera", "box", "query" and "gallery", "truth".
         cells: The columns that `Request.cells` and `Request.extras` ask for, as Arrow arrays.
         linked: For each of `Request.linked`, a table of those files, row for row.
         codes: What the masks' values mean, if they are not class indices.
@@ -164,6 +165,8 @@ class Samples:
             digest.update(b"\n".join([*self.keys[start : start + _BLOCK].to_pylist(), b""]))
         if self.values is not None:
             digest.update(np.where(np.isnan(self.values), np.nan, self.values).astype("<f4").tobytes())
+        if "window" in self.columns:
+            digest.update(np.stack([self.columns["start"], self.columns["end"]]).round(3).astype("<f8").tobytes())
         return digest.hexdigest()
 
 

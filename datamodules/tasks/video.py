@@ -7,17 +7,22 @@ from dataclasses import replace
 
 import numpy as np
 
+from datamodules.cache.files import cache_root
 from datamodules.errors import SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.clip import Clip
+from datamodules.fields.timing import Times
 from datamodules.pixels.clips import ClipSampling
 from datamodules.samplers.plan import Shape
-from datamodules.settings import check_choice, check_count, check_number, settings
-from datamodules.sources.grouping import groups_by
+from datamodules.settings import check_choice, check_count, check_number, check_type, describe, settings, snapshot
+from datamodules.sources import splitting
+from datamodules.sources.discovery import Splits
+from datamodules.sources.grouping import groups_by, joined
 from datamodules.sources.layouts.video import LAYOUTS
 from datamodules.sources.lists.headerless import RAWFRAME_LAYOUTS
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples
+from datamodules.sources.windows import Windows, cut, videos_of
 from datamodules.tasks.base import DataModule
 
 _UCF101_GROUP = r"v_[A-Za-z]+_g\d\d(?=_c\d\d)"
@@ -33,9 +38,9 @@ class VideoDataModule(DataModule):
 
     Args:
         num_frames: Frames in a clip.
-        frame_stride: Take every n-th frame. 4 unless `fps` or `segments` is given.
+        frame_stride: Take every n-th frame. 4 unless `fps`, `segments` or `windows` is given.
         fps: Take frames at this rate instead, by their timestamps.
-        segments: Take one frame from each of `num_frames` equal parts of the video instead.
+        segments: Take one frame from each of `num_frames` equal parts of the video instead. The default for windows.
         short_videos: For a video shorter than a clip: "loop" it, "hold" its last frame, "stretch" the clip evenly
             over it, or "refuse" it as a bad file.
         train_clips: Random clips from each video in training.
@@ -43,6 +48,8 @@ class VideoDataModule(DataModule):
         eval_crops: 1 for the centre, or 3 for both ends and the centre of the longer side.
         axes: "CTHW", or "TCHW" for time second.
         no_flip: Classes that are never flipped, because they depend on direction.
+        windows: Makes every window of every video a sample, with `batch.times`.
+        frame_rate: For folders of frames, how many were extracted for each second. Anything in seconds needs it.
 
     Example:
         dm = VideoDataModule("clips/", num_frames=16, frame_stride=4, eval_clips=4, eval_crops=3)
@@ -58,14 +65,18 @@ class VideoDataModule(DataModule):
     eval_crops: int = 1
     axes: str = "CTHW"
     no_flip: Sequence[str] = ()
+    windows: Windows | None = None
+    frame_rate: float | None = None
 
     def check_settings(self) -> None:
+        check_type("windows", self.windows, Windows)
         super().check_settings()
         for name in ("num_frames", "train_clips", "eval_clips"):
             check_count(name, getattr(self, name))
         check_number("num_frames", self.num_frames, 1, MOST_FRAMES)
         check_count("frame_stride", self.frame_stride, optional=True)
         check_number("fps", 1 if self.fps is None else self.fps, 1e-3, 500)
+        check_number("frame_rate", 1 if self.frame_rate is None else self.frame_rate, 1e-3, 1e4)
         check_choice("short_videos", self.short_videos, ("loop", "hold", "stretch", "refuse"))
         check_choice("eval_crops", self.eval_crops, (1, 3))
         check_choice("axes", self.axes, ("CTHW", "TCHW"))
@@ -74,24 +85,52 @@ class VideoDataModule(DataModule):
                 f"frame_stride={self.frame_stride}, fps={self.fps} and segments={self.segments} each choose frames. "
                 "Give one."
             )
+        if self.windows and self.fps and (self.num_frames - 1) / self.fps >= self.windows.seconds:
+            raise SettingError(
+                f"num_frames={self.num_frames} at fps={self.fps} do not fit in a window of {self.windows.seconds} s. "
+                "Leave `fps` unset to spread the frames over the window, or lengthen it."
+            )
         if self.decode == "device":
             raise SettingError("decode='device' is for JPEG images. Leave it unset for video.")
 
     def make_request(self) -> Request:
-        return replace(super().make_request(), video=True, layouts=LAYOUTS, list_layouts=RAWFRAME_LAYOUTS)
+        request, windows = super().make_request(), describe(self.windows) if self.windows else ""
+        return replace(request, video=True, layouts=LAYOUTS, list_layouts=RAWFRAME_LAYOUTS, windows=windows)
+
+    def arrange_splits(self, splits: Splits) -> Splits:
+        # Whole videos are held out before they are cut, so the choice does not depend on the windows.
+        splits, windows = super().arrange_splits(splits), snapshot(self.windows)
+        if windows is None:
+            return splits
+
+        def ungrouped(table: Samples) -> Samples:
+            kept = [name for name in table.cells if name != self.group_by or name in self.extras]
+            return replace(table, cells={name: table.cells[name] for name in kept})
+
+        return {split: {name: cut(ungrouped(t), windows) for name, t in sets.items()} for split, sets in splits.items()}
 
     def find_groups(self, table: Samples) -> np.ndarray:
-        return groups_by(table, self.group_by or _recording)
+        groups = groups_by(table, self.group_by or _recording)
+        return joined(groups, videos_of(table)) if self.windows else groups
+
+    def hold_out(self, table: Samples) -> np.ndarray:
+        groups = self.find_groups(table)
+        if self.windows and np.unique([groups, table.first_labels], axis=1).shape[1] > len(np.unique(groups)):
+            table = table.unlabelled()  # a video with several classes belongs to none of them
+        return splitting.within_classes(table, self.val_split, groups)
 
     def make_shape(self, *, training: bool) -> Shape:
         clips = self.train_clips if training else self.eval_clips
         return replace(super().make_shape(training=training), frames=self.num_frames, clips=clips)
 
     def make_fields(self) -> dict[str, Field]:
-        sampling = ClipSampling(self.frame_stride or 4, self.fps, self.segments, self.short_videos)
+        spread = self.segments or bool(self.windows and not self.frame_stride and not self.fps)
+        evaluated = self.num_frames, self.eval_clips
+        sampling = ClipSampling(self.frame_stride or 4, self.fps, spread, self.short_videos, evaluated)
         no_flip = [self.no_flip] if isinstance(self.no_flip, str) else list(map(str, self.no_flip))
-        clip = Clip(sampling, self.eval_crops, no_flip, time_second=self.axes == "TCHW")
-        return super().make_fields() | {"inputs": clip}
+        root = cache_root(self.cache_dir)
+        clip = Clip(sampling, self.eval_crops, no_flip, root, time_second=self.axes == "TCHW")
+        return super().make_fields() | {"inputs": clip, "times": Times(snapshot(self.windows), self.frame_rate, root)}
 
 
 def _recording(path: str) -> str:

@@ -175,7 +175,7 @@ def has_actions(table: Table, name: str) -> bool:
 def read_actions(table: Table, name: str, request: Request) -> tuple[Table, dict[str, np.ndarray]]:
     """Each action as a row with its times, or each video with all its actions."""
     cells = table.text(name)
-    if request.target not in ("class", "multilabel"):
+    if request.target not in ("class", "multilabel") and not request.windows:
         row = filled(cells).argmax().item()
         raise table.fault(
             row,
@@ -185,12 +185,14 @@ def read_actions(table: Table, name: str, request: Request) -> tuple[Table, dict
     actions = pc.split_pattern_regex(cells, "[;|]")
     rows, flat = pc.list_parent_indices(actions).to_numpy(), actions.flatten()
     parts = pc.extract_regex(flat, rf"^\s*(?P<name>\S.*?)\s+(?P<start>{NUMBER})\s+(?P<end>{NUMBER})\s*$")
-    if request.target == "multilabel":
+    if request.target == "multilabel" and not request.windows:
         names = pa.ListArray.from_arrays(actions.offsets, pc.struct_field(parts, "name"))
         return replace(table, columns=table.columns | {name: names}), {}
-    rows, parts = rows[np.asarray(parts.is_valid())], parts.drop_null()
-    columns = {key: column.take(rows) for key, column in table.columns.items()} | {name: parts.field("name")}
-    times = {role: as_numbers(parts.field(role)) for role in _WORDS}
+    kept = np.asarray(parts.is_valid()) | bool(request.windows)  # a video without actions still has windows
+    rows, parts = rows[kept], parts.filter(kept)
+    columns = {key: column.take(rows) for key, column in table.columns.items()}
+    columns[name] = as_text(pc.struct_field(parts, "name"))
+    times = {role: as_numbers(pc.struct_field(parts, role)) for role in _WORDS}
     return replace(table, columns=columns, numbers=table.numbers[rows]), times
 
 
