@@ -53,4 +53,4 @@ def module(data, **options):
 
 def shown(loader):
     """The different frames of each clip."""
-    return [sorted(set(clip)) for batch in loader for clip in numbers(batch.inputs)]
+    return [sorted(set(clip)) for batch in loader for clip in numbers(batch.inputs[batch.valid])]

@@ -15,3 +15,4 @@ axes: CTHW
 no_flip: []
 windows: null  # such as {_target_: datamodules.Windows, seconds: 2, hop: 1}
 frame_rate: null
+time_unit: null

@@ -21,7 +21,8 @@ from datamodules.sources.windows import Windows, rows_by_video, with_window_clas
 
 CHECKED_VIDEOS = 1000
 """Without windows, nothing else needs a video's length before it is read, so only this many are measured."""
-_OVERRUN_SECONDS = 1
+_OVERRUN_SECONDS = 2
+"""Published tables round their ends upwards: those of Charades by well over a second."""
 
 
 def is_folder(key: str) -> bool:
@@ -149,7 +150,7 @@ def _with_misfits_named(table: Samples, seconds: np.ndarray, frames: np.ndarray)
     listed = "; ".join(map(told, rows[:5])) + f"; and {len(rows) - 5:,} more" * (len(rows) > 5)
     text = (
         f"{len(rows):,} of {len(table):,} segments do not lie within their video: {listed}. "
-        "Only a part inside the video is used. Correct the times, or their unit in the columns' names."
+        "Only a part inside the video is used. Correct the times, or give their unit as `time_unit`."
     )
     warn(text)
     return table.noting(Note("read", text, serious=True))

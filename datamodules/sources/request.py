@@ -72,6 +72,8 @@ class Request:
     """Where the user says that the masks are: by split, or under None for all."""
     windows: str = ""
     """The windows that videos are cut into, described. Every row that has times is then a segment of its own."""
+    time_unit: str | None = None
+    """Of a table's times, whatever their columns are called."""
     formats: tuple[str, ...] = IMAGE_SUFFIXES
     """The suffixes of image files. "" stands for names that have none, or that end in a number as DICOM's do."""
 

@@ -20,6 +20,7 @@ from datamodules.sources.discovery import Splits
 from datamodules.sources.grouping import groups_by, joined
 from datamodules.sources.layouts.video import LAYOUTS
 from datamodules.sources.lists.headerless import RAWFRAME_LAYOUTS
+from datamodules.sources.lists.segments import TIME_UNITS
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples
 from datamodules.sources.windows import Windows, cut, videos_of
@@ -50,6 +51,8 @@ class VideoDataModule(DataModule):
         no_flip: Classes that are never flipped, because they depend on direction.
         windows: Makes every window of every video a sample, with `batch.times`.
         frame_rate: For folders of frames, how many were extracted for each second. Anything in seconds needs it.
+        time_unit: Of a table's starts and ends: "seconds", "milliseconds", "microseconds", "minutes" or "frames". By
+            default what the columns' names say, and else seconds.
 
     Example:
         dm = VideoDataModule("clips/", num_frames=16, frame_stride=4, eval_clips=4, eval_crops=3)
@@ -67,6 +70,7 @@ class VideoDataModule(DataModule):
     no_flip: Sequence[str] = ()
     windows: Windows | None = None
     frame_rate: float | None = None
+    time_unit: str | None = None
 
     def check_settings(self) -> None:
         check_type("windows", self.windows, Windows)
@@ -77,6 +81,7 @@ class VideoDataModule(DataModule):
         check_count("frame_stride", self.frame_stride, optional=True)
         check_number("fps", 1 if self.fps is None else self.fps, 1e-3, 500)
         check_number("frame_rate", 1 if self.frame_rate is None else self.frame_rate, 1e-3, 1e4)
+        check_choice("time_unit", self.time_unit, (None, *TIME_UNITS))
         check_choice("short_videos", self.short_videos, ("loop", "hold", "stretch", "refuse"))
         check_choice("eval_crops", self.eval_crops, (1, 3))
         check_choice("axes", self.axes, ("CTHW", "TCHW"))
@@ -95,7 +100,8 @@ class VideoDataModule(DataModule):
 
     def make_request(self) -> Request:
         request, windows = super().make_request(), describe(self.windows) if self.windows else ""
-        return replace(request, video=True, layouts=LAYOUTS, list_layouts=RAWFRAME_LAYOUTS, windows=windows)
+        request = replace(request, video=True, layouts=LAYOUTS, list_layouts=RAWFRAME_LAYOUTS)
+        return replace(request, windows=windows, time_unit=self.time_unit)
 
     def arrange_splits(self, splits: Splits) -> Splits:
         # Whole videos are held out before they are cut, so the choice does not depend on the windows.

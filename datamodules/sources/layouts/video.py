@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from datamodules.errors import DataError, DataNotFoundError
+from datamodules.sources.layouts import untrimmed
 from datamodules.sources.layouts.common import beside, files_beside, in_order, listed, read_json
 from datamodules.sources.request import Found, Layout, Request
 from datamodules.sources.stores import Store
@@ -81,4 +82,5 @@ LAYOUTS = {
     "ucf101": Layout(r"(train|test)list0[123]\.txt", _ucf101),
     "hmdb51": Layout(r".+_test_split[123]\.txt", _hmdb51),
     "something_something": Layout(r"(something-something-v2-)?(train|validation|test)\.json", _something, is_something),
+    **untrimmed.LAYOUTS,
 }

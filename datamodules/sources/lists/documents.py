@@ -32,13 +32,16 @@ def looks_like_json(data: bytes) -> bool:
 
 
 def read_json_table(data: bytes, where: str, request: Request) -> Table:
+    def table_of(rows: Iterator[tuple[int, Any]]) -> Table:
+        return from_records(_by_segment(rows) if request.video else rows, where)
+
     lines = ((number, line.decode()) for number, line in enumerate(io.BytesIO(data), 1) if not line.isspace())
     head = list(itertools.islice(lines, 2))
     if head and re.fullmatch(r"\s*\{.*\}\s*", head[0][1]) and (len(head) == 2 or where.lower().endswith("l")):
-        return from_records(((n, parse_json(line, where, n)) for n, line in itertools.chain(head, lines)), where)
+        return table_of((n, parse_json(line, where, n)) for n, line in itertools.chain(head, lines))
     document = parse_json(data.decode(), where)
     if not isinstance(document, dict):
-        return from_records(enumerate(document if isinstance(document, list) else [document], 1), where)
+        return table_of(enumerate(document if isinstance(document, list) else [document], 1))
     if "images" in document and ("annotations" in document or "categories" in document):
         try:
             return _coco(document, where)
@@ -52,9 +55,28 @@ def read_json_table(data: bytes, where: str, request: Request) -> Table:
     if len(wrapped) == 1:
         names = next((document[name] for name in ("classes", "categories") if document.get(name)), None)
         named = isinstance(names, list) and all(isinstance(name, str) for name in names)
-        table = from_records(enumerate(_rows_of(document[wrapped[0]], where, request), 1), where)
+        table = table_of(enumerate(_rows_of(document[wrapped[0]], where, request), 1))
         return _with_classes(table, names) if named and "label" in table.columns else table
-    return from_records(enumerate(_rows_of(document, where, request), 1), where)
+    return table_of(enumerate(_rows_of(document, where, request), 1))
+
+
+def _by_segment(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """A video's record may list its segments, as ActivityNet's do. Each becomes a row."""
+
+    def is_timed(part: Any) -> bool:
+        return isinstance(part, dict) and any(re.match("(?i)segment$|start|begin|onset", name) for name in part)
+
+    for number, record in rows:
+        lists = [n for n, v in record.items() if isinstance(v, list) and v] if isinstance(record, dict) else []
+        if len(timed := [name for name in lists if all(map(is_timed, record[name]))]) != 1:
+            yield number, record
+            continue
+        video = {"video_duration" if n == "duration" else n: v for n, v in record.items() if n != timed[0]}
+        for part in record[timed[0]]:
+            fields = {f"{timed[0]}.{n}" if n in video and n != "label" else n: v for n, v in part.items()}
+            if isinstance(span := fields.get("segment"), list) and len(span) == 2:
+                fields["start"], fields["end"] = fields.pop("segment")
+            yield number, video | fields
 
 
 def _with_classes(table: Table, names: Any) -> Table:

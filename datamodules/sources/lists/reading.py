@@ -49,10 +49,10 @@ def read_list(store: Store, key: str, request: Request) -> Found:
     """Paths are relative to `root`, or else to the list."""
     folder = "" if request.root else posixpath.dirname(key)
     named = request.split or request.split_of_file(key)
-    return read_table(_open(store, key, request), request.root or store, request, folder, named, downloaded=True)
+    return read_table(open_table(store, key, request), request.root or store, request, folder, named, downloaded=True)
 
 
-def _open(store: Store, key: str, request: Request) -> Table:
+def open_table(store: Store, key: str, request: Request) -> Table:
     if suffix(key) == "parquet":
         return read_parquet(store, key)
     content, where = read_utf8(store, key), store.locate(key)
@@ -87,7 +87,7 @@ def read_table(
     if request.video and len(roles.label) == 1 and segments.has_actions(table, roles.label[0]):
         table, facts = segments.read_actions(table, roles.label[0], request)
     elif request.video:
-        facts |= segments.read_times(table, roles.named)
+        facts |= segments.read_times(table, roles.named, request)
     if request.retrieval:
         facts |= _retrieval_facts(table, roles.named)
 
@@ -182,7 +182,7 @@ def _notes(table: Table, roles: Roles, request: Request, facts: dict[str, np.nda
     notes = [Note("read", f"{table.where}: {columns}")]
     if unused:
         notes.append(passed_over(f"The columns {some(unused, 20)} of {table.where}.", serious=False))
-    if request.video and not {"start", "end"} & {*roles.named, *request.columns, *facts}:
+    if request.video and not {"start", "end", "duration"} & {*roles.named, *request.columns, *facts}:
         notes += segments.unused_times(table, unused)
     return notes
 

@@ -23,6 +23,7 @@ ROLES = {
     "split": "split subset set partition evaluation_status is_valid",
     "start": "start time_start start_time",
     "end": "end time_end end_time",
+    "duration": "",
     "query": "is_query query",
     "gallery": "is_gallery gallery",
     "camera": "camera cam camera_id",
@@ -74,6 +75,8 @@ def by_position(request: Request) -> bool:
 
 def find_roles(table: Table, request: Request) -> Roles:
     given = dict(request.columns) | ({"label": None} if request.target == "none" else {})
+    if given.get("duration") is not None or given.get("start", "") is None:
+        given = {"end": None} | given
     roles, by_name = Roles(table), {normal(name): name for name in table.columns}
     for role, value in given.items():
         names = [name for each in _as_list(value) if (name := _given(table, role, each, request))]
@@ -102,7 +105,7 @@ def find_roles(table: Table, request: Request) -> Roles:
         )
     if "split" not in roles.named and "split" not in given:
         _find_split(roles, request)
-    if request.video and not given.keys() & {"start", "end"}:
+    if request.video and "end" not in given:
         roles.named |= find_times(table, roles.named, roles.spare)
     if request.retrieval and "camera" not in roles.named and "camera" not in given:
         _find_camera(roles)
@@ -119,7 +122,7 @@ def roles_of(request: Request) -> set[str]:
     return {
         "path",
         "split",
-        *("start", "end") * request.video,
+        *("start", "end", "duration") * request.video,
         *("query", "gallery", "camera", *BOX) * request.retrieval,
     }
 

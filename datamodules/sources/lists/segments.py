@@ -36,11 +36,21 @@ _WORDS = {
     "end": {"end", "ends", "stop", "finish", "offset", "to", "until", "last", "out"},
 }
 _SIZES = {"width", "height", "w", "h", "fps", "id", "index", "class", "size"}
-_CLOCK = r"(?:(?P<h>\d+):)?(?P<m>\d+):(?P<s>\d+(?:[.,]\d*)?)"
+_UNITS = {
+    "frames": {"frame", "frames", "f"},
+    "milliseconds": {"ms", "msec", "msecs", "millis", "millisecond", "milliseconds"},
+    "microseconds": {"us", "usec", "micros", "microseconds"},
+    "seconds": {"s", "sec", "secs", "second", "seconds"},
+    "minutes": {"min", "mins", "minute", "minutes"},
+}
+_PER_SECOND = {"milliseconds": 1000, "microseconds": 1e6, "minutes": 1 / 60}
+TIME_UNITS = tuple(_UNITS)
+_LENGTHS = {"duration", "dur", "length", "len"}
+_CLOCK = r"(?:0 days )?(?:(?P<h>\d+):)?(?P<m>\d+):(?P<s>\d+(?:[.,]\d*)?)"
 _MOMENT = r"[\d:]+(?:\.\d*)?"
 _RANGE = rf"^[\[(]?\s*(?P<start>{_MOMENT})(?:\s*[-,;{SEVERAL}]\s*|\s+)(?P<end>{_MOMENT})\s*[\]){SEVERAL}]?$"
 _TIME_WORDS = {"time", "times", "timestamp", "timestamps", "segment", "segments", "interval", "span", "range"}
-_TIME = rf"(?:\d+:)?\d+:\d+(?:[.,]\d*)?|{NUMBER}|\d+,\d+|"
+_TIME = rf"(?:0 days )?(?:\d+:)?\d+:\d+(?:[.,]\d*)?|{NUMBER}|\d+,\d+|"
 
 
 def find_times(table: Table, named: dict[str, str], spare: list[str]) -> dict[str, str]:
@@ -55,6 +65,11 @@ def find_times(table: Table, named: dict[str, str], spare: list[str]) -> dict[st
         start, end = ([name for name in found[role] if _counts_frames(name) == frames] for role in _WORDS)
         if len(start) == len(end) == 1:
             return {"start": start[0], "end": end[0]}
+    if len(found["start"]) == 1 and "start" in named and found["end"] and "end" not in named:
+        raise DataError(
+            f"{table.where} has the start {named['start']!r}, and {found['end']} may give the end or the duration. "
+            f"Name one, as in columns={{'end': {found['end'][0]!r}}}, or pass columns={{'end': None}} to go without."
+        )
     doubtful = [name for names in found.values() for name in names if name not in named.values()]
     clocks = [name for name in timed if matching(table.text(name), _CLOCK).any()]
     paths = table.text(named["path"])
@@ -71,7 +86,9 @@ def unused_times(table: Table, spare: list[str]) -> list[Note]:
     timed = [name for name in spare if all_match(table.text(name), _TIME)]
     ranges = [name for name in spare if name not in timed and _is_range(table, name)]
     moments = [name for name in spare if _TIME_WORDS & set(words(name)) or all_match(table.text(name), _CLOCK)]
-    found = _rising(table, timed) or ranges[:1] or [name for name in moments if not _is_length(name)][:2]
+    bounds = [name for name in spare if _speaks_of(name, "start") and matching(table.text(name, 100), r"\d.*").any()]
+    bounds = bounds[:1] + [name for name in spare if bounds and _speaks_of(name, "end")][:1]
+    found = _rising(table, timed) or ranges[:1] or bounds or [name for name in moments if not _is_length(name)][:2]
     if not found:
         return []
     chosen = dict(zip(_WORDS, found * 2 if found[0] in ranges else found))
@@ -114,14 +131,22 @@ def _speaks_of(name: str, role: str) -> bool:
 
 
 def _is_length(name: str) -> bool:
-    return "duration" in words(name) and "video" not in words(name)
+    counted = normal(name) in ("numframes", "nframes", "framecount", "frames")
+    return (counted or not _LENGTHS.isdisjoint(words(name))) and {"video", "total"}.isdisjoint(words(name))
+
+
+def _unit(name: str) -> str | None:
+    named = next((unit for unit, spellings in _UNITS.items() if not spellings.isdisjoint(words(name))), None)
+    return "frames" if "frame" in normal(name) else named
 
 
 def _counts_frames(name: str) -> bool:
-    return "frame" in normal(name) or "f" in words(name)
+    return _unit(name) == "frames"
 
 
 def _seconds(column: Any) -> np.ndarray:
+    if pa.types.is_duration(column.type):
+        return as_numbers(column.cast(pa.duration("ns")).cast(pa.int64())) / 1e9
     column = as_text(column)
     clock = matching(column, _CLOCK)
     seconds = as_numbers(pc.if_else(clock, "", column))
@@ -140,24 +165,39 @@ def _bound(role: str, column: Any) -> np.ndarray:
     return _seconds(pc.struct_field(pc.extract_regex(cells, _RANGE), role))
 
 
-def read_times(table: Table, named: dict[str, str]) -> dict[str, np.ndarray]:
-    """Seconds, or frames where a column's name says so. Frames count from 0, and the end is left out."""
+def _units(table: Table, names: list[str], request: Request) -> list[str]:
+    """Each column's. A clock time has its own, and otherwise `time_unit` goes before the column's name."""
+    units = []
+    for name in names:
+        cells = table.text(name)
+        clocks = pa.types.is_duration(table.columns[name].type) or matching(cells, ".*:.*").any()
+        units.append("seconds" if clocks else request.time_unit or _unit(name))
+    counted = "frames" in units and len(set(units)) > 1
+    if counted or (None in units and set(units) - {None, "seconds"}):
+        raise DataError(
+            f"{table.where}: {names} are in {[unit or 'no stated unit' for unit in units]}. Name two columns with one "
+            "unit in `columns`, or set `time_unit` if they share one."
+        )
+    return [unit or "seconds" for unit in units]
+
+
+def read_times(table: Table, named: dict[str, str], request: Request) -> dict[str, np.ndarray]:
+    """Seconds, or frames where that is the unit. Frames count from 0, and the end is left out."""
+    lasting = "duration" in named or _is_length(named.get("end", ""))
+    named = named | ({"end": named["duration"]} if "duration" in named else {})
     names = {role: named[role] for role in _WORDS if role in named}
     ranged = len(names) == 2 and names["start"] == names["end"]
     parsers = {role: functools.partial(_bound, role) if ranged else _seconds for role in names}
     expected = "a range such as 1.5-4" if ranged else "a number or a time"
     times = {role: table.convert(name, role, parsers[role], expected) for role, name in names.items()}
-    for role, name in names.items():
-        if {"ms", "msec", "millis", "milliseconds"} & set(words(name)):
-            times[role] /= 1000
-    if len(times) == 2 and _is_length(names["end"]):
-        times["end"] += times["start"]
-    if len(units := set(map(_counts_frames, names.values()))) > 1:
-        raise DataError(f"{table.where}: of {list(names.values())}, only one counts frames. Name two with one unit.")
-    if units != {True}:
+    units = _units(table, list(names.values()), request)
+    times = {role: values / _PER_SECOND.get(unit, 1) for (role, values), unit in zip(times.items(), units)}
+    if len(times) == 2 and lasting:
+        times["end"] += np.nan_to_num(times["start"])
+    if "frames" not in units:
         return times
     start, end = (times.get(role, np.full(len(table), np.nan)) for role in _WORDS)
-    if (odd := (start < 0) | (end < start)).any():
+    if (odd := (start < 0) | (end < start) | (np.fmax(start % 1, end % 1) > 0) | (np.fmax(start, end) > 2**40)).any():
         raise table.fault(odd.argmax().item(), f"{list(names.values())} is not a range of frames. Correct it")
     start = np.nan_to_num(start)
     end = np.maximum(end, start + 1)
@@ -169,7 +209,14 @@ def has_actions(table: Table, name: str) -> bool:
     """Whether the cells are like `sit 1.1 2.2;stand 0.0 1.6`."""
     cells = table.text(name)
     action = rf"[^;|]*[^;|\d\s.][^;|]*\s+{NUMBER}\s+{NUMBER}\s*"
-    return all_match(cells, rf"({action}([;|]|$))*") and bool(filled(cells).any())
+    pattern, present = rf"({action}([;|]|$))*", filled(cells)
+    if not present.any() or not matching(cells.filter(present)[:64], pattern).any():
+        return False
+    fits = matching(cells, pattern)
+    if not fits.all() and (fits & matching(cells, ".*[;|].*")).any() and (~fits).sum() * 2 < present.sum():
+        row = fits.argmin().item()
+        raise table.fault(row, f"{name}={shown(cells[row])} is not `action start end` as the others are. Correct it")
+    return bool(fits.all())
 
 
 def read_actions(table: Table, name: str, request: Request) -> tuple[Table, dict[str, np.ndarray]]:
@@ -192,7 +239,8 @@ def read_actions(table: Table, name: str, request: Request) -> tuple[Table, dict
     rows, parts = rows[kept], parts.filter(kept)
     columns = {key: column.take(rows) for key, column in table.columns.items()}
     columns[name] = as_text(pc.struct_field(parts, "name"))
-    times = {role: as_numbers(pc.struct_field(parts, role)) for role in _WORDS}
+    bounds = {role: pc.struct_field(parts, role) for role in _WORDS}
+    times = read_times(replace(table, columns=bounds, numbers=table.numbers[rows]), {r: r for r in _WORDS}, request)
     return replace(table, columns=columns, numbers=table.numbers[rows]), times
 
 
