@@ -108,7 +108,7 @@ def test_doubtful_times_are_refused(place, header, rows, message):
 def test_segments_outside_their_video_are_named(place, name):
     place(name)
     table = write("list.csv", "video,label,start,end", *(f"{name},x,{s}" for s in ("1,2", "7,8", "2,900", "2,1")))
-    dm = counting.module({"val": table}, frame_rate=25)
+    dm = counting.module({"val": table}, frame_rate=25, num_frames=1, frame_stride=1, eval_clips=2)
     with pytest.warns(d.DataWarning, match=f"3 of 4 segments.* 7 to 8 s of .*{name}, which is .*2 to 900 s.*2 to 1 s"):
         dm.summary()
     with pytest.warns(d.DataWarning, match="no frames from"):

@@ -115,7 +115,8 @@ def _charades(store: Store, keys: list[str], request: Request) -> Found:
     videos, parts = _Videos(store, request), []
     asked = with_columns(replace(request, target=request.target or "multilabel"), label="actions", start=None)
     index = files_beside(store, keys[0]).get("charades_v1_classes.txt")
-    names = dict(read_fields(store, index, r"(c\d{3})[\s,]+([^;|]+)", "c000 Its name")) if index else {}  # type: ignore[arg-type]
+    lines = read_fields(store, index, r"(c\d{3})[\s,]+([^;|]+)", "c000 Its name") if index else []
+    names = {code: name for code, name in lines}  # noqa: C416
     for key in keys:
         table = open_table(store, key, request)
         if names and asked.columns["label"] == "actions" and "actions" in table.columns and not request.classes:
