@@ -223,6 +223,8 @@ def _read(source: Any, request: Request) -> Found:
             os.path.basename(split_query(str(part))[0]) if isinstance(part, str | os.PathLike) else ""
             for part in source
         ]
+        if request.split and any(request.split in part for part in parts):  # a plain source joins that split
+            parts = [{request.split: part[None]} if list(part) == [None] else part for part in parts]
         return merge(parts if request.split else by_names(parts, names, request))
     return read_object(source, request)
 

@@ -74,6 +74,8 @@ class Request:
     """The windows that videos are cut into, described. Every row that has times is then a segment of its own."""
     time_unit: str | None = None
     """Of a table's times, whatever their columns are called."""
+    camera_pattern: str | None = None
+    """The user's regular expression for each file's camera, and perhaps its person."""
     formats: tuple[str, ...] = IMAGE_SUFFIXES
     """The suffixes of image files. "" stands for names that have none, or that end in a number as DICOM's do."""
 
