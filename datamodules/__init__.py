@@ -36,6 +36,7 @@ __all__ = [
     "Mixup",
     "MultiScaleSampler",
     "NodeLocalSampler",
+    "Pixels",
     "RepeatedSampler",
     "RetrievalDataModule",
     "Sampler",

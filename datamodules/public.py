@@ -4,6 +4,7 @@ import sys
 
 from datamodules import metrics
 from datamodules.batch import Batch
+from datamodules.decoding.pixels import Pixels
 from datamodules.errors import (
     DataError,
     DataModulesError,

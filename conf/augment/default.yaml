@@ -1,18 +1,24 @@
 # A random resized crop and a flip, with the model's own preprocessing.
 _target_: datamodules.Augment
+size: null
 crop: null  # resized, or in segmentation rescaled
 scale: [0.08, 1.0]
 ratio: [0.75, 1.3333333333333333]
 rescale: [0.5, 2.0]
+short_side: null
 padding: 4
+padding_mode: black
 hflip: 0.5
 vflip: 0.0
+quarter_turns: false
+rotate: 0.0
 auto_augment: null
 color_jitter: null
 color_jitter_prob: 1.0
 force_color_jitter: false
 grayscale_prob: 0.0
 blur_prob: 0.0
+solarize_prob: 0.0
 erase_prob: 0.0
 erase_mode: pixel
 erase_count: 1
@@ -22,4 +28,6 @@ mean: null
 std: null
 crop_pct: null
 crop_mode: null
+eval_size: null
+eval_short_side: null
 backend: fast

@@ -3,5 +3,6 @@ defaults:
   - _self_
 
 _target_: datamodules.ClassificationDataModule
-views: 1
+views: 1  # or simclr, dino, fixmatch
+eval_views: null
 masking: null

@@ -15,8 +15,9 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from datamodules.cache.files import Record
 from datamodules.decoding import tiled_jpeg
-from datamodules.decoding.media import Box, Media
-from datamodules.pixels.resizing import as_rgb, resize
+from datamodules.decoding.media import Box, Loss, Media
+from datamodules.decoding.pixels import like
+from datamodules.pixels.resizing import as_rgb, resize, resize_floats
 from datamodules.settings import Size
 
 VERSION = 2
@@ -25,6 +26,7 @@ _TRAILER = struct.Struct("<Q7I4sIQ")
 _CHUNK = struct.Struct("<2Q")
 _MAGIC = b"DMCE"
 _USUAL_TAIL = 1024
+_TYPES = "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8"
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,16 @@ class Codec:
     compact: bool
     max_side: int | None
 
-    def shrink(self, frame: np.ndarray) -> np.ndarray:
+    def frames(self, source: Media, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        """Whole frames, as they are to be stored."""
+        return (self._shrink(frame, source.bands is None) for frame in source.frames(indices, source.whole))
+
+    def _shrink(self, frame: np.ndarray, plain: bool) -> np.ndarray:
         scale = min(self.max_side / max(frame.shape[:2]), 1) if self.max_side else 1
         size = max(round(frame.shape[0] * scale), 1), max(round(frame.shape[1] * scale), 1)
-        return as_rgb(resize(frame, size, "bicubic"))
+        if plain:
+            return as_rgb(resize(frame, size, "bicubic"))
+        return np.ascontiguousarray(frame if scale == 1 else like(resize_floats(frame, size, "bicubic"), frame))
 
 
 class Unstored(Media):
@@ -44,12 +52,13 @@ class Unstored(Media):
     def __init__(self, source: Media, codec: Codec) -> None:
         self._source, self._codec = source, codec
         self.size, self.count, self.times = source.size, source.count, source.times
+        self.bands, self.loss = source.bands, source.loss
 
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
         if self._codec == Codec(False, None):
             yield from self._source.frames(indices, box)
             return
-        for frame in map(self._codec.shrink, self._source.frames(indices, self.whole)):
+        for frame in self._codec.frames(self._source, indices):
             part = box.scaled(self.size, frame.shape[:2])
             if self._codec.compact:
                 yield tiled_jpeg.decode(np.frombuffer(tiled_jpeg.encode(frame), np.uint8), frame.shape[:2], part)
@@ -63,7 +72,7 @@ class Unstored(Media):
 def write(file: IO[bytes], source: Media, codec: Codec, stamp: int, room: int) -> bool:
     """False if the entry would outgrow `room`, or its frames differ in size."""
     table, stored = [], None
-    for frame in map(codec.shrink, source.frames(range(source.count), source.whole)):
+    for frame in codec.frames(source, range(source.count)):
         stored = stored or frame.shape[:2]
         bands = (frame[top : top + _BAND].data for top in range(0, len(frame), _BAND))
         for chunk in [tiled_jpeg.encode(frame)] if codec.compact else bands:
@@ -75,7 +84,8 @@ def write(file: IO[bytes], source: Media, codec: Codec, stamp: int, room: int) -
             return False
     assert stored is not None
     times = b"" if source.times is None else source.times.astype("<f8").tobytes()
-    fields = stamp, *source.size, *stored, source.count, len(table), bool(times), _MAGIC, VERSION
+    kind = bool(times) | source.loss << 1 | _TYPES.index(frame.dtype.str[1:]) << 8 | (source.bands or 0) << 16
+    fields = stamp, *source.size, *stored, source.count, len(table), kind, _MAGIC, VERSION
     index = np.array(table, "<u8").tobytes() + times + _TRAILER.pack(*fields, 0)[:-8]
     file.write(index + checksum(index).to_bytes(8, "little"))
     return True
@@ -87,17 +97,18 @@ class Entry(Media):
     def __init__(self, record: Record, codec: Codec, stamp: int, repair: Callable[[], Media]) -> None:
         self._record, self._codec, self._repair, end = record, codec, repair, record.size
         tail = record.read(max(end - _USUAL_TAIL, 0), end).rjust(_TRAILER.size)
-        found, *sides, self.count, chunks, timed, magic, self._version, expected = _TRAILER.unpack(
+        found, *sides, self.count, chunks, kind, magic, self._version, expected = _TRAILER.unpack(
             tail[-_TRAILER.size :]
         )
         if (found, magic) != (stamp, _MAGIC) or self._version > VERSION:
             raise ValueError("stale")
+        timed, self.loss, self.bands = kind & 1, Loss(kind >> 1 & 127), kind >> 16 or None
         length = _TRAILER.size + 16 * chunks + 8 * timed * self.count
         index = tail[-length:-8] if length <= len(tail) else record.read(end - length, end - 8)
         if checksum(index) != expected:
             raise ValueError("damaged")
         self.size, self._stored = (sides[0], sides[1]), (sides[2], sides[3])
-        self._index, self._each = index, chunks // self.count
+        self._index, self._each, self._type = index, chunks // self.count, _TYPES[kind >> 8 & 255]
         self.times = np.frombuffer(index, "<f8", self.count, 16 * chunks) if timed else None
 
     def _chunks(self, first: int, stop: int) -> np.ndarray | None:
@@ -125,4 +136,5 @@ class Entry(Media):
             if self._codec.compact:
                 yield tiled_jpeg.decode(data, self._stored, part, whole_rows=self._version == 1)
             else:
-                yield data.reshape(-1, self._stored[1], 3)[top % _BAND :][:height, left : left + width]
+                rows = data.view(self._type).reshape(-1, self._stored[1], self.bands or 3)
+                yield rows[top % _BAND :][:height, left : left + width]

@@ -8,15 +8,42 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from datamodules.decoding.bands import is_deep_png, is_tiff, tiff_facts
 from datamodules.decoding.jpeg import Jpeg, read_header
-from datamodules.decoding.media import Decoded, Media
-from datamodules.decoding.pillow import decode_with_pillow, from_pillow
+from datamodules.decoding.media import Decoded, Loss, Media
+from datamodules.decoding.pillow import from_pillow, load_with_pillow, lost_by, upright
 from datamodules.errors import MediaError
 
 
-def open_image(data: bytes) -> Media:
-    header = read_header(data)
-    return Decoded([decode_with_pillow(data)]) if header is None else Jpeg(data, header)
+def open_image(data: bytes, background: tuple[int, ...] | None = None) -> Media:
+    """As 8-bit RGB."""
+    if (header := read_header(data)) is not None:
+        return Jpeg(data, header)
+    if data[:6] == b"\x93NUMPY":
+        raise MediaError("it is a NumPy array, which `pixels=Pixels(channels='all')` reads")
+    if not is_tiff(data):
+        return open_pillow(load_with_pillow(data), background, Loss.DEPTH * is_deep_png(data))
+    try:
+        facts = tiff_facts(data)
+    except MediaError:  # a stack has a first page, and Pillow names any damage
+        return open_pillow(load_with_pillow(data), background, Loss.BANDS)
+    try:
+        image = load_with_pillow(data)
+    except MediaError:
+        if facts.ordinary:
+            raise
+        image = None
+    if image is None or sorted(image.size) != sorted(facts.shape[:2]):
+        raise MediaError(
+            f"it has {facts.shape[2]} bands that are not RGB; read them with `pixels=Pixels(channels='all')`"
+        )
+    kept = 4 if image.mode == "CMYK" else Image.getmodebands(Image.getmodebase(image.mode)) + facts.alpha
+    return open_pillow(image, background, Loss.DEPTH * facts.deep | Loss.BANDS * (facts.shape[2] > kept))
+
+
+def open_pillow(image: Image.Image, background: tuple[int, ...] | None, loss: int = 0) -> Media:
+    loss |= lost_by(image) & (Loss.DEPTH if background else Loss.DEPTH | Loss.ALPHA)
+    return Decoded([from_pillow(image, background)], loss=loss)
 
 
 def encoded(value: Any) -> bytes | str | None:
@@ -30,7 +57,7 @@ def as_pixels(value: Any) -> np.ndarray | None:
     """`[H, W, 3]` RGB for a Pillow image or a uint8 array; None for anything else."""
     if isinstance(value, Image.Image):
         try:
-            return from_pillow(value)
+            return from_pillow(upright(value))
         except OSError as error:
             raise MediaError(str(error)) from None
     if not isinstance(value, np.ndarray | Tensor) or str(value.dtype).removeprefix("torch.") != "uint8":

@@ -26,7 +26,7 @@ _SEQUENTIAL, _PROGRESSIVE, _SCAN, _EXIF = (0xC0, 0xC1), 0xC2, 0xDA, 0xE1
 _DAMAGE = ("premature end", "bad huffman code", "instead of rst")
 _LEFT_OVER = re.compile("extraneous bytes before marker 0xd[0-79]")
 # For each EXIF orientation: transpose, then flip top to bottom, then left to right.
-_TURNS = {2: (0, 0, 1), 3: (0, 1, 1), 4: (0, 1, 0), 5: (1, 0, 0), 6: (1, 0, 1), 7: (1, 1, 1), 8: (1, 1, 0)}
+TURNS = {2: (0, 0, 1), 3: (0, 1, 1), 4: (0, 1, 0), 5: (1, 0, 0), 6: (1, 0, 1), 7: (1, 1, 1), 8: (1, 1, 0)}
 
 
 class Header(NamedTuple):
@@ -73,7 +73,7 @@ class Jpeg(Media):
         if data.rfind(b"\xff\xd9") < header.scan_at:
             raise MediaError("the JPEG is truncated")
         self.data, self.header = data, header
-        self.turn = _TURNS.get(header.orientation, (0, 0, 0))
+        self.turn = TURNS.get(header.orientation, (0, 0, 0))
         self.size = header.size[::-1] if self.turn[0] else header.size
 
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:

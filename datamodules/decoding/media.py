@@ -1,5 +1,6 @@
 """An opened image or video. An image is a video of one frame."""
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -37,12 +38,24 @@ class Box(NamedTuple):
         return Box(top, left, max(bottom - top, 1), max(right - left, 1))
 
 
+class Loss(enum.IntFlag):
+    """What of a file does not reach the model. Cache entries store these numbers."""
+
+    DEPTH = 1
+    BANDS = 2
+    ALPHA = 4
+    DARK = 8
+
+
 class Media(ABC):
     size: Size
     """As displayed: upright and with square pixels."""
     count: int = 1
     times: np.ndarray | None = None
     """Seconds from the first frame, where that is known."""
+    bands: int | None = None
+    """None for 8-bit RGB. Otherwise a frame is `[H, W, bands]` of any number type, and every channel counts."""
+    loss = Loss(0)
 
     @abstractmethod
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
@@ -64,8 +77,8 @@ class Media(ABC):
 class Decoded(Media):
     """Frames that are already decoded."""
 
-    def __init__(self, frames: Sequence[np.ndarray] | np.ndarray) -> None:
-        self._frames = frames
+    def __init__(self, frames: Sequence[np.ndarray] | np.ndarray, *, plain: bool = True, loss: int = 0) -> None:
+        self._frames, self.bands, self.loss = frames, None if plain else frames[0].shape[2], Loss(loss)
         self.size, self.count = frames[0].shape[:2], len(frames)
 
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:

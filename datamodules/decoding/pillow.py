@@ -6,9 +6,9 @@ import struct
 import warnings
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
-from datamodules.decoding.media import DECODING_BYTES, check_pixels
+from datamodules.decoding.media import DECODING_BYTES, Loss, check_pixels
 from datamodules.errors import MediaError
 from datamodules.exhaustion import check_machine
 
@@ -19,6 +19,10 @@ _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b
 
 
 def decode_with_pillow(data: bytes) -> np.ndarray:
+    return from_pillow(load_with_pillow(data))
+
+
+def load_with_pillow(data: bytes) -> Image.Image:
     if not data:
         raise MediaError("the file is empty")
     if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avif" not in data[:64]:
@@ -39,10 +43,10 @@ def decode_with_pillow(data: bytes) -> np.ndarray:
         except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
             check_machine(error, needed)
             raise MediaError(str(error)) from None
-        return from_pillow(image)
+        return upright(image)
 
 
-def _decode_heic(data: bytes) -> np.ndarray:
+def _decode_heic(data: bytes) -> Image.Image:
     try:
         import pillow_heif
     except ImportError:
@@ -53,21 +57,38 @@ def _decode_heic(data: bytes) -> np.ndarray:
         check_pixels(file.size[::-1])
         needed = DECODING_BYTES * file.size[0] * file.size[1]
         # libheif has turned it upright already, so its EXIF orientation must not be applied again.
-        return np.array(file.to_pillow().convert("RGB"))
+        return Image.fromarray(np.asarray(file.to_pillow()))
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         check_machine(error, needed)
         raise MediaError(str(error).strip()) from None
 
 
-def from_pillow(image: Image.Image) -> np.ndarray:
-    """Upright 8-bit RGB. Alpha is dropped, as torchvision drops it."""
+def upright(image: Image.Image) -> Image.Image:
     try:
-        image = ImageOps.exif_transpose(image)
+        return ImageOps.exif_transpose(image) if image.getexif().get(ExifTags.Base.Orientation, 1) != 1 else image
     except (SyntaxError, struct.error):  # damaged metadata
         image.load()
+        return image
+
+
+def from_pillow(image: Image.Image, background: tuple[int, ...] | None = None) -> np.ndarray:
+    """8-bit RGB. Without a `background`, alpha is dropped, as torchvision drops it."""
     if image.mode[0] in "IF":  # Pillow would clip these to white
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise MediaError("it has 32-bit pixels, whose range is unknown; save it with 8 or 16 bits")
+            raise MediaError(
+                "it has 32-bit pixels, whose range is unknown; give it as `pixels=Pixels(range=(low, high))`"
+            )
         image = Image.fromarray((values >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image) if background else image
     return np.array(image.convert("RGB"))
+
+
+def lost_by(image: Image.Image) -> Loss:
+    """What `from_pillow` leaves out, without a background."""
+    if image.mode[0] == "I":
+        return Loss.DEPTH
+    see_through = image.has_transparency_data and np.asarray(image.convert("RGBA").getchannel("A")).min() < 255
+    return Loss.ALPHA if see_through else Loss(0)

@@ -29,6 +29,7 @@ class Sample:
         item: The whole item, if the sample comes from a dataset.
         files: The bytes of its linked files.
         size: Of its first output, if that is an image.
+        rows: How many rows of the batch it makes. Any further outputs are views of them.
         values: What each field has rendered.
         room: Its slot in the batch's memory, if that is taken already.
     """
@@ -43,6 +44,7 @@ class Sample:
     files: dict[str, bytes] = field(default_factory=dict)
     views: list[View] = field(default_factory=list)
     size: Size | None = None
+    rows: int = 1
     values: dict[str, list[Any]] = field(default_factory=dict)
     room: np.ndarray | None = None
 

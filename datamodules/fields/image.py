@@ -8,19 +8,23 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from datamodules.decoding.images import open_image
-from datamodules.decoding.media import Box, Decoded, Media
+from datamodules.decoding.media import Box, Decoded, Loss, Media
+from datamodules.decoding.pixels import LOSSES
 from datamodules.errors import MediaError, SettingError
 from datamodules.fields.base import Field, Sample, Share
 from datamodules.fields.stacking import Layout, Room, Stack, Stacker
 from datamodules.fields.user_code import UserCode
 from datamodules.pixels import kernels
+from datamodules.pixels.augment import Augment
 from datamodules.pixels.device_rendering import Encoded
 from datamodules.pixels.finish import Finish
+from datamodules.pixels.foreign import as_clip
 from datamodules.pixels.gathering import as_rgb, render_together
+from datamodules.pixels.generators import Caller
+from datamodules.pixels.multiview import Views
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.rendering import Rendered, place, render
-from datamodules.pixels.view_steps import ViewSteps
+from datamodules.pixels.view_steps import ViewSteps, bgr_statistics
 from datamodules.pixels.views import View
 from datamodules.samplers.feeds import Work
 from datamodules.settings import Size
@@ -29,68 +33,116 @@ from datamodules.sources.stores import Store
 
 Source = tuple[Callable[[], Media], list[str], str]
 """How to open a sample, the files that hold it, and which part of them it is."""
+_Output = tuple[list[int], Augment, Size]
+"""The frames, recipe and size of one view."""
 
 
 class Image(Field):
     """`views` are drawn independently in training. `steps` make the evaluation views, in place of the centre crop."""
 
     video = time_second = False
+    stacker: Stacker
+    notices: dict[object, str]
+    """What this process has to tell the user, once for each kind."""
+    _recipes: list[tuple[Augment, Size | None]]
+    _caller: Caller
+    _checked: set[int]
 
-    def __init__(self, views: int = 1, steps: ViewSteps | None = None) -> None:
-        self.views, self.steps = views, steps
+    def __init__(self, views: Views | None = None, steps: ViewSteps | None = None) -> None:
+        self.views, self.steps = views or Views(), steps
 
     def bound(self, recipe: Recipe) -> Self:
-        other, augment = super().bound(recipe), recipe.augment
+        other, augment, floats = super().bound(recipe), recipe.augment, not recipe.pixels.plain
         other.steps = steps = None if recipe.training else self.steps
-        if augment.backend == "timm" and (self.video or steps or not recipe.normalize):
-            raise SettingError("backend='timm' gives normalised single images. Use backend='fast' here.")
-        usual = Finish(augment.mean or (), augment.std or (), as_uint8=not recipe.normalize)
-        # Caffe's models take blue, green and red from 0 to 255, less the mean.
-        caffe = Finish([104 / 255, 116 / 255, 124 / 255], [1 / 255] * 3, as_uint8=not recipe.normalize, bgr=True)
-        layout = Layout(self.video, self.time_second, recipe.channels_last)
-        other.stacker = Stacker(recipe, layout, caffe if steps and steps.has("bgr") else usual)
+        if augment.backend == "timm" and (self.video or steps or floats or not recipe.normalize):
+            raise SettingError("backend='timm' gives normalised single 8-bit RGB images. Use backend='fast' here.")
+        if steps and steps.own and recipe.followed:
+            raise SettingError("Masks and other fields cannot follow a function in `eval_views`. Use its named steps.")
+        if steps and recipe.transform is not None:
+            raise SettingError("`eval_views` and `transform` both prepare evaluation images. Give one.")
+        if self.video and recipe.pixels.edition():
+            raise SettingError(
+                f"pixels={recipe.pixels!r} is for images. Videos are read as 8-bit RGB, so leave it unset."
+            )
+        bgr = bool(steps and steps.has("bgr"))
+        mean, std = bgr_statistics(augment.given("mean"), augment.given("std")) if bgr else (augment.mean, augment.std)
+        finish = Finish(mean or (), std or (), unnormalized=not recipe.normalize, bgr=bgr, floats=floats)
+        other.stacker = Stacker(recipe, Layout(self.video, self.time_second, recipe.channels_last), finish)
+        other.notices, other._recipes, other._checked = {}, self.views.recipes(recipe), set()
+        other._caller = Caller(other.notices)
+        if recipe.pixels.count is not None:
+            other._check_channels(recipe.pixels.count)
         return other
 
-    stacker: Stacker
+    def _check_channels(self, count: int) -> None:
+        if count not in self._checked:
+            for augment, _ in self._recipes:
+                augment.check_channels(count, training=self.recipe.training and self.recipe.transform is None)
+            if self.stacker.normalizing.bgr and count != 3:
+                raise SettingError(f"The step 'bgr' needs RGB, but the pixels have {count} channels. Leave it out.")
+            self._checked.add(count)
 
     def source(self, store: Store, key: str, table: Samples | None = None, row: int = 0) -> Source:
-        return lambda: open_image(store.read(key)), [key], ""
+        return lambda: self.from_bytes(store.read(key)), [key], ""
 
     def from_bytes(self, data: bytes) -> Media:
-        return open_image(data)
+        return self.recipe.pixels.open(data)
+
+    def from_value(self, value: Any) -> Media | None:
+        """For a Pillow image or an array. None if the value is a finished input."""
+        if not self.video:
+            return self.recipe.pixels.take(value)
+        return None if (clip := as_clip(value, video=True)) is None else Decoded(clip)
+
+    def note(self, loss: Loss, where: str) -> None:
+        for kind in loss:
+            self.notices.setdefault(kind, f"An image {LOSSES[kind]}\nOne such is {where}.")
 
     def render(self, samples: list[Sample]) -> list[list[Any]]:
-        if self.recipe.is_ours and isinstance(samples[0].media, Media):
+        for sample in samples:
+            if isinstance(sample.media, Media) and (sample.media.bands or sample.media.loss):
+                sample.media = self.recipe.pixels.scaled(sample.media, sample.path)
+                self.note(sample.media.loss, sample.path)
+                self._check_channels(sample.media.bands or 3)
+        if self.recipe.is_ours and isinstance(samples[0].media, Media) and not (self.steps and self.steps.own):
             for sample in samples:
                 rng = random.Random(sample.seed)
-                sample.views = self._draw(sample, sample.media, self.frames(sample, rng), rng)
+                sample.views = self._draw(sample, sample.media, self._outputs(sample, rng), rng)
             outputs = render([(sample.media, sample.views, sample.room) for sample in samples], self.recipe.decode)
         else:
             outputs = [self._with_user_code(sample) for sample in samples]
-        for sample, (first, *_) in zip(samples, outputs):
-            sample.size = _size_of(first)
+        for sample, made in zip(samples, outputs):
+            several = self.recipe.training or self.recipe.transform is not None  # and not evaluation's crops
+            sample.rows = 1 if not self.video else min(sample.shape.clips, len(made)) if several else len(made)
+            sample.size = _size_of(made[0])
         return outputs
 
     def make_room(self, work: Work) -> Room | None:
         """For a batch whose samples each have one output of the planned shape."""
         recipe, shape = self.recipe, work.shape
-        several = self.steps or shape.clips > 1 or (recipe.training and self.views > 1)
+        several = self.steps or shape.clips > 1 or not self._is_single
         if several or not work.rows or not recipe.is_ours or recipe.augment.crop_mode == "own" or work.items:
             return None
         return self.stacker.make_room(len(work.rows), shape.frames, shape.size)
 
     def can_gather(self, table: Samples) -> bool:
-        one = self.views == 1 or not self.recipe.training
-        return one and not (self.video or self.steps or self.recipe.hooks) and self.recipe.augment.crop_mode != "own"
+        usual = self._is_single and not (self.video or self.steps or self.recipe.hooks)
+        return usual and self.recipe.augment.crop_mode != "own" and not self.recipe.pixels.edition()
+
+    @property
+    def _is_single(self) -> bool:
+        """Whether `augment` makes one 8-bit output."""
+        return self._recipes == [(self.recipe.augment, None)] and self.recipe.pixels.plain
 
     def render_array(
         self, images: np.ndarray, table: Samples, work: Work
     ) -> tuple[Callable[[Share], Any], Callable[[], Size]]:
         """Render a work's `[N, H, W, C]` images. It gives the ways to join them, and to tell their size."""
+        self.note(Loss.BANDS if images.shape[3] in (2, 4) else Loss(0), table.path(work.rows[0]))
         images, recipe, size = as_rgb(images), self.recipe, work.shape.size
         if not recipe.is_ours:
             samples = [Sample(table, row, seed, work.shape) for row, seed in zip(work.rows, work.seeds)]
-            outputs = [UserCode(recipe, self.stacker, s).transformed([c]) for s, c in zip(samples, images[:, None])]
+            outputs = [self._user_code(sample).transformed([clip]) for sample, clip in zip(samples, images[:, None])]
             samples[0].size = _size_of(outputs[0][0])
             return functools.partial(self.join, outputs), samples[0].image_size
         whole, erasures, rng = Box(0, 0, *images.shape[1:3]), {}, random.Random(0)
@@ -104,8 +156,12 @@ class Image(Field):
         return lambda share: [self.stacker.stack_clips(clips, erasures, share)], lambda: size
 
     def frames(self, sample: Sample, rng: random.Random | None) -> list[list[int]]:
-        """The frames of each output."""
-        return [[0]] * (self.views if self.recipe.training else 1)
+        """The frames of each clip."""
+        return [[0]]
+
+    def _outputs(self, sample: Sample, rng: random.Random | None) -> list[_Output]:
+        picks = self.frames(sample, rng)
+        return [(frames, augment, size or sample.shape.size) for frames in picks for augment, size in self._recipes]
 
     def may_flip(self, sample: Sample) -> bool:
         return True
@@ -114,15 +170,19 @@ class Image(Field):
         augment = self.recipe.augment
         if self.steps is None:
             return [augment.evaluation_view(box, sample.shape.size)]
-        box = (_listed_box(sample) if self.steps.has("box") else None) or box
-        return self.steps.views(box, sample.shape.size, augment.steady_interpolation)
+        return self._stepped(self.steps, sample, box)
 
-    def _draw(self, sample: Sample, media: Media, picks: Sequence[list[int]], rng: random.Random) -> list[View]:
-        augment, size, views = self.recipe.augment, sample.shape.size, []
-        for frames in picks:
+    def _stepped(self, steps: ViewSteps, sample: Sample, box: Box) -> list[View]:
+        listed = _listed_box(sample) if steps.has("box") else None
+        interpolation, landmark = self.recipe.augment.steady_interpolation, "truth" in sample.table.columns
+        return steps.views(box, sample.shape.size, interpolation, listed, landmark=landmark)
+
+    def _draw(self, sample: Sample, media: Media, outputs: Sequence[_Output], rng: random.Random) -> list[View]:
+        views = []
+        for frames, augment, size in outputs:
             if self.recipe.training:
                 drawn = [augment.training_view(media.whole, size, rng, may_flip=self.may_flip(sample))]
-                drawn[0].erasures = augment.erasures(size, len(frames), rng, self.recipe.draws)
+                drawn[0].erasures = augment.erasures(size, len(frames), rng, self.recipe.draws, media.bands or 3)
             else:
                 drawn = self.evaluation_views(sample, media.whole)
             for view in drawn:
@@ -130,18 +190,26 @@ class Image(Field):
             views += drawn
         return views
 
+    def _user_code(self, sample: Sample) -> UserCode:
+        return UserCode(self.recipe, self.stacker, self._caller, sample)
+
     def _with_user_code(self, sample: Sample) -> list[Any]:
         """One sample from start to end, as users' code draws from the global generators."""
-        user, media = UserCode(self.recipe, self.stacker, sample), sample.media
+        user, media = self._user_code(sample), sample.media
         if not isinstance(media, Media):
             return user.take_prepared(media)
-        picks = self.frames(sample, user.rng if self.video else None)
+        wanted, plain = self._outputs(sample, user.rng if self.video else None), media.bands is None
+        picks = [frames for frames, *_ in wanted]
         if user.transform is not None:
             return user.transformed(_whole(media, picks))
-        sources: list[tuple[Media, list[list[int]]]] = [(media, picks)]
+        sources = [(media, wanted)]
         if user.hooks("decoded"):
             clips = [user.hooked("decoded", clip) for clip in _whole(media, picks)]
-            sources = [(Decoded(clip), [list(range(len(clip)))]) for clip in clips]
+            sources = [(Decoded(c, plain=plain), [(list(range(len(c))), *how[1:])]) for c, how in zip(clips, wanted)]
+        for step in self.steps.own if self.steps else ():
+            clips = [c for each, _ in sources for c in place(each, self._stepped(step.before, sample, each.whole))]
+            made = [new for clip in clips for new in step(clip, user.rng.getrandbits(32))]
+            sources = [(Decoded(clip, plain=plain), wanted) for clip in made]
         outputs = []
         for source, chosen in sources:
             views = self._draw(sample, source, chosen, user.rng)

@@ -127,3 +127,13 @@ class HiddenPatches(Field):
 
     def load(self, sample: Sample) -> np.ndarray:
         return self.masking.draw(sample.image_size(), derive(sample.seed, "mask"))
+
+
+class HiddenTubes(HiddenPatches):
+    """One for each of a video's clips."""
+
+    def render(self, samples: list[Sample]) -> list[list[Any]]:
+        return [[self._tube(sample, clip) for clip in range(sample.rows)] for sample in samples]
+
+    def _tube(self, sample: Sample, clip: int) -> np.ndarray:
+        return self.masking.draw(sample.image_size(), derive(sample.seed, "mask", clip), sample.shape.frames)

@@ -1,6 +1,7 @@
 """From rendered views to a batch's inputs: stacked in a worker, and finished there or on the training device."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -52,7 +53,7 @@ class Layout:
 
 
 class Stack(NamedTuple):
-    """Pixels shaped `[samples, views, T, 3, H, W]`, or just that shape if the device renders them all."""
+    """Pixels shaped `[samples, views, T, C, H, W]`, or just that shape if the device renders them all."""
 
     pixels: Any
     keep: slice
@@ -73,7 +74,8 @@ class Stacker:
     recipe: Recipe
     layout: Layout
     normalizing: Finish
-    _buffers: Buffers = field(default_factory=Buffers)
+    _buffers: dict[int, Buffers] = field(default_factory=lambda: defaultdict(Buffers))
+    """By view, as one pool would drop the small views' buffers whenever a large one is asked for."""
     _files: Buffers = field(default_factory=Buffers)
 
     @functools.cached_property
@@ -86,7 +88,7 @@ class Stacker:
         final = self.layout.channels_last and not (recipe.normalize or recipe.mixup or recipe.augment.erase_prob)
         if not (self._defers or final) or recipe.decode == "device" or not self._shares():
             return None
-        lease = self._buffers.lease((count, 1, frames, 3, *size), _RENDERED, torch.uint8)
+        lease = self._buffers[0].lease((count, 1, frames, 3, *size), _RENDERED, torch.uint8)
         return Room(lease, list(lease.tensor.permute(_RENDERED).numpy()[:, 0]))
 
     def _shares(self) -> bool:
@@ -99,39 +101,42 @@ class Stacker:
         return (tensor := torch.empty_permuted(shape, order, dtype=dtype)), tensor
 
     def stack(self, values: list[list[Rendered | Encoded]], share: Share) -> list[Stack]:
-        """One stack for each view of an image, or one for all of a video's."""
-        parts = [values] if self.layout.video else [[[each] for each in view] for view in zip(*values)]
-        return [self._stack(part, share) for part in parts]
+        """One stack for each view, with all of a video's clips and crops."""
+        views = _count(values) // share.rows
+        return [self._stack([each[view::views] for each in values], share, view) for view in range(views)]
 
-    def _stack(self, values: Sequence[Sequence[Rendered | Encoded]], share: Share) -> Stack:
+    def _stack(self, values: Sequence[Sequence[Rendered | Encoded]], share: Share, view: int) -> Stack:
         recipe, shapes = self.recipe, {output.shape for each in values for output in each}
         if len(shapes) > 1 and (recipe.training or recipe.augment.crop_mode != "own"):
             raise SettingError(
                 f"One batch has images of the sizes {sorted(shape[1:] for shape in shapes)[:3]}. "
                 "End with a crop or an exact resize, or set eval_batch_size=1."
             )
-        shape = (*map(max, zip(*shapes)), 3)
+        first = values[0][0]
+        shape = (*map(max, zip(*shapes)), first.clip.shape[3] if isinstance(first, Rendered) else 3)
         erasures = {(row, at): o.erasures for row, each in enumerate(values) for at, o in enumerate(each) if o.erasures}
         clips = [[_padded(output, shape) for output in each] for each in values]
-        stack = self.stack_clips(clips, erasures, share)
+        stack = self.stack_clips(clips, erasures, share, view)
         encoded: dict[object, dict[int, Encoded]] = {}
         for row, (output, *_) in enumerate(values):
             if isinstance(output, Encoded):
                 encoded.setdefault(output.shape, {})[row] = output
         return stack._replace(jobs=[self._job(files) for files in encoded.values()]) if encoded else stack
 
-    def stack_clips(self, clips: Clips, erasures: dict[tuple[int, int], Any], share: Share) -> Stack:
-        frames, height, width, _ = clips[0][0].shape
-        shape, room = (len(clips), len(clips[0]), frames, 3, height, width), share.room
-        finish = replace(self.normalizing, mixes=share.mixes, erasures=erasures)
+    def stack_clips(self, clips: Clips, erasures: dict[tuple[int, int], Any], share: Share, view: int = 0) -> Stack:
+        frames, height, width, channels = clips[0][0].shape
+        shape, room = (len(clips), len(clips[0]), frames, channels, height, width), share.room
+        finish = replace(self.normalizing.for_channels(channels), mixes=share.mixes, erasures=erasures)
         orders = make_orders(finish, shape[1], (height, width)) if finish.needed and self._defers else None
         in_place = room and len(room.slots) == len(clips) and all(a[0] is b for a, b in zip(clips, room.slots))
         if room is not None and in_place and (self._defers or not finish.needed):
             return Stack(room.lease, share.keep, orders)
         if self.recipe.decode == "device" and len(clips[0]) == 1 and not any(any(clip.strides) for (clip,) in clips):
             return Stack(shape, share.keep, orders)
-        dtype = torch.uint8 if self._defers or finish.as_uint8 else torch.float32
-        sent, out = self._memory(self._buffers, shape, _RENDERED if self._defers else self.layout.memory_order, dtype)
+        dtype = torch.uint8 if (self._defers and not finish.floats) or finish.as_uint8 else torch.float32
+        sent, out = self._memory(
+            self._buffers[view], shape, _RENDERED if self._defers else self.layout.memory_order, dtype
+        )
         if finish.needed and not self._defers:
             finish(clips, out)
         else:
@@ -164,15 +169,17 @@ class Stacker:
         return self.layout.rows(pixels[stack.keep])
 
     def finish_one(self, output: Rendered) -> Tensor:
-        frames, height, width = output.shape
+        frames, height, width, channels = output.clip.shape
+        finish = replace(self.normalizing.for_channels(channels), erasures={(0, 0): output.erasures})
         out = torch.empty(
-            (1, 1, frames, 3, height, width), dtype=torch.float32 if self.recipe.normalize else torch.uint8
+            (1, 1, frames, channels, height, width), dtype=torch.uint8 if finish.as_uint8 else torch.float32
         )
-        replace(self.normalizing, erasures={(0, 0): output.erasures})([[output.clip]], out)
+        finish([[output.clip]], out)
         return out[0, 0] if self.layout.video else out[0, 0, 0]
 
     def collate(self, values: list[list[Any]], share: Share) -> Any:
         """Batch what the user's own code made."""
+        count = _count(values) // share.rows
         views = [collate(view) for view in zip(*values)]
         if share.mixes:
             if not all(isinstance(view, Tensor) and view.is_floating_point() for view in views):
@@ -181,12 +188,18 @@ class Stacker:
                 mix_rows(view, share.mixes)
             views = [view[share.keep] for view in views]
         if self.layout.video and all(isinstance(view, Tensor) and view.ndim == 5 for view in views):
-            return self.layout.rows(torch.stack(views, 1)).contiguous()
-        if self.layout.channels_last:
+            views = [self.layout.rows(torch.stack(views[at::count], 1)).contiguous() for at in range(count)]
+        elif self.layout.channels_last:
             views = tree_map_only(
                 Tensor, lambda x: x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x, views
             )
         return views[0] if len(views) == 1 else views
+
+
+def _count(values: Sequence[Sequence[Any]]) -> int:
+    if len(counts := sorted(set(map(len, values)))) > 1:
+        raise SettingError(f"The samples of one batch have {counts} views. Let the transform always return as many.")
+    return counts[0]
 
 
 def _padded(output: Rendered | Encoded, shape: tuple[int, ...]) -> np.ndarray:

@@ -15,6 +15,7 @@ from datamodules.fields.stacking import Stacker
 from datamodules.pixels import foreign
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.foreign import Hook
+from datamodules.pixels.generators import Caller
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.rendering import Rendered
 from datamodules.seeds import seed_globals
@@ -26,7 +27,8 @@ _MOST_TIMM_PIXELS = 2**26
 class UserCode:
     """It seeds the global generators, so use it inside `kept_globals`."""
 
-    def __init__(self, recipe: Recipe, stacker: Stacker, sample: Sample) -> None:
+    def __init__(self, recipe: Recipe, stacker: Stacker, caller: Caller, sample: Sample) -> None:
+        self._caller = caller
         self._recipe, self._stacker, self._sample, self._video = recipe, stacker, sample, stacker.layout.video
         self._labels_given: dict[int, Any] = {}
         self.transform = recipe.transform
@@ -47,12 +49,17 @@ class UserCode:
     def hooked(self, stage: str, clip: np.ndarray) -> np.ndarray:
         for hook in self.hooks(stage):
             result = self._call(hook, foreign.offer(clip, video=self._video))
-            pixels = foreign.as_clip(result, video=self._video)
+            pixels = foreign.as_clip(result, video=self._video, like=clip)
             if pixels is None:
                 kind = getattr(result, "dtype", type(result).__name__)
+                wanted = (
+                    "an image with 8-bit pixels"
+                    if clip.dtype == np.uint8
+                    else f"a [{clip.shape[3]}, H, W] float tensor"
+                )
                 raise SettingError(
                     f"The transform added at position={stage!r} returned {kind}. "
-                    "Return an image with 8-bit pixels, or add it at position='normalized'."
+                    f"Return {wanted}, or add it at position='normalized'."
                 )
             if self._recipe.followed and pixels.shape != clip.shape:
                 raise SettingError(
@@ -65,11 +72,20 @@ class UserCode:
     def transformed(self, clips: list[np.ndarray]) -> list[Any]:
         if self._recipe.transform is None and not self._recipe.training:
             _check_timm_can_resize(clips[0].shape[1:3], self._sample.shape.size, self._recipe.augment.crop_mode)
-        if self.transform is not None and self._recipe.draws_from_torch_alone:
-            values = [self.transform(foreign.offer(clip, video=self._video)) for clip in clips]
-            return values if type(values[0]) is Tensor else self._take(values)
-        offered = (foreign.offer(self.hooked("decoded", clip), video=self._video) for clip in clips)
-        return self._take([foreign.call(self.transform, value, self.rng.getrandbits(32)) for value in offered])
+        values = []
+        for clip in clips:
+            if self._recipe.draws_from_torch_alone:
+                result = self.transform(offered := foreign.offer(clip, video=self._video))  # type: ignore[misc]
+                if type(result) is Tensor and result.ndim == 3:
+                    values.append(result)
+                    continue
+            else:
+                offered = foreign.offer(self.hooked("decoded", clip), video=self._video)
+                result = self._run(self.transform, offered, self.rng.getrandbits(32))
+            if result is None:
+                raise SettingError("`transform` returned None. Let it return the image.")
+            values += [foreign.in_order(view, offered) for view in foreign.as_views(result, video=self._video)]
+        return values if type(values[0]) is Tensor and not self._recipe.hooks else self._take(values)
 
     def take_prepared(self, value: Any) -> list[Any]:
         """For an input that the dataset has transformed itself."""
@@ -80,7 +96,9 @@ class UserCode:
                 "Remove the dataset's own transform so that it gives images, or leave those unset."
             )
         transform = self._recipe.transform
-        return self._take([value if transform is None else foreign.call(transform, value, self._sample.seed)])
+        if transform is None:
+            return self._take([value])
+        return self._take(foreign.as_views(self._run(transform, value, self._sample.seed), video=self._video))
 
     def normalized(self, outputs: list[Rendered]) -> list[Any]:
         """Without a step that needs them, normalising is left for the whole batch."""
@@ -107,12 +125,16 @@ class UserCode:
     def _call(self, hook: Hook, value: Any) -> Any:
         sample = self._sample
         if not hook.with_label:
-            return foreign.call(hook.function, value, self.rng.getrandbits(32))
+            return self._run(hook.function, value, self.rng.getrandbits(32))
         if sample.row < 0:  # a blank has no label to offer
             return value
         # Every view starts from the sample's own label, so that a change is not made once for each.
-        value, sample.label = hook.function(value, self._labels_given.setdefault(id(hook), sample.label))
+        label = self._labels_given.setdefault(id(hook), sample.label)
+        value, sample.label = self._caller(hook.function, hook.function, (value, label), sample.seed)
         return value
+
+    def _run(self, function: Any, value: Any, seed: int) -> Any:
+        return self._caller(function, lambda given: foreign.call(function, given, seed), (value,), seed)
 
 
 def _check_timm_can_resize(source: Size, size: Size, crop_mode: str | None) -> None:

@@ -199,9 +199,10 @@ class BaseLoader(SelfSharding):
                 raise parcel
             while shared_memory.notices:
                 parcel.notices.append(shared_memory.notices.pop())
-            for notice in set(parcel.notices) - self._noticed:
-                self._noticed.add(notice)
-                warn(notice)
+            for notice in parcel.notices:
+                if (kind := notice.partition("\n")[0]) not in self._noticed:
+                    self._noticed.add(kind)
+                    warn(notice)
             read += len(parcel.work.rows) * ranks
             if parcel.failures:
                 consequence = "Another sample stands in" if training else "It is left out"

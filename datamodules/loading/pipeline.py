@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from datamodules.batch import Batch, upload
 from datamodules.decoding.media import Box
-from datamodules.errors import MediaError
+from datamodules.errors import MediaError, warn
 from datamodules.fields.base import Sample, Share
 from datamodules.loading import block
 from datamodules.loading.device import one_ahead
@@ -39,6 +39,7 @@ class Parcel:
 
     Attributes:
         values: What each field has joined.
+        notices: Warnings. Of those with the same first line, only one is shown.
         facts: The batch's indices, padding and mixing weights.
         block: For a device, the arrays of both, which `values` then points into.
         collated: What a collate function made, to be yielded in place of a Batch.
@@ -80,6 +81,7 @@ class Pipeline(Reader):
             self._gather(work, parcel)
         else:
             self._assemble(work, parcel)
+        parcel.notices += self.image.notices.values()
         if self.cache is not None and self.cache.notice:
             parcel.notices.append(
                 f"The cache in {self.cache.folder} {self.cache.notice}. The rest is read from the source."
@@ -121,8 +123,8 @@ class Pipeline(Reader):
         if len(samples) < work.size:
             samples, keep, parcel.padded = samples + self._padding(samples, work), slice(None), True
         outputs = [next(iter(sample.values.values())) for sample in samples]
-        indices, repeats = np.array([sample.row for sample in samples]), len(outputs[0]) if self.image.video else 1
-        share = self._share(work, parcel, indices, samples[0].image_size, keep, repeats)._replace(room=room)
+        indices = np.array([sample.row for sample in samples])
+        share = self._share(work, parcel, indices, samples[0].image_size, keep, samples[0].rows)._replace(room=room)
         for name, each in self.fields.items():
             parcel.values[name] = each.join([sample.values[name] for sample in samples], share)
         if self.recipe.collate is not None:
@@ -176,7 +178,10 @@ class Pipeline(Reader):
         pipeline = self.changed(
             collate=None, device=torch.device("cpu"), decode=self.recipe.decode.replace("device", "cpu")
         )
-        return pipeline.batch(pipeline(work))
+        parcel = pipeline(work)
+        for notice in pipeline.image.notices.values():
+            warn(notice)
+        return pipeline.batch(parcel)
 
     def deliver(self, results: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
         """Each parcel, or the error in its place, with what the loader should yield for it."""

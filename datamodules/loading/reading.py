@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import os
 import random
 from collections.abc import Iterator, Mapping
@@ -24,8 +25,8 @@ from datamodules.errors import DataModulesError, MediaError, SettingError
 from datamodules.exhaustion import checking_machine
 from datamodules.fields.base import Field, Sample
 from datamodules.fields.image import Image, Source
-from datamodules.pixels.foreign import as_clip
 from datamodules.samplers.feeds import Work
+from datamodules.samplers.plan import Shape
 from datamodules.seeds import derive, kept_globals, seed_globals
 from datamodules.sources.datasets import Items
 from datamodules.sources.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix
@@ -65,8 +66,27 @@ class Reader:
     def remote(self) -> bool:
         return any(store.remote for store in self.table.all_stores)
 
+    @functools.cached_property
+    def channels(self) -> int | None:
+        """As the setting says, or else as the first readable file has them. None if there is no such file."""
+        if (count := self.image.recipe.pixels.count) is not None or self.table.stream is not None:
+            return count
+        for row in range(min(len(self.table), _SUBSTITUTE_TRIES)):
+            with contextlib.suppress(MediaError), kept_globals():
+                self._open(sample := Sample(self.table, row, 0, Shape((1, 1))))
+                return sample.media.bands
+        return None
+
     @checking_machine
     def open(self, sample: Sample) -> None:
+        self._open(sample)
+        if isinstance(sample.media, Media) and sample.media.bands and self.channels not in (None, sample.media.bands):
+            raise MediaError(
+                f"it has {sample.media.bands} bands, where the first file has {self.channels}; "
+                "`Pixels` takes channels=3, 1 or a list of those that all files have"
+            )
+
+    def _open(self, sample: Sample) -> None:
         progress()
         table, row, store = self.table, sample.row, self.table.store(sample.row)
         sample.views, sample.values = [], {}
@@ -132,7 +152,9 @@ class Reader:
             opener = functools.partial(self.image.from_bytes, file)
             # A dataset does not say when it changes, so its files are known by their content.
             sample.media = opener() if self.cache is None else self.cache.open(Origin(xxh3_128_hexdigest(file)), opener)
-        elif file is not None and suffix(file) in IMAGE_SUFFIXES + VIDEO_SUFFIXES:
+        elif file is not None and (
+            suffix(file) in IMAGE_SUFFIXES + VIDEO_SUFFIXES or not self.image.recipe.pixels.plain
+        ):
             files, key = LocalFiles(os.path.dirname(file)), os.path.basename(file)
             sample.media = self._open_file(files, key, self.image.source(files, key))
         elif self.cache is not None:
@@ -141,8 +163,7 @@ class Reader:
                 "file's bytes or path, or set cache=None."
             )
         else:
-            clip = as_clip(value, video=self.image.video)
-            sample.media = value if clip is None else Decoded(clip)
+            sample.media = self.image.from_value(value) or value
 
     @checking_machine
     def read(self, work: Work, failures: dict[str, str], slots: list[np.ndarray] | None = None) -> list[Sample]:
@@ -184,7 +205,9 @@ class Reader:
                 self._retry(sample, error, failures)
                 continue
             media = sample.media
-            small = isinstance(media, Media) and media.count == 1 and media.size[0] * media.size[1] <= _SMALL
+            small = (
+                isinstance(media, Media) and media.count == 1 and math.prod(media.size) * (media.bands or 1) <= _SMALL
+            )
             if not (small and self.image.recipe.is_ours):
                 yield [sample]
                 continue
@@ -245,7 +268,8 @@ class Reader:
                     self._render([sample])
                     return sample
             sample = Sample(self.table, PADDING, 0, work.shape, label=UNLABELLED)
-            sample.media = Decoded([np.zeros((*work.shape.size, 3), np.uint8)])
+            blank = np.zeros((*work.shape.size, self.channels or 3), np.uint8)
+            sample.media = Decoded([blank], plain=self.image.recipe.pixels.plain)
             self._render([sample])
         return sample
 

@@ -1,23 +1,34 @@
 """The timm recipe as settings, and the draw of one sample's parameters from them."""
 
 import copy
+import dataclasses
 import importlib
+import math
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from datamodules.decoding.media import Box
-from datamodules.errors import SettingError, suggest
+from datamodules.errors import SettingError
 from datamodules.pixels import crops, erasing, kernels, policies
+from datamodules.pixels.model_configs import model_config
+from datamodules.pixels.presets import PRESETS
 from datamodules.pixels.resizing import INTERPOLATIONS
 from datamodules.pixels.views import Erasure, Op, View
+from datamodules.pixels.warping import rotation
 from datamodules.seeds import DRAWS
-from datamodules.settings import Size, as_range, check_choice, check_count, check_number, settings
+from datamodules.settings import MAX_SIDE, Size, as_range, as_size, check_choice, check_count, check_number, settings
 
 _USUAL = {"crop": "resized", "interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"} | {
     "mean": (0.485, 0.456, 0.406),
     "std": (0.229, 0.224, 0.225),
 }
+_FOR_EVALUATION = {*_USUAL, "model", "backend", "size", "eval_size", "eval_short_side"} - {"crop"}
+_NOT_IN_TIMM = "quarter_turns", "rotate", "solarize_prob", "eval_short_side"
+_QUARTER_TURNS = (), (("transpose",), ("vflip",)), (("hflip",), ("vflip",)), (("transpose",), ("hflip",))
+_SOLARIZED = np.minimum(np.arange(256), 255 - np.arange(256))
 
 
 @settings
@@ -25,51 +36,69 @@ class Augment:
     """How pixels are prepared, in training and in evaluation. The default is a random resized crop and a flip.
 
     Args:
+        size: Of the training crop, as an integer or (height, width). The DataModule's `image_size` by default.
         crop: In training: "resized" for a random resized crop, "padded" for CIFAR's random crop of the padded
             image, "rescaled" for a random crop of the randomly rescaled image, or "center" for the evaluation
-            crop. "resized" by default, and "rescaled" in segmentation.
+            crop. "letterbox" fits the whole picture in and pads it, in evaluation too. "resized" by default, and
+            "rescaled" in segmentation.
         scale: The range of a resized crop's share of the area.
         ratio: The range of a resized crop's width over its height.
         rescale: The range of a rescaled crop's factor. At 1, the image just covers the crop, or with
             crop_mode="own" keeps its size.
-        padding: Black pixels on each side of a padded crop.
+        short_side: In place of `rescale`, the range of the rescaled image's shorter side in pixels, as in video
+            recipes. It selects crop="rescaled".
+        padding: Pixels on each side of a padded crop.
+        padding_mode: "black", or "reflect" for a mirror image.
         hflip: The probability of a left-right flip.
         vflip: The probability of an upside-down flip.
-        auto_augment: A timm policy, such as "rand-m9-mstd0.5-inc1", "original", "v0", "3a" or "augmix-m5-w4".
+        quarter_turns: Turn by 0, 90, 180 or 270 degrees at random, for data that has no up.
+        rotate: Rotate by up to this many degrees either way; 180 gives any angle. Corners take the mean colour.
+        auto_augment: A timm policy, such as "rand-m9-mstd0.5-inc1", "original", "v0", "3a" or "augmix-m5-w4", or
+            "fixmatch" for that paper's RandAugment and Cutout.
         color_jitter: One strength for brightness, contrast and saturation, or those three and optionally hue.
             As in timm, a policy other than "3a" turns it off unless `force_color_jitter` is set.
         color_jitter_prob: The probability of colour jitter.
         force_color_jitter: Apply colour jitter together with a policy.
         grayscale_prob: The probability of removing colour.
         blur_prob: The probability of a Gaussian blur.
+        solarize_prob: The probability of inverting all values in the brighter half.
         erase_prob: The probability of random erasing.
         erase_mode: "pixel" for noise, "rand" for one random colour, "const" for the mean colour.
         erase_count: The most boxes erased in one image.
         model: A timm model or its name. It supplies the five settings below, and the DataModule's `image_size`,
             where they are not given.
         interpolation: "bicubic" (the default), "bilinear", "nearest", "lanczos", "box", "hamming" or "random".
-        mean: Per channel, for pixels from 0 to 1. ImageNet's by default.
+        mean: Per channel, for pixels from 0 to 1. ImageNet's by default, or their average for other channels.
         std: Likewise.
         crop_pct: The evaluation crop's share of the resized side: 0.875 by default, 1 with a padded crop.
             "swin" means 0.875 up to 224 pixels and 0.95 above.
         crop_mode: In evaluation: "center" (the default), "squash" or "border", as in timm, or "own" to leave
             each image as it is.
+        eval_size: Of the evaluation crop. The DataModule's `image_size` by default.
+        eval_short_side: In place of `crop_pct`, the shorter side that evaluation resizes to before it crops. By
+            default the least of `short_side`, if that is given.
         backend: "timm" runs timm's own Pillow transform in place of the fast kernels.
     """
 
+    size: int | Sequence[int] | None = None
     crop: str | None = None
     scale: Sequence[float] = (0.08, 1.0)
     ratio: Sequence[float] = (3 / 4, 4 / 3)
     rescale: Sequence[float] = (0.5, 2.0)
+    short_side: Sequence[int] | None = None
     padding: int = 4
+    padding_mode: str = "black"
     hflip: float = 0.5
     vflip: float = 0.0
+    quarter_turns: bool = False
+    rotate: float = 0.0
     auto_augment: str | None = None
     color_jitter: float | Sequence[float] | None = None
     color_jitter_prob: float = 1.0
     force_color_jitter: bool = False
     grayscale_prob: float = 0.0
     blur_prob: float = 0.0
+    solarize_prob: float = 0.0
     erase_prob: float = 0.0
     erase_mode: str = "pixel"
     erase_count: int = 1
@@ -79,7 +108,15 @@ class Augment:
     std: Sequence[float] | None = None
     crop_pct: float | str | None = None
     crop_mode: str | None = None
+    eval_size: int | Sequence[int] | None = None
+    eval_short_side: int | None = None
     backend: str = "fast"
+
+    @staticmethod
+    def preset(name: str, size: int = 224) -> "list[Augment]":
+        """A paper's views, to change and pass as `views`: "simclr", "dino" or "fixmatch", for images of this size."""
+        check_choice("views", name, PRESETS)
+        return [Augment(**dict(options, size=options.get("size", size))) for options in PRESETS[name](size)]
 
     def __setattr__(self, name: str, value: Any) -> None:
         vars(self).update({name: value, "_filled": vars(self).get("_filled", frozenset()) - {name}})
@@ -93,35 +130,60 @@ class Augment:
         other._fill_in(defaults)
         return other
 
+    def given(self, name: str) -> Any:
+        # A setting as the user gave it, or None if it was filled in.
+        return None if name in vars(self)["_filled"] else getattr(self, name)
+
+    def changes(self, *, training: bool) -> list[str]:
+        # The settings that differ from their defaults: those that only training uses, or the others.
+        chosen = (each for each in dataclasses.fields(self) if (each.name in _FOR_EVALUATION) != training)
+        return [each.name for each in chosen if self.given(each.name) not in (None, each.default)]
+
     def _fill_in(self, task: dict[str, Any]) -> None:
         """It can run again, so that what was filled in follows a later change of `model` or `crop`."""
         known = vars(self)
         if "_config" not in known or self.model != known["_config"].get("architecture"):
-            known["_config"] = _model_config(self.model)
+            known["_config"] = model_config(self.model)
             self.model = known["_config"].get("architecture")
         shaped = tuple(as_range("scale", self.scale)) + tuple(as_range("ratio", self.ratio)) != (0.08, 1, 3 / 4, 4 / 3)
         usual = _USUAL | {name: known["_config"][name] for name in _USUAL if known["_config"].get(name)} | task
         usual |= ({"crop": "resized"} if shaped else {}) | ({"crop_pct": 1.0} if self.crop == "padded" else {})
+        usual |= {"crop": "rescaled"} if self.short_side else {}
+        usual |= {"crop_pct": 1.0, "crop_mode": "border"} if self.crop == "letterbox" else {}
         filled = {name for name in _USUAL if known[name] is None or name in known.get("_filled", ())}
         known.update({name: usual[name] for name in filled}, _filled=frozenset(filled))
         known.update(mean=_per_channel("mean", self.mean, -255), std=_per_channel("std", self.std, 1e-6))
         self._check()
 
     def _check(self) -> None:
-        check_choice("crop", self.crop, ("resized", "padded", "rescaled", "center"))
+        check_choice("crop", self.crop, ("resized", "padded", "rescaled", "center", "letterbox"))
+        check_choice("padding_mode", self.padding_mode, ("black", "reflect"))
+        check_choice("quarter_turns", self.quarter_turns, (False, True))
+        check_number("rotate", self.rotate, 0, 180)
+        self._check_sizes()
         check_choice("interpolation", self.interpolation, (*INTERPOLATIONS, "random"))
         check_choice("crop_mode", self.crop_mode, ("center", "squash", "border", "own"))
         check_choice("erase_mode", self.erase_mode, erasing.MODES)
         check_choice("backend", self.backend, ("fast", "timm"))
         check_count("padding", self.padding, 0)
         check_count("erase_count", self.erase_count)
-        for name in ("hflip", "vflip", "color_jitter_prob", "grayscale_prob", "blur_prob", "erase_prob"):
+        for name in (
+            "hflip",
+            "vflip",
+            "color_jitter_prob",
+            "grayscale_prob",
+            "blur_prob",
+            "solarize_prob",
+            "erase_prob",
+        ):
             check_number(name, getattr(self, name), 0, 1)
         if self.crop_pct != "swin":
             check_number("crop_pct", self.crop_pct, 0.1, 2)
         self.scale, self.ratio = as_range("scale", self.scale, 0, 1), as_range("ratio", self.ratio, 1e-3)
         self.rescale = as_range("rescale", self.rescale, 0.01, 100)
         self._fill = tuple(min(max(round(255 * value), 0), 255) for value in self.mean or ())
+        if isinstance(self.color_jitter, Sequence):
+            self.color_jitter = tuple(self.color_jitter)
         jitter = self.color_jitter or ()
         self._jitter = tuple(jitter) if isinstance(jitter, Sequence) else (jitter,) * 3
         if len(self._jitter) not in (0, 3, 4):
@@ -137,10 +199,45 @@ class Augment:
         if self.backend == "timm" and (self.crop != "resized" or self.crop_mode == "own"):
             raise SettingError(f"timm has no crop={self.crop!r} with crop_mode={self.crop_mode!r}. Use backend='fast'.")
         if self.backend == "timm":
+            for name in (name for name in _NOT_IN_TIMM if getattr(self, name)):
+                raise SettingError(f"timm has no `{name}`. Use backend='fast'.")
+            if self.auto_augment == "fixmatch":
+                raise SettingError("timm has no auto_augment='fixmatch'. Use backend='fast'.")
             importlib.import_module("timm")  # once, and not in each forked worker
+
+    def _check_sizes(self) -> None:
+        for name in (name for name in ("size", "eval_size", "eval_short_side") if getattr(self, name) is not None):
+            as_size(name, getattr(self, name))
+        check_count("eval_short_side", self.eval_short_side, optional=True)
+        if self.eval_short_side and (self.given("crop_pct") or self.crop_mode != "center"):
+            raise SettingError("`eval_short_side` takes the place of `crop_pct` and `crop_mode`. Give it alone.")
+        if self.short_side is not None:
+            self.short_side = as_range("short_side", self.short_side, 1, MAX_SIDE)  # type: ignore[assignment]
+            if self.crop != "rescaled":
+                raise SettingError(f"`short_side` is for crop='rescaled', but crop={self.crop!r}. Drop one.")
+
+    def check_channels(self, count: int, *, training: bool) -> None:
+        for name in ("mean", "std"):
+            if len(values := self.given(name) or ()) != count and len(set(values)) > 1:
+                raise SettingError(
+                    f"`{name}` has {len(values)} values, but the pixels have {count} channels. "
+                    "Give one for each, as `dm.mean_std()` does, or one for all."
+                )
+        needing = {
+            f"color_jitter={self.color_jitter!r}, whose saturation and hue": any(self._jitter[2:]),
+            f"grayscale_prob={self.grayscale_prob}, whose grey values": self.grayscale_prob,
+            f"auto_augment={self.auto_augment!r}, whose colour operations": self.auto_augment and count != 1,
+        }
+        for setting in (setting for setting, used in needing.items() if used and training and count != 3):
+            raise SettingError(
+                f"`augment` has {setting} need RGB, but the pixels have {count} channel{'s' * (count > 1)}. "
+                "Leave it out. color_jitter=(0.4, 0.4, 0) changes only brightness and contrast, and suits any."
+            )
 
     @property
     def model_size(self) -> Size | None:
+        if self.size is not None:
+            return as_size("size", self.size)
         return tuple(vars(self)["_config"].get("input_size", ())[1:]) or None
 
     def _share(self, size: Size) -> float:
@@ -154,31 +251,45 @@ class Augment:
         if self.crop_mode == "own":
             return View(box, box[2:], self.steady_interpolation)
         fill = self._fill if self.crop_mode == "border" else (0, 0, 0)
-        return crops.evaluation_view(
-            box, size, self._share(size), str(self.crop_mode), self.steady_interpolation, fill, along
-        )
+        outer = math.floor(size[0] / self._share(size)), math.floor(size[1] / self._share(size))
+        if self.eval_short_side or (self.short_side and self.crop_mode == "center" and not self.given("crop_pct")):
+            outer = (self.eval_short_side or max(int((self.short_side or [0])[0]), *size),) * 2
+        return crops.evaluation_view(box, size, outer, str(self.crop_mode), self.steady_interpolation, fill, along)
 
     def training_view(self, box: Box, size: Size, rng: random.Random, *, may_flip: bool = True) -> View:
         interpolation = (
             rng.choice(("bilinear", "bicubic")) if self.interpolation == "random" else str(self.interpolation)
         )
-        if self.crop == "resized":
-            inner = crops.random_box(box[2:], self.scale, self.ratio, rng)
-            view = View(Box(box.top + inner.top, box.left + inner.left, *inner[2:]), size, interpolation)
-        elif self.crop == "padded":
-            top, left = rng.randint(-self.padding, self.padding), rng.randint(-self.padding, self.padding)
-            view = View(box, size, interpolation, (("window", Box(top, left, *size), (0, 0, 0)),))
-        elif self.crop == "rescaled":
-            base = 1 if self.crop_mode == "own" else max(size[0] / box.height, size[1] / box.width)
-            view = crops.rescaled_view(box, size, base * rng.uniform(*self.rescale), interpolation, self._fill, rng)
-        else:
-            view = self.evaluation_view(box, size)
+        turns = rng.randrange(4) * may_flip if self.quarter_turns else 0
+        view = self._cropped(box, size[::-1] if turns % 2 else size, interpolation, rng)
         if rng.random() < self.hflip and may_flip:
             view.moves += (("hflip",),)
         if rng.random() < self.vflip and may_flip:
             view.moves += (("vflip",),)
-        view.ops = tuple(self._colour_ops(size, rng))
+        view.moves += _QUARTER_TURNS[turns]
+        if self.rotate:
+            view.ops = (("affine", rotation(rng.uniform(-self.rotate, self.rotate), size), interpolation, self._fill),)
+        view.ops += tuple(self._colour_ops(size, rng))
         return view
+
+    def _cropped(self, box: Box, size: Size, interpolation: str, rng: random.Random) -> View:
+        if self.crop == "resized":
+            inner = crops.random_box(box[2:], self.scale, self.ratio, rng)
+            return View(Box(box.top + inner.top, box.left + inner.left, *inner[2:]), size, interpolation)
+        if self.crop == "padded":
+            top, left = rng.randint(-self.padding, self.padding), rng.randint(-self.padding, self.padding)
+            fill = (0, 0, 0) if self.padding_mode == "black" else None
+            return View(box, size, interpolation, (("window", Box(top, left, *size), fill),))
+        if self.crop == "letterbox":
+            return crops.evaluation_view(box, size, size, "border", interpolation, self._fill)
+        if self.crop == "center":
+            return self.evaluation_view(box, size)
+        if self.short_side:
+            scale = round(rng.uniform(*self.short_side)) / min(box[2:])
+        else:
+            base = 1 if self.crop_mode == "own" else max(size[0] / box.height, size[1] / box.width)
+            scale = base * rng.uniform(*self.rescale)
+        return crops.rescaled_view(box, size, scale, interpolation, self._fill, rng)
 
     def _colour_ops(self, size: Size, rng: random.Random) -> list[Op]:
         ops: list[Op] = []
@@ -199,12 +310,16 @@ class Augment:
             ops.append(("saturation", 0.0))
         if rng.random() < self.blur_prob:
             ops.append(("blur", rng.uniform(0.1, 2.0)))
+        if self.solarize_prob and rng.random() < self.solarize_prob:
+            ops.append(("lookup", _SOLARIZED))
         return ops
 
-    def erasures(self, size: Size, frames: int, rng: random.Random, version: int = DRAWS) -> list[Erasure]:
+    def erasures(
+        self, size: Size, frames: int, rng: random.Random, version: int = DRAWS, channels: int = 3
+    ) -> list[Erasure]:
         if rng.random() >= self.erase_prob:
             return []
-        return erasing.draw(size, frames, self.erase_mode, self.erase_count, rng, version)
+        return erasing.draw((frames, channels, *size), self.erase_mode, self.erase_count, rng, version)
 
     def timm_transform(self, size: Size, *, training: bool) -> Callable[[Any], Any]:
         from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train
@@ -235,31 +350,11 @@ class Augment:
         )
 
 
-def _model_config(model: Any) -> dict[str, Any]:
-    if model is None:
-        return {}
-    if not isinstance(model, str):
-        if not hasattr(model, "pretrained_cfg"):
-            raise SettingError(
-                f"model={type(model).__name__} is not a timm model. Give `mean`, `std` and `crop_pct` instead."
-            )
-        return dict(model.pretrained_cfg)
-    import timm
-
-    try:
-        config = timm.get_pretrained_cfg(model)
-    except RuntimeError:  # an unknown tag
-        config = None
-    if config is None:
-        names = timm.list_pretrained() if "." in model else timm.list_models()
-        raise SettingError(f"model={model!r} is not a name that timm knows.{suggest(model, names)}")
-    return config.to_dict() | {"architecture": model}
-
-
 def _per_channel(name: str, given: Any, low: float) -> tuple[float, ...]:
     values = tuple(given) if hasattr(given, "__len__") else (given,)
-    if len(values) not in (1, 3):
-        raise SettingError(f"{name}={given!r} must be one number, or three: red, green and blue.")
+    values = tuple(value.item() if hasattr(value, "item") else value for value in values)
+    if not values:
+        raise SettingError(f"{name}={given!r} must be one number, or one for each channel.")
     for value in values:
         check_number(name, value, low)
-    return tuple(float(value) for value in values) * (3 // len(values))
+    return tuple(float(value) for value in values) * (3 if len(values) == 1 else 1)

@@ -57,10 +57,9 @@ def placed(outer: Size, inner: Size, along: float = 0.5) -> Box:
 
 
 def evaluation_view(
-    box: Box, size: Size, crop_pct: float, mode: str, interpolation: str, fill: Colour, along: float = 0.5
+    box: Box, size: Size, outer: Size, mode: str, interpolation: str, fill: Colour, along: float = 0.5
 ) -> View:
-    """Resize so that `size` is `crop_pct` of the picture, then cut it out."""
-    outer = math.floor(size[0] / crop_pct), math.floor(size[1] / crop_pct)
+    """Resize the picture to `outer` in the way that `mode` says, then cut `size` out."""
     if mode == "squash":
         resized = outer
     elif mode == "border":

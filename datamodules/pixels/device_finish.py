@@ -33,14 +33,14 @@ class Orders(NamedTuple):
     layers: list[tuple[Any, ...]]
     patches: list[tuple[int, Box, Any]]
     mixing: tuple[Any, Any, Any, Any] | None
-    as_uint8: bool
+    unnormalized: bool
     bgr: bool
 
 
 def make_orders(finish: Finish, views: int, size: Size) -> Orders:
     drawn = {sample * views + view: each for (sample, view), each in finish.erasures.items()}
     layers, patches, mixing = [], [], None
-    if any(start is None and fill.size > 3 for _, fill, start in itertools.chain(*drawn.values())):
+    if any(start is None and fill.size > fill.shape[1] for _, fill, start in itertools.chain(*drawn.values())):
         patches = [(at, box, fill) for at, each in drawn.items() for box, fill, _ in each]
     else:
         for layer in range(max(map(len, drawn.values()), default=0)):
@@ -52,7 +52,7 @@ def make_orders(finish: Finish, views: int, size: Size) -> Orders:
         mixing = partners, shares.reshape(-1, 1, 1, 1, 1), rows, columns
     scale, shift = finish.constants
     constants = np.stack([scale, shift, 1 / scale, -shift / scale])[..., None, None]
-    return Orders(constants, layers, patches, mixing, finish.as_uint8, finish.bgr)
+    return Orders(constants, layers, patches, mixing, finish.unnormalized, finish.bgr)
 
 
 def _layer(erasures: dict[int, Erasure], size: Size) -> tuple[np.ndarray, ...]:
@@ -73,7 +73,7 @@ def _noise(length: int, device: torch.device) -> Tensor:
 
 
 def carry_out(orders: Orders, pixels: Tensor, memory_order: tuple[int, ...]) -> Tensor:
-    """`pixels` are `[samples, views, T, 3, H, W]` uint8, and the orders' arrays are on their device."""
+    """`pixels` are `[samples, views, T, C, H, W]` from 0 to 255, and the orders' arrays are on their device."""
     out = torch.empty_permuted(pixels.shape, memory_order, dtype=torch.float32, device=pixels.device)
     scale, shift, unscale, unshift = orders.constants
     torch.addcmul(shift, pixels.flip(3) if orders.bgr else pixels, scale, out=out)
@@ -88,4 +88,7 @@ def carry_out(orders: Orders, pixels: Tensor, memory_order: tuple[int, ...]) -> 
     if orders.mixing is not None:
         partners, shares, rows, columns = orders.mixing
         out.lerp_(out[partners], torch.addcmul(shares, rows, columns)[:, None])
-    return torch.addcmul(unshift, out, unscale, out=out).round_().clamp_(0, 255).byte() if orders.as_uint8 else out
+    if not orders.unnormalized:
+        return out
+    torch.addcmul(unshift, out, unscale, out=out).clamp_(0, 255)
+    return out.round_().byte() if pixels.dtype == torch.uint8 else out.div_(255)

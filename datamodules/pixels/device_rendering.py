@@ -61,7 +61,7 @@ def suits_device(media: Media, views: Sequence[View]) -> bool:
 
 
 def _after_window(view: View) -> Sequence[Any]:
-    return view.moves[1:] if view.moves and view.moves[0][0] == "window" else view.moves
+    return view.moves[1:] if view.moves and view.moves[0][0] == "window" and view.moves[0][2] else view.moves
 
 
 def make_job(files: dict[int, Encoded], data: Any) -> Job:

@@ -13,7 +13,6 @@ import numpy as np
 
 from datamodules.decoding.media import Box
 from datamodules.pixels.views import Erasure
-from datamodules.settings import Size
 
 MODES = ("pixel", "rand", "const")
 _AREA = 0.02, 1 / 3
@@ -22,9 +21,9 @@ _QUANTILES = np.fromiter(map(NormalDist().inv_cdf, ((np.arange(2**16) + 0.5) / 2
 _STARTS = 2**20
 
 
-def draw(size: Size, frames: int, mode: str, most: int, rng: random.Random, version: int) -> list[Erasure]:
-    """Up to `most` boxes, each the same in every frame. The draws of `version` 1 have fresh noise for each box."""
-    count = rng.randint(1, most)
+def draw(shape: tuple[int, int, int, int], mode: str, most: int, rng: random.Random, version: int) -> list[Erasure]:
+    """Up to `most` boxes in `[T, C, H, W]`, alike in every frame. In `version` 1, each has fresh noise."""
+    count, size = rng.randint(1, most), shape[2:]
     erasures = []
     for _ in range(count):
         for _ in range(10):
@@ -33,17 +32,17 @@ def draw(size: Size, frames: int, mode: str, most: int, rng: random.Random, vers
             height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if height < size[0] and width < size[1]:
                 box = Box(rng.randint(0, size[0] - height), rng.randint(0, size[1] - width), height, width)
-                erasures.append(_filled(box, (frames, 3, *size), mode, rng, version))
+                erasures.append(_filled(box, shape, mode, rng, version))
                 break
     return erasures
 
 
 def _filled(box: Box, shape: tuple[int, ...], mode: str, rng: random.Random, version: int) -> Erasure:
     if mode == "const":
-        return Erasure(box, np.zeros((1, 3, 1, 1), np.float32))
+        return Erasure(box, np.zeros((1, shape[1], 1, 1), np.float32))
     seed = rng.getrandbits(64)
     if mode == "rand" or version == 1:
-        return Erasure(box, _normal((1, 3, 1, 1) if mode == "rand" else (*shape[:2], *box[2:]), seed))
+        return Erasure(box, _normal((1, shape[1], 1, 1) if mode == "rand" else (*shape[:2], *box[2:]), seed))
     count, start = math.prod(shape), seed % _STARTS
     return Erasure(box, box.region(noise(noise_length(count))[start : start + count].reshape(shape)), start)
 

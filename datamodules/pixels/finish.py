@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from datamodules.pixels.mixup import Mix, mix_rows
 from datamodules.pixels.views import Erasure
 
 Clips = Sequence[Sequence[np.ndarray]] | np.ndarray
-"""`[T, H, W, 3]` uint8 pixels, by sample and view."""
+"""`[T, H, W, C]` pixels from 0 to 255, by sample and view."""
 _CHUNK_VALUES = 2**17
 
 
@@ -24,15 +24,25 @@ class Finish:
     Attributes:
         erasures: By sample and view.
         mixes: One for each sample, or none.
-        as_uint8: Erase and mix as ever, but give pixels from 0 to 255.
+        unnormalized: Erase and mix as ever, but give uint8 pixels, or `floats` from 0 to 1.
     """
 
     mean: Sequence[float]
     std: Sequence[float]
     erasures: dict[tuple[int, int], Sequence[Erasure]] = field(default_factory=dict)
     mixes: Sequence[Mix] = ()
-    as_uint8: bool = False
+    unnormalized: bool = False
     bgr: bool = False
+    floats: bool = False
+
+    @property
+    def as_uint8(self) -> bool:
+        return self.unnormalized and not self.floats
+
+    def for_channels(self, count: int) -> "Finish":
+        """Statistics of other channels, such as ImageNet's, are averaged."""
+        mean, std = (each if len(each) == count else [sum(each) / len(each)] * count for each in (self.mean, self.std))
+        return replace(self, mean=mean, std=std)
 
     @property
     def needed(self) -> bool:
@@ -49,7 +59,7 @@ class Finish:
         return np.stack([1 / (255 * std), -mean / std])
 
     def __call__(self, clips: Clips, out: Tensor) -> None:
-        """`out` is `[samples, views, T, 3, H, W]`."""
+        """`out` is `[samples, views, T, C, H, W]`."""
         constants = self.constants
         normalize = functools.partial(_normalize, constants[0].tolist(), constants[1].tolist(), self.bgr)
         scale, shift = torch.from_numpy(constants)[..., None, None]
@@ -75,11 +85,16 @@ class Finish:
                 mix_rows(work, mixes)
             if self.as_uint8:
                 rows.copy_(work.sub_(shift).div_(scale).round_().clamp_(0, 255))
+            elif self.unnormalized:
+                work.sub_(shift).div_(scale * 255).clamp_(0, 1)
 
 
 def _normalize(scale: list[float], shift: list[float], bgr: bool, frames: np.ndarray, out: np.ndarray) -> None:
-    """From `[N, H, W, 3]` into `[N, 3, H, W]`."""
+    """From `[N, H, W, C]` into `[N, C, H, W]`."""
     frames, out = np.ascontiguousarray(frames[..., ::-1] if bgr else frames), out.transpose(0, 2, 3, 1)
+    if frames.dtype != np.uint8:
+        torch.addcmul(torch.tensor(shift), torch.from_numpy(frames), torch.tensor(scale), out=torch.from_numpy(out))
+        return
     if compiled.native is not None:  # height and width lie together in every layout, so neither reshape copies
         compiled.native.normalize(frames.reshape(len(out), -1, 3), out.reshape(len(out), -1, 3), scale, shift)
         return

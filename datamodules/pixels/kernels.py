@@ -13,6 +13,7 @@ from PIL import Image
 
 from datamodules import compiled
 from datamodules.decoding.media import Box
+from datamodules.pixels import float_kernels
 from datamodules.pixels.resizing import resize
 from datamodules.pixels.timm_policies import auto_augment
 from datamodules.pixels.warping import warp
@@ -20,23 +21,31 @@ from datamodules.pixels.warping import warp
 Colour = tuple[int, ...]
 
 _LEVELS = np.arange(256, dtype=np.float32)
-_SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 
 
-def window(frame: np.ndarray, box: Box, fill: Colour) -> np.ndarray:
-    """Cut a box that may reach past the edges."""
+def window(frame: np.ndarray, box: Box, fill: Colour | None) -> np.ndarray:
+    """Cut a box that may reach past the edges. Without a `fill`, the picture is mirrored there."""
     above, before = max(-box.top, 0), max(-box.left, 0)
     below, after = max(box.top + box.height - frame.shape[0], 0), max(box.left + box.width - frame.shape[1], 0)
-    if above or before or below or after:
-        frame = cv2.copyMakeBorder(frame, above, below, before, after, cv2.BORDER_CONSTANT, value=fill)
-    return Box(box.top + above, box.left + before, box.height, box.width).cut(frame)
+    if not (above or before or below or after):
+        return box.cut(frame)
+    if fill is None:
+        padded = np.pad(frame, ((above, below), (before, after), (0, 0)), "reflect")
+    elif frame.dtype == np.uint8:
+        padded = cv2.copyMakeBorder(frame, above, below, before, after, cv2.BORDER_CONSTANT, value=fill)
+    else:
+        shape = frame.shape[0] + above + below, frame.shape[1] + before + after, frame.shape[2]
+        padded = np.full(shape, float_kernels.fitted(fill, shape[2]))
+        Box(above, before, *frame.shape[:2]).cut(padded)[:] = frame
+    return Box(box.top + above, box.left + before, box.height, box.width).cut(padded)
 
 
 MOVES: dict[str, Callable[..., np.ndarray]] = {
     "resize": resize,
     "window": window,
-    "hflip": lambda frame: cv2.flip(frame, 1),
-    "vflip": lambda frame: cv2.flip(frame, 0),
+    "hflip": lambda frame: cv2.flip(frame, 1) if frame.dtype == np.uint8 else frame[:, ::-1],
+    "vflip": lambda frame: frame[::-1],
+    "transpose": lambda frame: cv2.transpose(frame) if frame.dtype == np.uint8 else frame.swapaxes(0, 1),
 }
 
 
@@ -96,16 +105,15 @@ def saturation(clip: np.ndarray, factor: float) -> np.ndarray:
 
 
 def sharpness(clip: np.ndarray, factor: float) -> np.ndarray:
-    smooth = _each(clip, lambda frame: cv2.filter2D(frame, -1, _SMOOTH))
+    smooth = _each(clip, lambda frame: cv2.filter2D(frame, -1, float_kernels.SMOOTH))
     smooth[:, [0, -1]], smooth[:, :, [0, -1]] = clip[:, [0, -1]], clip[:, :, [0, -1]]
     return _blend(smooth, clip, factor)
 
 
 def hue(clip: np.ndarray, turn: float) -> np.ndarray:
     # In float, as OpenCV's 8-bit hue is too coarse.
-    hsv: np.ndarray = cv2.cvtColor(_tall(clip).astype(np.float32), cv2.COLOR_RGB2HSV)
-    hsv[..., 0] += int(turn * 255) / 255 * 360 % 360
-    return cv2.convertScaleAbs(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)).reshape(clip.shape)
+    turned = float_kernels.turn_hue(clip.astype(np.float32), int(turn * 255) / 255)
+    return cv2.convertScaleAbs(_tall(turned)).reshape(clip.shape)
 
 
 def blur(clip: np.ndarray, sigma: float) -> np.ndarray:
@@ -125,7 +133,7 @@ def through_timm(clip: np.ndarray, name: str, *args: Any) -> np.ndarray:
 
 
 OPS: dict[str, Callable[..., np.ndarray]] = {
-    "lookup": lookup,
+    "lookup": lambda clip, table, parts=(): lookup(clip, table),
     "auto_contrast": lambda clip: _by_histogram(clip, stretch_table),
     "equalize": lambda clip: _by_histogram(clip, equalize_table),
     "contrast": contrast,
@@ -134,12 +142,15 @@ OPS: dict[str, Callable[..., np.ndarray]] = {
     "hue": hue,
     "blur": blur,
     "affine": lambda clip, *args: _each(clip, lambda frame: warp(frame, *args)),
+    "cutout": float_kernels.cutout,
     "augmix": augmix,
     "timm": through_timm,
 }
 
 
 def apply(clip: np.ndarray, ops: Sequence[Any]) -> np.ndarray:
+    if clip.dtype != np.uint8:
+        return float_kernels.apply(clip, ops)
     for name, *args in ops:
         clip = OPS[name](clip, *args)
     return clip

@@ -4,25 +4,54 @@ import functools
 import math
 import random
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from datamodules.decoding.media import Box
 from datamodules.errors import SettingError
 from datamodules.pixels import kernels
 from datamodules.pixels.kernels import Colour
 from datamodules.pixels.timm_policies import auto_augment as timm
 from datamodules.pixels.views import Op
-from datamodules.pixels.warping import Matrix
+from datamodules.pixels.warping import Matrix, rotation
 from datamodules.settings import Size
 
 _LEVELS = np.arange(256)
-_EXAMPLES = "Use a timm policy such as 'rand-m9-mstd0.5-inc1', 'original', 'v0', '3a' or 'augmix-m5-w4-d2'."
+_EXAMPLES = (
+    "Use a timm policy such as 'rand-m9-mstd0.5-inc1', 'original', 'v0', '3a' or 'augmix-m5-w4-d2', or 'fixmatch'."
+)
+
+FIXMATCH = {
+    **dict.fromkeys(("identity", "auto_contrast", "equalize"), (0, 0)),
+    **dict.fromkeys(("brightness", "color", "contrast", "sharpness"), (0.05, 0.95)),
+    **dict.fromkeys(("shear_x", "shear_y", "translate_x_rel", "translate_y_rel"), (-0.3, 0.3)),
+    **{"posterize": (4, 8), "rotate": (-30, 30), "solarize": (0, 256)},
+}
+"""The operations and their ranges in Table 12 of Sohn et al., 2020."""
+
+
+class FixMatch(NamedTuple):
+    """Two operations at random strengths, then Cutout of a grey square of half the side."""
+
+    interpolation: str
+
+    def draw(self, size: Size, rng: random.Random) -> list[Op]:
+        ops: list[Op] = []
+        for name in rng.choices(list(FIXMATCH), k=2):
+            value = (rng.randint if name == "posterize" else rng.uniform)(*FIXMATCH[name])  # type: ignore[arg-type]
+            if name != "identity":
+                ops.append(translate(getattr(timm, name), (value,), size, self.interpolation, (128, 128, 128)))
+        side = min(size) // 2
+        top, left = (rng.randrange(length) - side // 2 for length in size)
+        return [*ops, ("cutout", Box(max(top, 0), max(left, 0), side + min(top, 0), side + min(left, 0)), 127)]
 
 
 @functools.lru_cache(maxsize=64)
 def parse(policy: str, size: Size, fill: Colour, interpolation: str) -> Any:
+    if policy == "fixmatch":
+        return FixMatch("bilinear" if interpolation == "random" else interpolation)
     # timm passes over sections that it does not understand, which would hide a typing mistake.
     for section in policy.split("-")[1:]:
         if not re.fullmatch(r"[a-z]+[\d.]+|t(weights|3aw?)", section):
@@ -42,6 +71,8 @@ def parse(policy: str, size: Size, fill: Colour, interpolation: str) -> Any:
 
 def draw(policy: Any, size: Size, rng: random.Random) -> list[Op]:
     """Call inside `kept_globals`: timm draws an operation's sign from the global generator."""
+    if isinstance(policy, FixMatch):
+        return policy.draw(size, rng)
     if isinstance(policy, timm.AugMixAugment):
         weights = [rng.gammavariate(policy.alpha, 1) for _ in range(policy.width)]
         share = rng.betavariate(policy.alpha, policy.alpha)
@@ -76,8 +107,9 @@ def _draw_ops(chosen: Any, size: Size, rng: random.Random) -> list[Op]:
         resample = op.kwargs["resample"]
         resample = rng.choice(resample) if isinstance(resample, tuple | list) else resample
         new = translate(op.aug_fn, args, size, resample.name.lower(), op.kwargs["fillcolor"])
-        if ops and ops[-1][0] == new[0] == "lookup":  # two tables make one
-            new = "lookup", new[1][ops.pop()[1].astype(np.uint8)]
+        if ops and ops[-1][0] == new[0] == "lookup":  # two tables make one, but deeper pixels take them in turn
+            last = ops.pop()
+            new = "lookup", new[1][last[1].astype(np.uint8)], [*(last[2] if len(last) > 2 else [last[1]]), new[1]]
         ops.append(new)
     return ops
 
@@ -114,9 +146,7 @@ def translate(function: Any, args: tuple[Any, ...], size: Size, interpolation: s
         case "translate_y_rel" | "translate_y_abs":
             matrix = 1, 0, 0, 0, 1, value * (height if function.__name__.endswith("rel") else 1)
         case "rotate":
-            cos, sin = math.cos(math.radians(value)), math.sin(math.radians(value))
-            x, y = width / 2, height / 2
-            matrix = cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
+            matrix = rotation(value, size)
         case _:
             return "timm", function.__name__, *args
     return "affine", matrix, interpolation, fill

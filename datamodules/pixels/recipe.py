@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from datamodules.decoding.pixels import Pixels
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.foreign import Hook, draws_from_torch_alone
 from datamodules.pixels.mixup import Mixup
@@ -37,6 +38,7 @@ class Recipe:
     needs_pixels: bool = False
     followed: bool = False
     draws: int = DRAWS
+    pixels: Pixels = field(default_factory=Pixels)
 
     @functools.cached_property
     def draws_from_torch_alone(self) -> bool:

@@ -13,12 +13,11 @@ from datamodules.pixels import kernels
 from datamodules.pixels.device_rendering import Encoded, suits_device
 from datamodules.pixels.resizing import TORCH_INTERPOLATIONS, resize, resize_into
 from datamodules.pixels.views import Erasure, View
-from datamodules.settings import Size
 
 
 @dataclass(slots=True)
 class Rendered:
-    """A view's `[T, H, W, 3]` pixels, which are still to be normalised and erased."""
+    """A view's `[T, H, W, C]` pixels, which are still to be normalised and erased."""
 
     clip: np.ndarray
     erasures: Sequence[Erasure] = ()
@@ -56,10 +55,11 @@ def _coloured(clip: np.ndarray, view: View, room: np.ndarray | None) -> Rendered
 def place(
     media: Media, views: Sequence[View], room: np.ndarray | None = None, reduced: bool = False
 ) -> list[np.ndarray]:
-    """Each view before its `ops`, as `[T, H, W, 3]` uint8, from one pass through the media and one frame at a time."""
+    """Each view before its `ops`, as `[T, H, W, C]`, from one pass through the media and one frame at a time."""
     progress()
-    shapes = [(len(view.frames), *view.output_size, 3) for view in views]
-    clips = [room] if room is not None and shapes == [room.shape] else [np.empty(shape, np.uint8) for shape in shapes]
+    shapes = [(len(view.frames), *view.output_size, media.bands or 3) for view in views]
+    kind = np.float32 if media.bands else np.uint8
+    clips = [room] if room is not None and shapes == [room.shape] else [np.empty(shape, kind) for shape in shapes]
     if len(views) == 1 == len(views[0].frames) and not reduced:  # the usual case, with no more Python than it needs
         view = _trimmed(views[0])
         (frame,) = media.frames(view.frames, view.box)
@@ -73,16 +73,17 @@ def place(
         scale = 1.25 * max(view.size[axis] / view.box[axis + 2] for view in views for axis in (0, 1))
         enough = round(box.height * scale), round(box.width * scale)
     indices = sorted({index for view in views for index in view.frames})
+    cuts = [(view.box, view.size, view.interpolation) for view in views]
     for index, frame in zip(indices, media.frames(indices, box, enough), strict=True):
-        resized: dict[tuple[Box, Size], np.ndarray] = {}
-        for view, clip in zip(views, clips):
+        resized: dict[object, np.ndarray] = {}
+        for view, clip, cut in zip(views, clips, cuts):
             if index not in view.frames:
                 continue
             part = frame if view.box == box else view.box.scaled(media.size, frame.shape[:2]).cut(frame)
-            if sum(other.size == view.size and other.box == view.box for other in views) > 1:
-                if (view.box, view.size) not in resized:
-                    resized[view.box, view.size] = resize(part, view.size, view.interpolation)
-                part = resized[view.box, view.size]
+            if cuts.count(cut) > 1:
+                if cut not in resized:
+                    resized[cut] = resize(part, view.size, view.interpolation)
+                part = resized[cut]
             first, *repeats = (at for at, wanted in enumerate(view.frames) if wanted == index)
             _move(clip[first], part, view)
             for at in repeats:
@@ -98,7 +99,7 @@ def _move(out: np.ndarray, frame: np.ndarray, view: View) -> None:
             moves, corner = moves[1:], (top, left)
     if not moves or moves == (("hflip",),):
         return resize_into(out, frame, view.size, view.interpolation, corner, bool(moves))
-    pixels = np.empty((int(view.size[0]), int(view.size[1]), 3), np.uint8)
+    pixels = np.empty((int(view.size[0]), int(view.size[1]), out.shape[2]), out.dtype)
     resize_into(pixels, frame, view.size, view.interpolation)
     for name, *args in view.moves:
         pixels = kernels.MOVES[name](pixels, *args)

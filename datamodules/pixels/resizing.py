@@ -14,10 +14,10 @@ INTERPOLATIONS = (*TORCH_INTERPOLATIONS, "nearest", "lanczos", "box", "hamming")
 
 
 def resize(frame: np.ndarray, size: Size, interpolation: str) -> np.ndarray:
-    """RGB from `[H, W, 3 or 4]`, unless the frame has that size already."""
+    """8-bit pixels lose their fourth channel, unless the frame has that size already."""
     if frame.shape[:2] == size:
         return frame
-    out = np.empty((*size, 3), np.uint8)
+    out = np.empty((*size, channels_of(frame)), frame.dtype)
     resize_into(out, frame, size, interpolation)
     return out
 
@@ -38,6 +38,8 @@ def resize_into(
     scales = (size[0] + 1e-9) / height, (size[1] + 1e-9) / width  # the nudge survives rounding down
     if (height, width) == size:
         resized = frame
+    elif frame.dtype != np.uint8:
+        resized = resize_floats(frame, size, interpolation).clip(0, 255)
     elif interpolation not in TORCH_INTERPOLATIONS:
         sides = int(size[1]), int(size[0])
         resized = np.asarray(Image.fromarray(as_rgb(frame)).resize(sides, Image.Resampling[interpolation.upper()]))
@@ -50,6 +52,9 @@ def resize_into(
         planes = torch.from_numpy(wide.reshape(1, *wide.shape).transpose(0, 3, 1, 2))
         resized = F.interpolate(planes, None, scales, interpolation, antialias=True).numpy()[0].transpose(1, 2, 0)
     part = resized[top : top + out.shape[0], left : left + out.shape[1]]
+    if part.dtype != np.uint8:
+        out[:] = part[:, ::-1] if flip else part
+        return
     if part.shape[2] == 4:
         part = cv2.cvtColor(part, cv2.COLOR_RGBA2RGB, out)
     if flip:
@@ -58,5 +63,23 @@ def resize_into(
         out[:] = part
 
 
+def resize_floats(frame: np.ndarray, size: tuple[float, float], interpolation: str) -> np.ndarray:
+    """Any number of channels, as float32."""
+    frame = np.require(frame, np.float32, "W")
+    if interpolation not in TORCH_INTERPOLATIONS:
+        sides, how = (int(size[1]), int(size[0])), Image.Resampling[interpolation.upper()]
+        return np.dstack([np.asarray(Image.fromarray(band).resize(sides, how)) for band in frame.transpose(2, 0, 1)])
+    scales = [(side + 1e-9) / own for side, own in zip(size, frame.shape)]
+    planes = torch.from_numpy(np.ascontiguousarray(frame.transpose(2, 0, 1)))[None]
+    return F.interpolate(planes, None, scales, interpolation, antialias=True)[0].numpy().transpose(1, 2, 0)
+
+
+def channels_of(frame: np.ndarray) -> int:
+    return 3 if frame.dtype == np.uint8 else frame.shape[2]
+
+
 def as_rgb(frame: np.ndarray) -> np.ndarray:
-    return cv2.cvtColor(frame, cv2.COLOR_RGBA2RGB) if frame.shape[2] == 4 else np.ascontiguousarray(frame)
+    """Without a fourth channel that means nothing."""
+    return (
+        cv2.cvtColor(frame, cv2.COLOR_RGBA2RGB) if frame.shape[2] > channels_of(frame) else np.ascontiguousarray(frame)
+    )

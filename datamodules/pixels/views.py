@@ -17,7 +17,7 @@ Op = tuple[Any, ...]
 class Erasure(NamedTuple):
     box: Box
     fill: np.ndarray
-    """In normalised units; broadcasts over `[T, 3, height, width]`."""
+    """In normalised units; broadcasts over `[T, C, height, width]`."""
     start: int | None = None
     """For noise, where the whole output's stretch of `erasing.noise` begins."""
 
@@ -40,15 +40,15 @@ class View:
     @property
     def output_size(self) -> Size:
         """The output's height and width."""
-        for move in reversed(self.moves):
-            if len(move) > 1:
-                return move[1][-2:]
-        return self.size
+        size = self.size
+        for move in self.moves:
+            size = move[1][-2:] if len(move) > 1 else size[::-1] if move[0] == "transpose" else size
+        return size
 
     @property
     def flipped(self) -> bool:
         """Whether the output is a mirror image, in which left and right have changed places."""
-        return sum(move[0] in ("hflip", "vflip") for move in self.moves) % 2 == 1
+        return sum(move[0] in ("hflip", "vflip", "transpose") for move in self.moves) % 2 == 1
 
     def points(self, xy: Any) -> tuple[np.ndarray, np.ndarray]:
         """Where `[N, 2]` points of the image land, and which of them are still in sight.
@@ -94,6 +94,8 @@ class View:
                     back = -1, 0, size[1], 0, 1, 0
                 case "vflip":
                     back = 1, 0, 0, 0, -1, size[0]
+                case "transpose":
+                    back, size = (0, 1, 0, 1, 0, 0), size[::-1]
                 case "affine":
                     back = args[0]
                 case _:

@@ -1,4 +1,6 @@
-"""Rotation, shear and translation of one `[H, W, 3]` frame, as Pillow's affine transform does them."""
+"""Rotation, shear and translation of one frame or band, as Pillow's affine transform does them."""
+
+import math
 
 import cv2
 import numpy as np
@@ -13,7 +15,13 @@ Matrix = tuple[float, float, float, float, float, float]
 _CUBIC = np.array([[0, 1, 0, 0], [-1, 0, 1, 0], [2, -2, 1, -1], [-1, 1, -1, 1]])
 
 
-def warp(frame: np.ndarray, matrix: Matrix, interpolation: str, fill: tuple[int, ...]) -> np.ndarray:
+def rotation(degrees: float, size: tuple[int, int]) -> Matrix:
+    """Anticlockwise, about the centre."""
+    cos, sin, y, x = math.cos(math.radians(degrees)), math.sin(math.radians(degrees)), size[0] / 2, size[1] / 2
+    return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
+
+
+def warp(frame: np.ndarray, matrix: Matrix, interpolation: str, fill: tuple[float, ...]) -> np.ndarray:
     """Pixels whose centre falls outside take `fill`; the others are not blended with it."""
     a, b, c, d, e, f = matrix
     height, width = frame.shape[:2]
@@ -21,11 +29,12 @@ def warp(frame: np.ndarray, matrix: Matrix, interpolation: str, fill: tuple[int,
     centred = np.array([[a, b, c + (a + b - 1) / 2 + 1e-4], [d, e, f + (d + e - 1) / 2 + 1e-4]])
     flag = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR}.get(interpolation, cv2.INTER_CUBIC)
     size, inverse = (width, height), cv2.WARP_INVERSE_MAP
-    if flag == cv2.INTER_CUBIC and (a, b, d, e) == (1, 0, 0, 1) and not (c and f):
+    simple = flag == cv2.INTER_CUBIC and frame.dtype == np.uint8
+    if simple and (a, b, d, e) == (1, 0, 0, 1) and not (c and f):
         moved = _shift(frame, 1 if c else 0, c or f)
-    elif flag == cv2.INTER_CUBIC and (a, d, e, f) == (1, 0, 1, 0):
+    elif simple and (a, d, e, f) == (1, 0, 1, 0):
         moved = _slide_rows(frame, b, c)
-    elif flag == cv2.INTER_CUBIC and (a, b, c, e) == (1, 0, 0, 1):
+    elif simple and (a, b, c, e) == (1, 0, 0, 1):
         moved = cv2.transpose(_slide_rows(cv2.transpose(frame), d, f))
     else:
         moved = cv2.warpAffine(frame, centred, size, flags=flag | inverse, borderMode=cv2.BORDER_REPLICATE)

@@ -17,21 +17,23 @@ from datamodules.previews.drawing import AS_TEXT, caption, tiles
 from datamodules.settings import check_count
 
 _COLUMNS = 8
+_MOST_TILES = 64
 
 
 def draw_batch(pipeline: Pipeline, batch: Batch, limit: int) -> Figure:
     check_count("limit", limit)
     views = batch.inputs if isinstance(batch.inputs, list) else [batch.inputs]
-    shown = [(row, view) for row in range(len(batch.valid)) for view in views][: limit * len(views)]
+    limit = min(limit, len(batch.valid), limit if len(views) == 1 else max(_MOST_TILES // len(views), 1))
+    shown = [(row, view) for row in range(limit) for view in views]
     video, names = pipeline.image.video, pipeline.table.names
     masked = isinstance(pipeline.fields["targets"], Mask)
-    columns = 2 if video else 4 if masked else _COLUMNS // len(views) * len(views) or _COLUMNS
+    columns = 2 if video else 4 if masked else _COLUMNS // len(views) * len(views) or min(len(views), 12)
     columns = min(columns, len(shown))
     inches = (6.4, 1.1) if video else (3.2, 1.7) if masked else (1.6, 1.95 + 0.15 * min(len(batch.extras), 3))
     figure, grid = tiles(math.ceil(len(shown) / columns), columns, *inches)
     for axes, (row, view) in zip(grid.flat, shown):
         pixels = visible(pipeline, view[row])
-        if batch.masks is not None and not video:
+        if batch.masks is not None and not video and view.shape == views[0].shape:
             patch = len(pixels) // batch.masks.shape[1]
             pixels[batch.masks[row].cpu().numpy().repeat(patch, 0).repeat(patch, 1) > 0] //= 4
         if masked:
@@ -40,6 +42,11 @@ def draw_batch(pipeline: Pipeline, batch: Batch, limit: int) -> Figure:
         axes.imshow(pixels)
         lines = _labels(batch, row, names) + _extras(batch, row)
         caption(axes, [" + ".join(lines)], width=100) if video else caption(axes, lines)
+    if not video and (bands := shown_bands(len(views[0][0]))):
+        text = (
+            f"Of {len(views[0][0])} channels, {bands} are shown as red, green and blue, each stretched to full contrast"
+        )
+        figure.suptitle(text, fontsize=9, wrap=True)
     if masked:
         _add_legend(figure, batch.targets[:limit], names)
     return figure
@@ -95,9 +102,21 @@ def visible(pipeline: Pipeline, sample: Tensor) -> np.ndarray:
     if pixels.is_floating_point() and pipeline.recipe.transform is not None:
         pixels = (pixels - pixels.min()) * 255 / (pixels.max() - pixels.min() + 1e-6)  # its normalisation is unknown
     elif pixels.is_floating_point():
-        pixels = (pixels * torch.tensor(finish.std) + torch.tensor(finish.mean)) * 255
+        finish = finish.for_channels(pixels.shape[2])
+        pixels = (
+            pixels if finish.unnormalized else pixels * torch.tensor(finish.std) + torch.tensor(finish.mean)
+        ) * 255
+    if (bands := shown_bands(pixels.shape[2])) is not None:
+        pixels = pixels[..., bands].float()
+        low, high = np.percentile(pixels.flatten(0, 1), [1, 99], axis=0)
+        pixels = (pixels - torch.from_numpy(low)) * torch.from_numpy(255 / np.maximum(high - low, 1e-6))
     pixels = pixels.float().round().clamp(0, 255).byte().expand(-1, -1, 3)
     return (pixels.flip(2) if finish.bgr else pixels).contiguous().numpy()
+
+
+def shown_bands(count: int) -> list[int] | None:
+    """Those that are drawn as red, green and blue, for pixels that are neither grey nor RGB."""
+    return None if count in (1, 3) else [0, 1, 2] if count == 4 else [count - 1, (count - 1) // 2, 0]
 
 
 def _labels(batch: Batch, row: int, names: list[str]) -> list[str]:

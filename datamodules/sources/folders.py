@@ -29,6 +29,10 @@ def scan(store: Store, request: Request, listing: dict[str, list[str]]) -> Tree:
         raise DataNotFoundError(
             f"{store.root} holds no {request.noun} ({', '.join(request.suffixes)}){found}. "
             "Point `data` at a folder with one subfolder per class, or at a list of files."
+            + (
+                " For other formats, give `pixels=Pixels(...)` `channels`, a `reader` or `suffixes`."
+                * bool(kinds and not request.video)
+            )
         )
     return tree
 

@@ -1,19 +1,28 @@
 """Image classification."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import HiddenPatches
+from datamodules.pixels.augment import Augment
 from datamodules.pixels.masks import Masking
-from datamodules.settings import check_count, check_type, settings, snapshot
+from datamodules.pixels.multiview import Views
+from datamodules.pixels.view_steps import ViewSteps
+from datamodules.settings import check_type, settings, snapshot
 from datamodules.tasks.base import DataModule
 
 
 @settings
 class ClassificationDataModule(DataModule):
-    """Labelled images, as `[B, 3, H, W]` inputs. Takes the shared settings too.
+    """Labelled images, as `[B, C, H, W]` inputs. Takes the shared settings too.
 
     Args:
-        views: Independently augmented views of each training image. With more than one, inputs are a list.
+        views: The views of each training image: how many `augment` draws, a list with an `Augment` for each, or the
+            preset "simclr", "dino" or "fixmatch". With more than one, inputs are a list.
+        eval_views: Steps that make each evaluation image's views, for test-time augmentation, such as
+            ["shorter_side:256", "ten_crop"]. With more than one view, inputs are a list.
         masking: Adds SimMIM masks to every batch.
 
     Example:
@@ -21,11 +30,12 @@ class ClassificationDataModule(DataModule):
         Trainer().fit(Model(dm.num_classes), dm)
     """
 
-    views: int = 1
+    views: int | str | Sequence[Augment] = 1
+    eval_views: Sequence[str | Callable[[Any], Any]] | None = None
     masking: Masking | None = None
 
     def check_settings(self) -> None:
-        check_count("views", self.views)
+        self.image_size = Views(self.views, self.image_size).image_size_with(self.augment)
         check_type("masking", self.masking, Masking)
         super().check_settings()
 
@@ -33,5 +43,6 @@ class ClassificationDataModule(DataModule):
         return super().needs_labels() and self.masking is None and self.views == 1
 
     def make_fields(self) -> dict[str, Field]:
+        steps = ViewSteps.parse(self.eval_views) if self.eval_views else None
         hidden = {"masks": HiddenPatches(snapshot(self.masking))} if self.masking else {}
-        return super().make_fields() | {"inputs": Image(self.views)} | hidden
+        return super().make_fields() | {"inputs": Image(Views(self.views, self.image_size), steps)} | hidden

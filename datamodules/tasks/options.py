@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any
 
+from datamodules.decoding.pixels import Pixels
 from datamodules.errors import SettingError, suggest
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.mixup import Mixup
@@ -17,9 +18,10 @@ from datamodules.workers.tuning import check_workers
 DEFAULT_BATCH_SIZE = 32
 SPLITS = ("train", "val", "test", "predict")
 LOADING_SETTINGS = frozenset(
-    """sharded_stream batch_size global_batch_size eval_batch_size pad_label image_size augment mixup sampler transform
-    collate normalize channels_last seed on_error timeout on_changed_data num_workers prefetch persistent_workers
-    pin_memory start_method numa device decode cache cache_dir cache_gb cache_max_side cache_eval""".split()  # noqa: SIM905
+    """sharded_stream batch_size global_batch_size eval_batch_size pad_label image_size pixels augment mixup sampler
+    transform collate normalize channels_last seed on_error timeout on_changed_data num_workers prefetch
+    persistent_workers pin_memory start_method numa device decode cache cache_dir cache_gb cache_max_side
+    cache_eval""".split()  # noqa: SIM905
 )
 """Those that leave the table of samples as it is."""
 PerSplit = Callable[..., Any] | Mapping[str, Callable[..., Any] | None] | None
@@ -55,13 +57,14 @@ class Options:
         eval_batch_size: Per device. The training batch size by default.
         pad_label: Pads every evaluation batch to full size with rows that have this label, for compiled models.
         image_size: An integer or (height, width). That of `augment.model` by default, else 224.
+        pixels: Which channels to read and at what depth, for images that are not 8-bit RGB.
         augment: Cropping, augmentation and normalisation.
         mixup: Mixup and CutMix, in training.
         sampler: The order and size of training batches.
         transform: Your own callable in place of `augment`, or one for each split ("eval" means all but "train").
         collate: Makes what the loader yields, in place of a Batch, from a list of (input, target); or one for
             each split.
-        normalize: False gives uint8 inputs.
+        normalize: False gives uint8 inputs, or floats from 0 to 1 where `pixels` keeps more depth.
         channels_last: Lay inputs out in PyTorch's channels-last memory format.
         seed: By default the one given to `seed_everything`, else 0.
         on_error: "skip" replaces or leaves out a bad file and warns. "raise" stops at it.
@@ -105,6 +108,7 @@ class Options:
     eval_batch_size: int | None = None
     pad_label: int | None = None
     image_size: int | Sequence[int] | None = None
+    pixels: Pixels | None = None
     augment: Augment | None = None
     mixup: Mixup | None = None
     sampler: Sampler | None = None
@@ -142,7 +146,7 @@ class Options:
             )
         if self.batch_size is None and self.global_batch_size is None:
             self.batch_size = DEFAULT_BATCH_SIZE
-        for name, kind in (("augment", Augment), ("mixup", Mixup), ("sampler", Sampler)):
+        for name, kind in (("pixels", Pixels), ("augment", Augment), ("mixup", Mixup), ("sampler", Sampler)):
             check_type(name, getattr(self, name), kind)
         if self.image_size is None:
             self.image_size = (self.augment and snapshot(self.augment).model_size) or 224
@@ -162,6 +166,9 @@ class Options:
         check_choice("cache", self.cache, (None, "raw", "compact"))
         if self.cache and self.decode != "cpu":
             raise SettingError(f"cache={self.cache!r} takes the place of decode={self.decode!r}. Choose one.")
+        if self.pixels and not snapshot(self.pixels).plain and (self.cache == "compact" or self.decode == "device"):
+            setting = "cache='compact'" if self.cache else "decode='device'"
+            raise SettingError(f"{setting} works on 8-bit JPEG, which pixels={self.pixels!r} is not. Use cache='raw'.")
         self._check_labels()
         self._check_folds()
         check_keys("root", self.root, (*SPLITS, "eval", "query", "gallery"))

@@ -14,26 +14,31 @@ from datamodules.cache.checked import CheckedJpegs
 from datamodules.cache.entry import Codec
 from datamodules.cache.files import cache_root
 from datamodules.cache.folder import COMPACT_MAX_SIDE, Cache
-from datamodules.errors import SettingError, some
+from datamodules.decoding.pixels import Pixels
+from datamodules.errors import DataError, SettingError, some, warn
+from datamodules.fields.image import Image
 from datamodules.fields.numbers import Extra
 from datamodules.loading.failures import Failures
 from datamodules.loading.pipeline import EXTRA, Pipeline
 from datamodules.loading.position import Course
+from datamodules.loading.statistics import measure
 from datamodules.loading.streams import StreamFeed, stream_choices
 from datamodules.pixels import foreign
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.device_rendering import jpeg_decoder
 from datamodules.pixels.foreign import Hook
+from datamodules.pixels.multiview import Views
 from datamodules.pixels.recipe import Recipe
 from datamodules.samplers.base import Sampler, ShuffleSampler
 from datamodules.samplers.feeds import EvaluationFeed, Feed, ResumableFeed, TrainingFeed
 from datamodules.samplers.nesting import changes_size, gives_whole_batches, uses_labels
 from datamodules.samplers.plan import Job, Shape, check_batch_size
 from datamodules.seeds import DRAWS, default_seed
-from datamodules.settings import as_size, contents, describe, snapshot
+from datamodules.settings import as_size, check_count, contents, describe, snapshot
 from datamodules.sources.catalog import Catalog
 from datamodules.sources.datasets import Items
 from datamodules.sources.epochs import Epochs, listeners
+from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples
 from datamodules.tasks.data import Data
 from datamodules.tasks.options import for_split
@@ -63,13 +68,40 @@ class Planning(Data):
 
     def make_augment(self) -> Augment:
         """The recipe for one pass. Override it to give a task its own defaults, through `Augment.with_defaults`."""
-        return snapshot(self.augment) or Augment()
+        return snapshot(self.augment) or self._views().first or Augment()
+
+    def _views(self) -> Views:
+        image = self.make_fields()["inputs"]
+        assert isinstance(image, Image)
+        return image.views
+
+    def make_pixels(self) -> Pixels:
+        return snapshot(self.pixels) or Pixels()
+
+    def make_request(self) -> Request:
+        request = super().make_request()
+        return request if self.pixels is None else replace(request, formats=self.make_pixels().formats)
+
+    @property
+    def num_channels(self) -> int:
+        """The channels of the inputs, for a model's `in_chans`. With `Pixels(channels="all")`, a file is read."""
+        if (count := self.make_pixels().count) is None:
+            catalog = self.read_catalog()
+            count = self.make_pipeline("train" if "train" in catalog else catalog.splits()[0], training=False).channels
+        if count is None:
+            raise DataError("No file shows how many bands the data has. Give `Pixels` a list of `channels`.")
+        return count
+
+    def measure_channels(self, samples: int | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        check_count("samples", samples, optional=True)
+        return measure(self.make_pipeline("train", training=False), samples)
 
     def make_sampler(self) -> Sampler:
         return snapshot(self.sampler) or ShuffleSampler()
 
     def make_shape(self, *, training: bool) -> Shape:
-        return Shape(as_size("image_size", self.image_size))
+        own = self.augment and (self.augment.size if training else self.augment.eval_size)
+        return Shape(as_size("image_size", own or self.image_size))
 
     def needs_every_sample(self, split: str) -> bool:
         return self.on_error == "raise"
@@ -156,6 +188,7 @@ class Planning(Data):
             raise SettingError(
                 "`transform` fixes the size, so a multi-scale sampler cannot. Use `augment` with `add_transform`."
             )
+        self._check_used(role, transform)
         recipe = Recipe(
             self.make_augment(),
             training,
@@ -169,9 +202,10 @@ class Planning(Data):
             channels_last=self.channels_last,
             decode="cpu" if collate and self.decode == "device" else self.decode,
             device=torch.device("cpu") if collate else self.find_device(device),
-            needs_pixels=resizes or (self.augment is not None and transform is None),
+            needs_pixels=resizes or ((self.augment is not None or self._views().has_recipes) and transform is None),
             followed=any(field.follows for field in fields.values()),
             draws=self.draws,
+            pixels=self.make_pixels(),
         )
         if self.decode == "device":
             jpeg_decoder()
@@ -192,6 +226,23 @@ class Planning(Data):
             return replace(pipeline, pool=replace(pool, workers=0, tuning=None))
         return pipeline
 
+    def _check_used(self, split: str, transform: Any) -> None:
+        """`transform` and `augment` each take the other's place, which is easily overlooked."""
+        augment = snapshot(self.augment) or Augment()
+        self._views().check_replaces(self.augment)
+        if split == "train" and transform is not None and (unused := augment.changes(training=True)):
+            warn(
+                f"`transform` takes the place of `augment` in training, so {some(unused)} of `augment` is not used. "
+                "To add a step of your own to `augment`, use `add_transform`."
+            )
+        alone = isinstance(self.transform, Mapping) and self.transform.keys() == {"train"} and self.transform["train"]
+        if split != "train" and alone and not augment.changes(training=False) and not getattr(self, "eval_views", None):
+            warn(
+                "`transform` is for training alone, so evaluation has the defaults: a centre crop of "
+                f"{self.image_size} pixels, and ImageNet's mean and deviation. Add an 'eval' transform to match, or "
+                "'eval': None to keep those."
+            )
+
     def epoch_listeners(self, **_: Any) -> list[Any]:
         return listeners(_datasets(self.read_catalog().table("train")))
 
@@ -201,7 +252,12 @@ class Planning(Data):
         compact = self.cache == "compact"
         codec = Codec(compact, self.cache_max_side or (COMPACT_MAX_SIDE if compact else None))
         if training or self.cache_eval or codec == Codec(False, None):
-            return Cache(cache_root(self.cache_dir), self.read_catalog().location(), codec, self.cache_gb)
+            return Cache(
+                cache_root(self.cache_dir),
+                self.read_catalog().location() + self.make_pixels().edition(),
+                codec,
+                self.cache_gb,
+            )
         return None
 
 

@@ -50,5 +50,6 @@ class SegmentationDataModule(DataModule):
         return {"inputs": image, "targets": Mask(self.masks, self.mask_values, self.ignore_index)}
 
     def make_augment(self) -> Augment:
-        chosen = Augment(color_jitter=0.4) if self.augment is None else super().make_augment()
+        jitter = 0.4 if self.make_pixels().count == 3 else (0.4, 0.4, 0)
+        chosen = Augment(color_jitter=jitter) if self.augment is None else super().make_augment()
         return chosen.with_defaults(crop="rescaled", crop_pct=1.0, crop_mode="squash")

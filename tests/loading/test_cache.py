@@ -14,7 +14,7 @@ import kit
 from datamodules.cache import packs
 from datamodules.cache.folder import stored_caches
 from datamodules.cache.slots import Slots
-from datamodules.fields import clip, image
+from datamodules.fields import clip
 
 each_mode = pytest.mark.parametrize("mode", ["raw", "compact"])
 FILL = """
@@ -50,7 +50,7 @@ def test_pixels_never_depend_on_what_is_stored(media, monkeypatch, mode, kind, t
         assert epoch(**options, cache_dir="small", cache_gb=budget / 1e9) == filling
     assert held()[0] == 29 and 0 < held("small")[1] <= budget
     assert {path.name for path in pack().parent.iterdir()} <= {"0.pack", "index", "about.json", "lock"}
-    monkeypatch.delattr(image, "open_image")
+    monkeypatch.delattr(d.Pixels, "open")
     monkeypatch.delattr(clip, "Video")
     assert epoch(**options) == filling
 
@@ -91,7 +91,7 @@ def test_damaged_entries_are_made_again(images, monkeypatch, mode, name, damage)
         kinds = {"half": data[: len(data) // 2], "zeros": bytes(len(data)), "flipped": flipped}
         path.write_bytes((kinds | {"empty": b"", "noise": random.Random(0).randbytes(len(data))})[damage])
     assert epoch(images, mode) == expected
-    monkeypatch.delattr(image, "open_image")
+    monkeypatch.delattr(d.Pixels, "open")
     assert epoch(images, mode) == expected
 
 
@@ -137,7 +137,7 @@ def test_datasets_that_hold_files_are_cached(images, monkeypatch, kind):
     shutil.copy(files[-1], files[0])
     changed = data()
     assert before != epoch(changed, "raw") == (expected := epoch(changed, None))
-    monkeypatch.delattr(image, "open_image")
+    monkeypatch.delattr(d.Pixels, "open")
     assert epoch(changed, "raw") == expected and held()[0] in (28, 29)
 
 

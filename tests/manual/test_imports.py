@@ -5,6 +5,7 @@ import kit
 
 LAYERS = [
     *(
+        "callables",
         "compiled",
         "errors",
         "exhaustion",

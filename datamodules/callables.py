@@ -1,0 +1,90 @@
+"""Looks inside the user's functions and objects, without running them."""
+
+import functools
+import inspect
+import numbers
+import os
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+_MOST_ITEMS = 256
+"""A longer container holds data, and not steps."""
+_DEEPEST = 12
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def reachable(root: Any) -> Iterator[Any]:
+    """`root`, and what it holds or names: attributes, closures, defaults, and the globals of the user's own code."""
+    seen, waiting = {id(root): root}, deque([(root, 0)])
+    while waiting:
+        value, depth = waiting.popleft()
+        yield value
+        for part in _parts(value) if depth < _DEEPEST else ():
+            if id(part) not in seen or isinstance(part, str | numbers.Number):
+                seen[id(part)] = part
+                waiting.append((part, depth + 1))
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | dict):
+        return list(value.values() if isinstance(value, dict) else value) if len(value) <= _MOST_ITEMS else []
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value) or inspect.isbuiltin(value):
+        return [getattr(value, "__func__", None), value.__self__]
+    if inspect.iscode(value):
+        return [value.co_consts]
+    if inspect.isfunction(value):
+        held = [value.__code__, value.__defaults__, value.__kwdefaults__]
+        for cell in value.__closure__ or ():
+            held += [cell.cell_contents] if cell != type(cell)() else []
+        names = (
+            []
+            if _is_installed(value)
+            else [n for code in reachable(value.__code__) for n in getattr(code, "co_names", ())]
+        )
+        named = [value.__globals__[name] for name in names if name in value.__globals__]
+        modules = [vars(each) for each in named if inspect.ismodule(each) and not _is_installed(each)]
+        return held + named + [module[name] for module in modules for name in names if name in module]
+    if inspect.ismodule(value):
+        return []
+    if inspect.isclass(value):
+        own = [kind for kind in value.__mro__ if not _is_installed(kind)]
+        return [
+            getattr(part, "__func__", part)
+            for kind in own
+            for name, part in vars(kind).items()
+            if name not in _BOOKKEEPING
+        ]
+    return [*getattr(value, "__dict__", {}).values(), type(value)] if hasattr(value, "__dict__") else []
+
+
+_BOOKKEEPING = "__module__", "__doc__", "__firstlineno__", "__slotnames__"
+
+
+def _is_installed(value: Any) -> bool:
+    module = value if inspect.ismodule(value) else sys.modules.get(getattr(value, "__module__", ""))
+    if module is None or module.__name__ in ("__main__", "__mp_main__"):
+        return False
+    return (getattr(module, "__file__", None) or _INSTALLED[0]).startswith(_INSTALLED)
+
+
+def fingerprint(function: Any) -> str:
+    """It changes with the code, and with the numbers, texts and arrays that the code can reach."""
+    digest = xxhash.xxh3_64()
+    for value in reachable(function):
+        if inspect.iscode(value):
+            digest.update(value.co_code + repr(value.co_names).encode())
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            digest.update(value.tobytes())
+        elif isinstance(value, str | bytes | numbers.Number | os.PathLike | slice):
+            digest.update(repr(value).encode())
+        elif callable(value):
+            digest.update(str(getattr(value, "__name__", type(value).__name__)).encode())
+    return digest.hexdigest()

@@ -1,0 +1,246 @@
+"""The setting that says which of a file's values a model gets."""
+
+import io
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image, ImageColor
+from torch import Tensor
+
+from datamodules.callables import fingerprint
+from datamodules.decoding.bands import Bands, from_array, from_image, read_bands
+from datamodules.decoding.images import as_pixels, open_image, open_pillow
+from datamodules.decoding.media import Box, Decoded, Loss, Media
+from datamodules.decoding.pillow import upright
+from datamodules.errors import DataModulesError, MediaError, SettingError
+from datamodules.exhaustion import check_machine
+from datamodules.settings import Size, settings
+from datamodules.sources.names import IMAGE_SUFFIXES
+
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_FOR_READERS = "dcm dicom ima nii nii.gz mha nrrd fits fit npz h5 hdf5 exr jp2 pfm dng cr2 nef arw raw bin".split()  # noqa: SIM905
+_DARK = 2**14
+_RANGE = "Give the data's own range, as in `pixels=Pixels(range=(0, 4095))` for 12 bits"
+LOSSES = {
+    Loss.DEPTH: f"has 16 bits a value, of which the top 8 are kept, so 12-bit data comes out nearly black. {_RANGE}.",
+    Loss.DARK: f"uses under a quarter of its 16-bit range, so it comes out dark. {_RANGE}, or (0, 65535) to confirm.",
+    Loss.BANDS: "has further bands or pages, which are left out. Read them with `pixels=Pixels(channels='all')`, "
+    "or pick some, as in channels=[0, 1, 2].",
+    Loss.ALPHA: "has transparency, which is dropped, so whatever colour lies under it shows. Put it on a colour with "
+    "`pixels=Pixels(background='white')`, or keep it as a channel with channels='all'.",
+}
+
+
+@settings
+class Pixels:
+    """How files become channels. The default is 8-bit RGB; with `channels`, `range` or `reader`, all depth is kept.
+
+    Args:
+        channels: 3 for RGB, 1 for grey, "all" for every band that is stored, or a list of bands counted from 0.
+        range: The `(low, high)` that map to 0 and 1, one such pair for each channel, or "image" for each image's own
+            least and greatest value. Values beyond it are clipped, and NaN becomes 0. By default, all that 8 or 16
+            unsigned bits can hold, and 0 to 1 for floats.
+        reader: Turns an open binary file into an `[H, W]` or `[H, W, C]` array, for any other format.
+        background: The colour behind transparent pixels: a name such as "white", or (red, green, blue) up to 255.
+        suffixes: The extensions of the files to read, with "" for none. By default those of images, of `.npy`
+            arrays where depth is kept, and with a `reader` of usual scientific formats too.
+
+    Example:
+        dm = ClassificationDataModule("scans/", pixels=Pixels(channels=1, range=(0, 4095)))
+    """
+
+    channels: int | str | Sequence[int] = 3
+    range: Sequence[float] | Sequence[Sequence[float]] | str | None = None
+    reader: Callable[[IO[bytes]], Any] | None = None
+    background: str | Sequence[int] | None = None
+    suffixes: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.channels, str) and hasattr(self.channels, "__iter__"):
+            self.channels = tuple(self.channels)
+            fits = self.channels and all(
+                isinstance(band, numbers.Integral) and int(band) >= 0 for band in self.channels
+            )
+        else:
+            fits = self.channels in (1, 3, "all")
+        if not fits:
+            raise SettingError(f"channels={self.channels!r} must be 3, 1, 'all', or a list of bands counted from 0.")
+        if self.range is not None and not (isinstance(self.range, str) and self.range == "image"):
+            self.range = _as_ranges(self.range, self.count)
+        if self.reader is not None and not callable(self.reader):
+            raise SettingError(f"reader={self.reader!r} must be a function that takes an open binary file.")
+        self._behind = None if self.background is None else _as_colour(self.background)
+        if self.suffixes is not None:
+            given = [self.suffixes] if isinstance(self.suffixes, str) else self.suffixes
+            self.suffixes = tuple(str(end).lower().lstrip("*.") for end in given)
+
+    @property
+    def plain(self) -> bool:
+        # Whether pixels are 8-bit RGB. Any others are rendered as float32, on the same scale from 0 to 255.
+        return self.channels == 3 and self.range is None and self.reader is None
+
+    @property
+    def count(self) -> int | None:
+        # The channels, unless only the files can tell.
+        return (
+            None
+            if isinstance(self.channels, str)
+            else len(self.channels)
+            if isinstance(self.channels, Sequence)
+            else self.channels
+        )
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        return tuple(self.suffixes or (*IMAGE_SUFFIXES, *["npy"] * (not self.plain), *_FOR_READERS * bool(self.reader)))
+
+    def edition(self) -> str:
+        # All that `open` depends on, for the name of a cache. The range is applied later, so it may change.
+        if self.plain and self._behind is None:
+            return ""
+        reader = f", reader {fingerprint(self.reader)}" if self.reader else ""
+        return f" ({'8-bit' if self.plain else 'stored'} channels {self.channels}, background {self._behind}{reader})"
+
+    def open(self, data: bytes) -> Media:
+        # The chosen channels, as they are stored.
+        if self.plain:
+            return open_image(data, self._behind)
+        if self.reader is None:
+            return self._chosen(read_bands(data))
+        try:
+            result = self.reader(io.BytesIO(data))
+        except (DataModulesError, ImportError, NameError):  # the reader's own mistakes
+            raise
+        except Exception as error:
+            check_machine(error)
+            raise MediaError(f"the reader raised {type(error).__name__}: {error}") from None
+        if not isinstance(result, Image.Image | np.ndarray | Tensor):
+            raise SettingError(f"`reader` returned {type(result).__name__}. Return the pixels, as an array.")
+        return self._chosen(from_image(result) if isinstance(result, Image.Image) else from_array(result, last=True))
+
+    def take(self, value: Any) -> Media | None:
+        # As `open`, for what a dataset gives. None if that is a finished input.
+        if isinstance(value, Image.Image):
+            try:
+                value = upright(value)
+                return open_pillow(value, self._behind) if self.plain else self._chosen(from_image(value))
+            except OSError as error:
+                raise MediaError(str(error)) from None
+        if self.plain:
+            pixels = as_pixels(value)
+            return None if pixels is None else Decoded([pixels], loss=Loss.BANDS * holds_more(value, pixels))
+        if not isinstance(value, np.ndarray | Tensor):
+            raise SettingError(f"`pixels` needs images or arrays, but the dataset gives {type(value).__name__}.")
+        return self._chosen(from_array(value))
+
+    def _chosen(self, bands: Bands) -> Media:
+        (values, alpha), loss = bands, Loss(0)
+        if self._behind is not None and alpha is not False and values.shape[2] in (2, 4):
+            values, alpha = _on_colour(values, self._behind), False
+        if isinstance(self.channels, tuple):
+            if max(self.channels) >= values.shape[2]:
+                raise MediaError(f"it has {values.shape[2]} bands, counted from 0, but channels={list(self.channels)}")
+            values = values[..., list(self.channels)]
+        elif self.channels != "all":
+            if alpha:
+                values, loss = values[..., :-1], Loss.ALPHA if values[..., -1].min() < _full(values) else loss
+            if values.shape[2] not in (1, 3):
+                raise MediaError(f"it has {values.shape[2]} bands; give `Pixels` channels='all', or a list of some")
+            if values.shape[2] != self.channels:
+                values = values.repeat(3, 2) if self.channels == 3 else like(values @ LUMA[:, None], values)
+        return Decoded([values], plain=False, loss=loss)
+
+    def scaled(self, media: Media, name: str) -> Media:
+        return media if media.bands is None else Scaled(media, self.range, name)
+
+
+class Scaled(Media):
+    """Stored values as float32 from 0 to 255. Only the part that is asked for is converted."""
+
+    def __init__(self, source: Media, span: Any, name: str) -> None:
+        self._source, self.size, self.bands, self.loss = source, source.size, source.bands, source.loss
+        if span is None or isinstance(span, str):
+            (whole,) = source.frames([0], source.whole)
+            span = _extremes(whole) if span else self._usual(whole, name)
+        low, high = np.array(span, float).reshape(-1, 2).T
+        if len(low) not in (1, self.bands):
+            raise MediaError(f"it has {self.bands} bands, but `range` has {len(low)} pairs")
+        self._low, self._gain = low, 255 / np.where(high > low, high - low, np.inf)
+
+    def _usual(self, whole: np.ndarray, name: str) -> tuple[float, float]:
+        if whole.dtype == np.uint16 and 0 < whole.max() < _DARK:
+            self.loss |= Loss.DARK
+        elif whole.dtype not in (np.uint8, np.uint16):
+            low, high = _extremes(whole)
+            if whole.dtype.kind != "f" or low < -1e-3 or high > 1 + 1e-3:
+                raise SettingError(
+                    f"{name} has {whole.dtype} values from {low:g} to {high:g}, so what is black and white is unknown. "
+                    "Give `Pixels` a range=(low, high), or range='image' for each image's own."
+                )
+        return 0, _full(whole)
+
+    def with_gaps(self, box: Box) -> np.ndarray:
+        """NaN is still NaN."""
+        (part,) = self._source.frames([0], box)
+        kind = np.result_type(part.dtype, np.float32)  # wide values lose their offset before they lose digits
+        values = np.subtract(part, self._low.astype(kind), dtype=kind, order="C")
+        values *= self._gain.astype(kind)
+        return values.clip(0, 255, out=values).astype(np.float32, copy=False)
+
+    def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
+        values = self.with_gaps(box)
+        yield np.fmax(values, 0, out=values)
+
+    def close(self) -> None:
+        self._source.close()
+
+
+def holds_more(array: Any, rgb: np.ndarray) -> bool:
+    """Whether 8-bit values have a second or fourth channel, which RGB leaves out."""
+    return np.prod(array.shape) * 3 // rgb.size in (2, 4)
+
+
+def like(values: np.ndarray, stored: np.ndarray) -> np.ndarray:
+    """Computed values, in the number type of the stored ones."""
+    if stored.dtype.kind != "f":
+        values = np.rint(values).clip(np.iinfo(stored.dtype).min, np.iinfo(stored.dtype).max)
+    return values.astype(stored.dtype)
+
+
+def _full(values: np.ndarray) -> float:
+    return 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
+
+
+def _extremes(values: np.ndarray) -> tuple[float, float]:
+    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+    return (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+
+
+def _on_colour(values: np.ndarray, colour: tuple[int, ...]) -> np.ndarray:
+    behind, opacity = np.array(colour, np.float32) * (_full(values) / 255), values[..., -1:] / np.float32(_full(values))
+    behind = behind[:1] if values.shape[2] == 2 and len(set(colour)) == 1 else behind
+    return like(values[..., :-1] * opacity + behind * (1 - opacity), values)
+
+
+def _as_ranges(given: Any, count: int | None) -> Any:
+    try:
+        pairs = np.array(given, float)
+    except (TypeError, ValueError):
+        pairs = np.zeros(0)
+    if pairs.shape[-1:] != (2,) or pairs.ndim > 2 or not np.isfinite(pairs).all() or (np.diff(pairs) <= 0).any():
+        raise SettingError(f"range={given!r} must be (low, high) with low < high, a pair for each channel, or 'image'.")
+    if pairs.ndim == 2 and count not in (None, len(pairs)):
+        raise SettingError(f"`range` has {len(pairs)} pairs, for {count} channels. Give one pair, or one for each.")
+    return tuple(pairs.tolist()) if pairs.ndim == 1 else tuple(map(tuple, pairs.tolist()))
+
+
+def _as_colour(given: Any) -> tuple[int, ...]:
+    try:
+        colour = ImageColor.getrgb(given) if isinstance(given, str) else tuple(np.broadcast_to(given, 3).tolist())
+    except ValueError:
+        colour = ()
+    if len(colour) != 3 or not all(isinstance(value, int) and 0 <= value <= 255 for value in colour):
+        raise SettingError(f"background={given!r} must be a colour's name, or (red, green, blue) from 0 to 255.")
+    return colour

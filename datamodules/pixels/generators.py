@@ -1,0 +1,96 @@
+"""Makes the user's code follow a sample's seed where it has random generators of its own."""
+
+import contextlib
+import copy
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils._pytree import tree_leaves
+
+from datamodules.callables import reachable
+from datamodules.seeds import derive, kept_globals
+
+_KINDS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+_GLOBAL = random.seed.__self__, np.random.rand.__self__, torch.default_generator  # type: ignore[attr-defined]
+_CHECKED_CALLS = 3
+
+
+class Caller:
+    """Calls the user's functions under a seed, and tries the first calls twice to see that they follow it."""
+
+    def __init__(self, notices: dict[object, str]) -> None:
+        self._notices = notices
+        self._generators: dict[int, list[Any]] = {}
+        self._calls: Counter[int] = Counter()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Caller, (self._notices,)  # another process has other generators
+
+    def __call__(self, function: Any, run: Callable[..., Any], given: tuple[Any, ...], seed: int) -> Any:
+        """`run` calls `function`, which may change what it is `given`."""
+        key = id(function)
+        self._calls[key] += 1
+        if self._calls[key] > _CHECKED_CALLS:
+            with _seeded(self._generators[key], seed):
+                return run(*given)
+        # It may make its generators in its first call, so they are looked for after one.
+        with kept_globals(), _seeded(self._find(function), seed):
+            trial = run(*copy.deepcopy(given))
+        if len(self._generators[key]) != len(self._find(function)):
+            with kept_globals(), _seeded(self._generators[key], seed):
+                trial = run(*copy.deepcopy(given))
+        with _seeded(self._generators[key], seed):
+            result = run(*given)
+        if _pixels_in(trial) != _pixels_in(result):
+            self._notices[key] = (
+                f"The transform {getattr(function, '__name__', type(function).__name__)} gave two results for one "
+                "image and seed, so batches will not repeat. Let it draw from `random`, `numpy.random` or `torch`, or "
+                "from a generator or pipeline that it keeps, and not from one that it makes in each call."
+            )
+        return result
+
+    def _find(self, function: Any) -> list[Any]:
+        # Albumentations makes new generators whenever it is seeded, which `foreign.call` does if it can see it.
+        found = self._generators[id(function)] = [] if is_albumentations(function) else _generators_in(function)
+        return found
+
+
+def is_albumentations(value: Any) -> bool:
+    return any(kind.__module__.startswith("albumentations") for kind in type(value).__mro__)
+
+
+def _generators_in(function: Any) -> list[Any]:
+    """Those inside it, such as an Albumentations pipeline's in a lambda or a class."""
+    own = (
+        each for each in reachable(function) if isinstance(each, _KINDS) and not isinstance(each, random.SystemRandom)
+    )
+    return [each for each in own if not any(each is other for other in _GLOBAL)]
+
+
+@contextlib.contextmanager
+def _seeded(generators: list[Any], seed: int) -> Iterator[None]:
+    """They are put back afterwards, as the user's other code may draw from them too."""
+    with contextlib.ExitStack() as stack:
+        for at, each in enumerate(generators):
+            own = derive(seed, "generator", at)
+            if isinstance(each, np.random.Generator):
+                stack.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+                each.bit_generator.state = type(each.bit_generator)(own).state
+            elif isinstance(each, random.Random):
+                stack.callback(each.setstate, each.getstate())
+                each.seed(own)
+            else:
+                stack.callback(each.set_state, each.get_state())
+                each.manual_seed(own) if isinstance(each, torch.Generator) else each.seed(own % 2**32)
+        yield
+
+
+def _pixels_in(result: Any) -> list[bytes]:
+    found = (each for each in tree_leaves(result) if isinstance(each, torch.Tensor | np.ndarray | Image.Image))
+    arrays = (np.asarray(each.detach().cpu().double() if isinstance(each, torch.Tensor) else each) for each in found)
+    return [array.tobytes() for array in arrays if not array.dtype.hasobject]

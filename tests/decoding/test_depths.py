@@ -1,0 +1,292 @@
+import functools
+from pathlib import Path
+
+import albumentations
+import cv2
+import numpy as np
+import pydicom
+import pytest
+import tifffile
+import torch
+from PIL import Image
+from torchvision.transforms import v2
+
+import datamodules as d
+import kit
+from datamodules.callables import fingerprint
+from datamodules.pixels import kernels, policies
+from datamodules.previews.batches import visible
+
+SIZE = 20, 24
+RNG = np.random.default_rng(0)
+BANDS = RNG.integers(0, 4096, (*SIZE, 13)).astype(np.uint16)
+GREY, RGB = BANDS[..., 0], BANDS[..., :3]
+TWELVE = 0, 4095
+WHOLE = {"crop": "center", "crop_pct": 1, "crop_mode": "squash", "hflip": 0}
+
+
+def tiff(values, **options):
+    return "tif", lambda path: tifffile.imwrite(path, values, **options)
+
+
+def png(values):
+    order = [2, 1, 0, 3][: values.shape[-1]]
+    return "png", lambda path: cv2.imwrite(path, values if values.ndim == 2 else values[..., order])
+
+
+def npy(values):
+    return "npy", lambda path: np.save(path, values)
+
+
+def dicom(path):
+    file = pydicom.Dataset()
+    file.SOPClassUID, file.SOPInstanceUID = pydicom.uid.CTImageStorage, pydicom.uid.generate_uid()
+    file.set_pixel_data(GREY, "MONOCHROME2", 12)
+    file.save_as(path, enforce_file_format=True)
+
+
+def read_dicom(file):
+    return pydicom.dcmread(file).pixel_array
+
+
+def make(file, size=SIZE, augment=None, count=2, **options):
+    """Training and validation on copies of one file, which by default is left as it is."""
+    suffix, write = file
+    for name in "ab"[:count]:
+        Path("data", name).mkdir(parents=True, exist_ok=True)
+        if not (path := Path("data", name, f"0.{suffix}")).exists():
+            write(str(path))
+    options = {"normalize": False, "num_workers": 0, "batch_size": 2, "on_error": "raise"} | options
+    augment = d.Augment(**WHOLE | (augment or {}))
+    return d.ClassificationDataModule({"train": "data", "val": "data"}, image_size=size, augment=augment, **options)
+
+
+def first(dm, split="val"):
+    return next(iter(getattr(dm, f"{split}_dataloader")())).inputs[0].permute(1, 2, 0).numpy()
+
+
+FILES = {
+    "grey png": (png(GREY), 1, GREY[..., None]),
+    "grey as rgb": (png(GREY), 3, BANDS[..., [0, 0, 0]]),
+    "colour png": (png(RGB), 3, RGB),
+    "colour as grey": (png(RGB), 1, np.rint(RGB @ [[0.299], [0.587], [0.114]])),
+    "rgba png": (png(BANDS[..., :4]), "all", BANDS[..., :4]),
+    "lzw tiff": (tiff(GREY, compression="lzw"), 1, GREY[..., None]),
+    "big-endian tiff": (tiff(GREY, byteorder=">"), 1, GREY[..., None]),
+    "colour tiff": (tiff(RGB, photometric="rgb"), 3, RGB),
+    "interleaved": (tiff(BANDS, photometric="minisblack", planarconfig="contig", compression="lzw"), "all", BANDS),
+    "planar": (tiff(BANDS.transpose(2, 0, 1), photometric="minisblack", planarconfig="separate"), "all", BANDS),
+    "pages": (tiff(BANDS.transpose(2, 0, 1), metadata=None), "all", BANDS),
+    "array as tiff": (tiff(BANDS), "all", BANDS),
+    "some bands": (tiff(BANDS.transpose(2, 0, 1)), [12, 0], BANDS[..., [12, 0]]),
+    "turned": (tiff(np.rot90(RGB), photometric="rgb", extratags=[(274, "H", 1, 6)]), 3, RGB),
+    "float tiff": (tiff(GREY.astype(np.float32)), 1, GREY[..., None]),
+    "signed tiff": (tiff(GREY.astype(np.int16) - 9), 1, GREY[..., None].clip(9) - 9),
+    "bands last": (npy(BANDS.astype(">f8")), "all", BANDS),
+    "bands first": (npy(BANDS.transpose(2, 0, 1)), "all", BANDS),
+    "dicom": (("dcm", dicom), 1, GREY[..., None]),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_value_arrives_also_through_the_cache(name, monkeypatch):
+    file, channels, expected = FILES[name]
+    pixels = d.Pixels(channels=channels, range=TWELVE, reader=read_dicom if name == "dicom" else None)
+    dm = make(file, pixels=pixels)
+    np.testing.assert_allclose(first(dm) * 4095, expected, atol=1.01 if name == "colour as grey" else 0.01)
+    assert dm.num_channels == expected.shape[2]
+    found, dm.cache, dm.cache_dir = first(dm), "raw", "cache"
+    assert np.array_equal(first(dm), found)
+    monkeypatch.delattr(d.Pixels, "open")
+    assert np.array_equal(first(dm), found)
+    assert visible(dm.make_pipeline("val", training=False), torch.tensor(found).permute(2, 0, 1)).std() > 30
+
+
+DRAWING = np.dstack([np.zeros((*SIZE, 3), np.uint8), (GREY >> 4).astype(np.uint8)])
+
+
+@pytest.mark.parametrize(
+    ("file", "pixels", "cause"),
+    [
+        (png(GREY), None, "nearly black.*range="),
+        (png(RGB), None, "nearly black.*range="),
+        (tiff(RGB, photometric="rgb"), None, "nearly black.*range="),
+        (png(GREY), d.Pixels(channels=1), "dark.*range="),
+        (png(DRAWING), None, "transparency.*background="),
+        (png(DRAWING), d.Pixels(channels=1), "transparency.*background="),
+        (tiff(DRAWING, photometric="rgb", extrasamples=[0]), None, "further bands.*channels='all'"),
+        (tiff(DRAWING.transpose(2, 0, 1), photometric="minisblack"), None, "further bands.*channels='all'"),
+    ],
+    ids=range(8),
+)
+def test_a_loss_is_named_once_with_its_setting(file, pixels, cause):
+    for _ in range(2):  # the second time from the cache
+        with pytest.warns(d.DataWarning, match=f"(?s){cause}.*data/a/0") as caught:
+            list(make(file, pixels=pixels, cache="raw", cache_dir="cache", batch_size=1).val_dataloader())
+        assert len([each for each in caught if each.category is d.DataWarning]) == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "cause"),
+    [
+        (tiff(BANDS), {}, "13 bands.*channels='all'"),
+        (npy(BANDS), {}, "holds no images.*npy.*Pixels"),
+        (npy(BANDS), {"pixels": d.Pixels(range=TWELVE)}, "13 bands.*channels='all'"),
+        (npy(BANDS), {"pixels": d.Pixels(channels=[13])}, "13 bands, counted from 0"),
+        (npy(GREY / 2), {"pixels": d.Pixels(channels=1)}, "0.npy has float64 values.*range="),
+        (npy(np.zeros((20, 24, 28))), {"pixels": d.Pixels(channels="all")}, "first or last"),
+        (npy(np.array([{}])), {"pixels": d.Pixels(channels=1)}, "allow_pickle"),
+        (tiff(np.zeros((2, 5, 20, 24))), {"pixels": d.Pixels(channels="all")}, "stack.*reader"),
+        (("dcm", lambda path: Path(path).touch()), {"pixels": d.Pixels(reader=read_dicom)}, "InvalidDicomError"),
+        (("dcm", dicom), {"pixels": d.Pixels(reader=pydicom.dcmread)}, "returned FileDataset"),
+        (png(GREY), {"pixels": d.Pixels(channels=1), "cache": "compact"}, "cache='raw'"),
+        *(
+            (npy(BANDS), {"pixels": d.Pixels(channels="all", range=TWELVE), "augment": {name: value}}, name)
+            for name, value in (
+                ("color_jitter", 0.4),
+                ("grayscale_prob", 0.1),
+                ("auto_augment", "v0"),
+                ("mean", (0, 1)),
+            )
+        ),
+    ],
+    ids=range(15),
+)
+def test_what_cannot_be_read_one_way_is_refused(file, options, cause):
+    with pytest.raises(d.DataModulesError, match=cause):
+        first(make(file, **options), "train")
+
+
+def test_a_file_with_other_bands_is_bad():
+    dm = make(npy(BANDS), pixels=d.Pixels(channels="all", range=TWELVE), on_error="skip")
+    np.save("data/b/0.npy", RGB)
+    with pytest.warns(d.DataWarning, match="b/0.npy: it has 3 bands, where the first file has 13"):
+        assert kit.inputs(dm.val_dataloader()).shape == (1, 13, *SIZE)
+
+
+@pytest.mark.parametrize("channels", [3, 1])
+def test_a_background_shows_through(channels):
+    found = first(make(png(DRAWING), pixels=d.Pixels(channels=channels, background="white")))
+    np.testing.assert_allclose(found[..., 0] * (255 if channels == 1 else 1), 255 - DRAWING[..., 3], atol=1e-3)
+
+
+def test_ranges_gaps_and_statistics_against_numpy():
+    values = RNG.normal([0, 500], [1, 20], (*SIZE, 2)).astype(np.float32)
+    values[3:6, 4:9, 0] = np.nan
+    low, high = np.array([[-2, 450], [2, 550]])
+    dm = make(npy(values), pixels=d.Pixels(channels="all", range=[(-2, 2), (450, 550)]), normalize=True)
+    scaled = ((values - low) / (high - low)).clip(0, 1)
+    mean, std = dm.augment.mean, dm.augment.std = dm.mean_std()
+    np.testing.assert_allclose([mean, std], [np.nanmean(scaled, (0, 1)), np.nanstd(scaled, (0, 1))], rtol=1e-5)
+    np.testing.assert_allclose(first(dm), (np.nan_to_num(scaled) - mean) / std, atol=1e-5)
+    dm = make(npy(values), pixels=d.Pixels(channels=[0], range="image"))
+    own = (values[..., :1] - np.nanmin(values[..., 0])) / np.ptp(values[..., 0][np.isfinite(values[..., 0])])
+    np.testing.assert_allclose(first(dm), np.nan_to_num(own), atol=1e-6)
+
+
+def test_statistics_of_photos_equal_numpys(images, videos):
+    dm = d.ClassificationDataModule(images)
+    values = np.concatenate([np.array(Image.open(path)).reshape(-1, 3) / 255 for path in dm.paths("train")])
+    np.testing.assert_allclose(dm.mean_std(), [values.mean(0), values.std(0)], atol=1e-3)
+    assert np.shape(d.VideoDataModule(videos).mean_std(3)) == (2, 3)
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
+def test_resizing_keeps_depth_and_equals_pillows(interpolation):
+    dm = make(npy(BANDS), (9, 31), {"interpolation": interpolation}, pixels=d.Pixels(channels="all", range=TWELVE))
+    how = Image.Resampling[interpolation.upper()]
+    expected = [Image.fromarray(band).resize((31, 9), how) for band in BANDS.astype(np.float32).transpose(2, 0, 1)]
+    np.testing.assert_allclose(first(dm) * 4095, np.dstack(expected).clip(0, 4095), atol=0.05)
+
+
+def test_float_operations_agree_with_the_8_bit_ones():
+    clip = kit.picture(0)[None]
+    ops = [("blur", 1.3), ("hue", 51 / 255), ("cutout", d.decoding.media.Box(2, 3, 9, 9), 127)]
+    for name, (low, high) in policies.FIXMATCH.items():
+        value = low if name == "posterize" else 0.3 * low + 0.7 * high
+        if name != "identity":
+            ops.append(policies.translate(getattr(policies.timm, name), (value,), (48, 64), "bicubic", (1, 2, 3)))
+    for op in ops:
+        exact, rounded = kernels.apply(clip.astype(np.float32), [op]), kernels.apply(clip, [op])
+        assert exact.dtype == np.float32 and np.abs(exact - rounded).mean() < (6 if op[0] == "equalize" else 0.8), op
+
+
+@pytest.mark.parametrize("policy", [None, "rand-m9-n3", "augmix-m5", "3a", "fixmatch"])
+def test_augmentation_keeps_depth(policy):
+    faint = 2048 + (GREY >> 8)  # all within one 8-bit level
+    augment = {"crop": "resized", "hflip": 0.5, "quarter_turns": True, "rotate": 20, "blur_prob": 0.3}
+    augment |= {"color_jitter": (0.4, 0.4, 0), "auto_augment": policy}
+    loader = make(png(faint), 16, augment, pixels=d.Pixels(channels=1, range=TWELVE)).train_dataloader()
+    levels = [len(image.unique()) for _ in range(8) for image in kit.inputs(loader)]
+    assert np.median(levels) > 30
+
+
+def test_erasing_and_mixing_are_the_same_when_left_to_a_device():
+    for normalize in (True, False):
+        options = {"pixels": d.Pixels(channels="all", range=TWELVE), "mixup": d.Mixup(), "normalize": normalize}
+        dm = make(npy(BANDS), 16, {"crop": "resized", "erase_prob": 1, "erase_count": 2}, **options)
+        pipeline, work = dm.make_pipeline("train", training=True), next(dm.make_course().feed().works(0, 0))
+        deferred = pipeline.changed()
+        vars(deferred.image.stacker)["_defers"] = True
+        torch.testing.assert_close(deferred.batch(deferred(work)).inputs, pipeline.load(work).inputs, atol=1e-5, rtol=0)
+
+
+def test_own_transforms_and_steps_get_floats():
+    pixels = d.Pixels(channels="all", range=TWELVE)
+    for transform in (v2.RandomVerticalFlip(1), albumentations.Compose([albumentations.VerticalFlip(p=1)])):
+        dm = make(npy(BANDS), pixels=pixels)
+        dm.add_transform(transform, position="decoded")
+        np.testing.assert_allclose(first(dm) * 4095, BANDS[::-1], atol=0.01)
+        np.testing.assert_allclose(
+            first(make(npy(BANDS), pixels=pixels, transform=transform)) * 4095, BANDS[::-1], atol=0.01
+        )
+
+
+def test_arrays_in_memory_are_pixels_too():
+    options = {"image_size": SIZE, "augment": d.Augment(**WHOLE), "normalize": False, "num_workers": 0}
+    dm = d.ClassificationDataModule(
+        {"val": (BANDS[None], [0])}, pixels=d.Pixels(channels="all", range=TWELVE), **options
+    )
+    np.testing.assert_allclose(first(dm) * 4095, BANDS, atol=0.01)
+    for images in (DRAWING[None], [Image.fromarray(DRAWING)]):
+        with pytest.warns(d.DataWarning, match="channels='all'"):
+            first(d.ClassificationDataModule({"val": (images, [0])}, **options))
+
+
+@pytest.mark.parametrize("listing", [None, "file,label\n{0},a\n{1},b", "{0} 0\n{1} 1", "id;label\n{2};a\n{3};b"])
+@pytest.mark.parametrize(("end", "suffixes"), [(".DCM", None), (".scan", ["scan"]), (".40.7", [""])])
+def test_a_readers_files_are_found(listing, end, suffixes):
+    paths = [f"a/first{end}", f"b/second{end}"]
+    for path in paths:
+        Path("data", path).parent.mkdir(parents=True)
+        dicom(Path("data", path))
+    Path("data/README").touch()
+    Path("list.csv").write_text(
+        (listing or "").format(*paths, *(path.removesuffix(end * (suffixes != [""])) for path in paths))
+    )
+    pixels = d.Pixels(channels=1, range="image", reader=read_dicom, suffixes=suffixes)
+    where = {"data": "list.csv", "root": "data"} if listing else {"data": "data"}
+    dm = d.ClassificationDataModule(**where, pixels=pixels, image_size=8, batch_size=2, num_workers=0, on_error="raise")
+    assert dm.num_classes == 2 and kit.inputs(dm.train_dataloader()).shape == (2, 1, 8, 8)
+
+
+def test_a_changed_reader_is_not_served_from_the_cache():
+    def scaled(file, by):
+        return np.load(file) // by
+
+    readers = [functools.partial(scaled, by=2), functools.partial(scaled, by=4), lambda file: np.load(file) // 8]
+    for reader, by in zip(readers, (2, 4, 8)):
+        dm = make(npy(GREY), pixels=d.Pixels(channels=1, range=TWELVE, reader=reader), cache="raw", cache_dir="cache")
+        np.testing.assert_allclose(first(dm)[..., 0] * 4095, GREY // by, atol=0.01)
+    assert fingerprint(readers[0]) == fingerprint(functools.partial(scaled, by=2))
+
+
+def test_public_pngs_against_opencv(real):
+    paths = list((real / "formats/pngsuite").glob("basn*.png"))
+    for path in paths:
+        expected = np.atleast_3d(cv2.imread(path, cv2.IMREAD_UNCHANGED))
+        media = d.Pixels(channels="all").open(path.read_bytes())
+        (found,) = media.frames([0], media.whole)
+        order = {1: [0], 2: [0, 3], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[found.shape[2]]
+        assert found.dtype == expected.dtype and np.array_equal(found, expected[..., order]), path
+    assert len(paths) > 10
