@@ -49,6 +49,7 @@ __all__ = [
     "VideoDataModule",
     "View",
     "WeightedSampler",
+    "Windows",
     "WorkerError",
     "from_config",
     "metrics",

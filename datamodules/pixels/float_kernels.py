@@ -44,7 +44,7 @@ def _auto_contrast(clip: np.ndarray) -> np.ndarray:
     return np.where(high > low, (clip - low) * (255 / np.maximum(high - low, 1e-6)), clip)
 
 
-def _equalize(band: np.ndarray, _: int) -> np.ndarray:
+def _equalize(band: np.ndarray) -> np.ndarray:
     _, places, counts = np.unique(band, return_inverse=True, return_counts=True)
     below = np.cumsum(counts) - counts
     return (255 * below / below[-1]).astype(np.float32)[places].reshape(band.shape) if len(counts) > 1 else band
@@ -80,7 +80,7 @@ def cutout(clip: np.ndarray, box: Any, level: int) -> np.ndarray:
 OPS: dict[str, Callable[..., np.ndarray]] = {
     "lookup": _lookup,
     "auto_contrast": _auto_contrast,
-    "equalize": lambda clip: _by_band(clip, _equalize),
+    "equalize": lambda clip: _by_band(clip, lambda band, _: _equalize(band)),
     "contrast": lambda clip, factor: _blend(_grey(clip).mean((0, 1, 2)), clip, factor),
     "saturation": lambda clip, factor: _blend(_grey(clip), clip, factor),
     "sharpness": _sharpness,

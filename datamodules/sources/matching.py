@@ -149,24 +149,26 @@ class _Index:
     def __init__(self, store: Store, *, search: bool) -> None:
         self._store, self._search = store, search
         self._by_name: dict[str, list[str]] = defaultdict(list)
-        self._root = _parts(store.root)
+        self._suffixes = set(MEDIA_SUFFIXES)
+        self._root = self._parts(store.root)
 
     def fill(self, request: Request) -> None:
+        self._suffixes.update(request.suffixes)
         for folder, files in self._store.folders():
             keys = [posixpath.join(folder, name) for name in files if request.is_media(name)]
             if request.video and folder and not keys and any(suffix(name) in IMAGE_SUFFIXES for name in files):
                 keys = [folder]
             for key in keys:
-                self._by_name[_parts(key)[-1]].append(key)
+                self._by_name[self._parts(key)[-1]].append(key)
 
     def find(self, key: str) -> list[str]:
-        wanted = _parts(key)
+        wanted = self._parts(key)
         absolute = bool(re.match(r"/|[a-zA-Z]:/", key))
         exact, loose = [], []
         for candidate in self._by_name.get(wanted[-1], ()):
-            if suffix(key) in MEDIA_SUFFIXES and suffix(key) != suffix(candidate):
+            if self._ending(key) not in ("", self._ending(candidate)):
                 continue
-            real = _parts(candidate)
+            real = self._parts(candidate)
             if wanted in (real, self._root + real):
                 exact.append(candidate)
             elif self._search and (
@@ -176,9 +178,10 @@ class _Index:
                 loose.append(candidate)
         return exact or loose
 
+    def _parts(self, key: str) -> list[str]:
+        key = unicodedata.normalize("NFC", key).casefold()
+        return key.removesuffix(self._ending(key)).strip("/").split("/")
 
-def _parts(key: str) -> list[str]:
-    key = unicodedata.normalize("NFC", key).casefold()
-    if suffix(key) in MEDIA_SUFFIXES:
-        key = key.rpartition(".")[0]
-    return key.strip("/").split("/")
+    def _ending(self, key: str) -> str:
+        found = (f".{end}" for end in (suffix(key), "nii.gz") if end and end in self._suffixes)
+        return next((end for end in found if key.lower().endswith(end)), "")

@@ -106,6 +106,10 @@ class Planning(Data):
     def needs_every_sample(self, split: str) -> bool:
         return self.on_error == "raise"
 
+    def takes_step(self, split: str, chosen: tuple[str, ...]) -> bool:
+        # Whether a step that was added for the `chosen` splits applies to this one.
+        return split in chosen
+
     def find_world(self) -> World:
         return trainer.find_world(self)
 
@@ -182,7 +186,7 @@ class Planning(Data):
         # Training images that are read for evaluation take the validation split's transforms.
         role = "val" if split == "train" and not training else split
         transform, collate = for_split(self.transform, role), for_split(self.collate, role)
-        hooks = [hook for splits, hook in self.added_steps if splits is None or role in splits]
+        hooks = [hook for splits, hook in self.added_steps if splits is None or self.takes_step(role, splits)]
         resizes = training and changes_size(self.sampler)
         if resizes and transform is not None:
             raise SettingError(

@@ -120,10 +120,12 @@ def test_the_content_counts_not_the_extension(tmp_path):
 
 
 @needs_avif
+@pytest.mark.filterwarnings("ignore:An image has")
 def test_public_format_files_against_opencv(real):
     dm = d.ClassificationDataModule({"predict": real / "formats"}, image_size=16, num_workers=0)
-    with pytest.warns(d.DataWarning, match="monkey12.jpg.*12-bit"):
+    with pytest.warns(d.DataWarning, match="monkey12.jpg.*12-bit") as caught:
         assert len(kit.inputs(dm.predict_dataloader())) == len(dm.paths("predict")) - 1 > 180
+    assert all(any(loss in str(each.message) for each in caught) for loss in ("16 bits", "transparency"))
     for path in set(dm.paths("predict")) - set(dm.failures):
         found, expected = decoded((real / path).read_bytes()), cv2.imread(path, cv2.IMREAD_COLOR_RGB)
         if path.endswith("rgba.avif"):  # OpenCV would blend it with black

@@ -170,7 +170,7 @@ def test_clips_get_their_axes_whatever_a_transform_returns(videos, frames):
     normalised = v2.functional.normalize(raw.transpose(1, 2), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     torch.testing.assert_close(clips(albumentations.Compose([albumentations.Normalize()])), normalised.transpose(1, 2))
     weights = R3D_18_Weights.KINETICS400_V1.transforms(crop_size=(16, 16), resize_size=(20, 24))
-    torch.testing.assert_close(clips(weights), weights(raw.transpose(1, 2)), atol=0.02, rtol=0)
+    torch.testing.assert_close(clips(weights), weights(raw.transpose(1, 2).contiguous()), atol=0.02, rtol=0)
     first, second = clips(lambda clip: [clip / 255, clip[..., :8] / 255], eval_clips=1)
     assert torch.equal(first, raw) and torch.equal(second, raw[..., :8])
     if frames != 3:
