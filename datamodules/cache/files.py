@@ -4,13 +4,18 @@ import contextlib
 import io
 import os
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import platformdirs
+from filelock import FileLock, Timeout
 
+from datamodules.decoding.watchdog import progress
+
+_UNUSED_SECONDS = 30 * 86_400
 _seeking = threading.Lock()
 
 
@@ -55,3 +60,27 @@ def replacing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def turn(path: Path) -> Iterator[bool]:
+    """True for the process that came first. The others wait for it, and then go on side by side."""
+    with contextlib.ExitStack() as held:
+        first, lock = True, FileLock(path)
+        with contextlib.suppress(OSError, NotImplementedError):  # a folder that cannot be written, or locked
+            try:
+                held.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                first = False
+            while not first:
+                progress()  # the one that has the lock watches for a stall
+                with contextlib.suppress(Timeout), lock.acquire(timeout=0.2):
+                    break
+        yield first
+
+
+def remove_unused(folder: Path) -> None:
+    for path in [*folder.glob("*.index"), *folder.glob(".*.index.*")]:
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+                path.unlink()

@@ -5,15 +5,14 @@ import functools
 import os
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock, Timeout
 
 from datamodules.cache import index_file
-from datamodules.cache.files import replacing
+from datamodules.cache.files import remove_unused, replacing, turn
 from datamodules.cache.index_file import IndexFile
 from datamodules.errors import DataModulesError
 from datamodules.sources import waiting, witnesses
@@ -22,7 +21,6 @@ from datamodules.sources.opening import open_files
 
 LARGE_ROWS = 50_000
 SLOW_SECONDS = 2.0
-_UNUSED_SECONDS = 30 * 86_400
 _QUESTIONS = ("kind", "glob", "stamp", "names", "version", "listing", "dated_listing")
 
 
@@ -43,7 +41,7 @@ def indexed(root: Path, options: Mapping[str, Any], request: str, make: Callable
     path = root / "indexes" / f"{name}.index"
     if (splits := _load(path, options)) is not None:
         return splits
-    with _turn(path.with_name(f"{platform.node()}-{name[:2]}.lock")) as first:
+    with turn(path.with_name(f"{platform.node()}-{name[:2]}.lock")) as first:
         if (splits := _load(path, options) if not first else None) is not None:
             return splits
         began = time.perf_counter()
@@ -52,25 +50,11 @@ def indexed(root: Path, options: Mapping[str, Any], request: str, make: Callable
         rows = sum(len(table) for sets in splits.values() for table in sets.values())
         if (rows >= LARGE_ROWS or time.perf_counter() - began >= SLOW_SECONDS) and None not in answers.values():
             with contextlib.suppress(OSError, TypeError, ValueError):  # it only saves time
-                _remove_unused(path.parent)
+                remove_unused(path.parent)
                 with replacing(path) as file:
                     index_file.write(file, splits, [[*question, answer] for question, answer in answers.items()])
                 return IndexFile(path).read(options)
     return splits
-
-
-@contextlib.contextmanager
-def _turn(path: Path) -> Iterator[bool]:
-    """True for the process that came first. The others wait for it, and then go on side by side."""
-    with contextlib.ExitStack() as held:
-        first, lock = True, FileLock(path)
-        with contextlib.suppress(OSError, NotImplementedError):  # a folder that cannot be written, or locked
-            try:
-                held.enter_context(lock.acquire(timeout=0))
-            except Timeout:
-                with lock:
-                    first = False
-        yield first
 
 
 def _load(path: Path, options: Mapping[str, Any]) -> Splits | None:
@@ -87,10 +71,3 @@ def _load(path: Path, options: Mapping[str, Any]) -> Splits | None:
                 os.utime(path)
             return file.read(options)
     return None
-
-
-def _remove_unused(folder: Path) -> None:
-    for path in [*folder.glob("*.index"), *folder.glob(".*.index.*")]:
-        with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
-                path.unlink()

@@ -1,5 +1,6 @@
 """Zip and tar files, read in place. A member is a byte range, so any worker can read any member."""
 
+import functools
 import os
 import posixpath
 import struct
@@ -14,7 +15,7 @@ import pyarrow as pa
 
 from datamodules.errors import DataError, MediaError
 from datamodules.sources.addresses import MAX_PATH
-from datamodules.sources.stores import FileSystem, Inside, Listing, by_folder, check_file_size, hash_keys
+from datamodules.sources.stores import Extent, FileSystem, Inside, Listing, by_folder, check_file_size, hash_keys
 
 SUFFIXES = (".zip", ".tar")
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".7z", ".rar")
@@ -81,25 +82,39 @@ class Archive(Inside):
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops silently at a bad header
                 raise tarfile.ReadError("it ends early")
 
-    def read(self, key: str) -> bytes:
+    def _member(self, key: str) -> _Member:
         wanted = hash_keys([os.fsencode(key)])[0]
         at = int(np.searchsorted(self._hashes, wanted))
         if at == len(self._hashes) or self._hashes[at] != wanted:
             raise MediaError("the archive has no such member")
-        offset, stored, size, method, crc = self._members[at].item()
+        return self._members[at].item()
+
+    def extent(self, key: str) -> Extent:
+        offset, _, size, method, _ = self._member(key)
+        if method == zipfile.ZIP_DEFLATED:
+            return Extent(size, self.indexed, None)
+
+        @functools.cache
+        def first() -> int:
+            return offset if method == _TAR else offset + _header_size(self._range(offset, _ZIP_HEADER))
+
+        return Extent(size, self.indexed, lambda start, stop: self._range(first() + start, stop - start), self.remote)
+
+    def read(self, key: str) -> bytes:
+        offset, stored, size, method, crc = self._member(key)
         check_file_size(max(size, stored))
         if method == _TAR:
             return self._range(offset, size)
         # The header's length is in the header. Guess generously, so that one read nearly always does.
         block = self._range(offset, stored + 1024)
         try:
-            start = _ZIP_HEADER + sum(struct.unpack_from("<HH", block, _ZIP_HEADER - 4))
+            start = _header_size(block)
             data = block[start : start + stored]
             if len(data) < stored:
                 data = self._range(offset + start, stored)
             if method == zipfile.ZIP_DEFLATED:
                 data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, size + 1)
-        except (struct.error, zlib.error) as error:
+        except zlib.error as error:
             raise MediaError(f"the zip member is damaged ({error})") from None
         if zlib.crc32(data) != crc:
             raise MediaError("the zip member fails its checksum")
@@ -123,3 +138,9 @@ class Archive(Inside):
                 f"of {MAX_PATH:,}. Pack it again."
             )
         return posixpath.normpath(name.replace("\\", "/")).lstrip("/")
+
+
+def _header_size(header: bytes) -> int:
+    if len(header) < _ZIP_HEADER:
+        raise MediaError("the zip member is damaged (its header is cut short)")
+    return _ZIP_HEADER + sum(struct.unpack_from("<HH", header, _ZIP_HEADER - 4))

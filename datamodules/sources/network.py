@@ -18,7 +18,7 @@ from datamodules.errors import AccessError, DataModulesError, MediaError, Settin
 from datamodules.exhaustion import check_machine
 from datamodules.sources import stores, witnesses
 from datamodules.sources.addresses import split_query
-from datamodules.sources.stores import FileSystem, T, back_off
+from datamodules.sources.stores import Extent, FileSystem, T, back_off
 
 SECRET_NAMES = re.compile("key|secret|token|pass|auth|connection", re.I)
 _FACTS = ("size", "etag", "lastmodified", "mtime", "updated", "created")
@@ -208,6 +208,11 @@ class NetworkFiles(FileSystem):
         facts = self.guarded(key, lambda: self.facts(key))
         size, version = self.size(key, facts), version_of(facts)
         return io.BufferedReader(_Ranges(functools.partial(self.read_unchanged, key, version=version), size), ahead)
+
+    def extent(self, key: str) -> Extent:
+        facts = self.guarded(key, lambda: self.facts(key))
+        size, version = facts.get("size") or 0, version_of(facts)
+        return Extent(size, version, functools.partial(self.read_unchanged, key, version=version), remote=True)
 
     def size(self, key: str, facts: Mapping[str, Any]) -> int:
         return facts["size"]

@@ -1,6 +1,7 @@
 """Where bytes live. A store maps keys, which are paths relative to its root, to file contents."""
 
 import errno
+import functools
 import itertools
 import os
 import posixpath
@@ -10,7 +11,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import fsspec.utils
 import numpy as np
@@ -33,6 +34,15 @@ RETRY_WAITS = (0.25, 0.5, 1, 2, 4, 8, 16)
 _NETWORK_ERRNOS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 
 
+class Extent(NamedTuple):
+    """A file as it is now. `read` gives the bytes from a start to a stop, or is None if it can only be read whole."""
+
+    size: int
+    version: str
+    read: Callable[[int, int], bytes] | None
+    remote: bool = False
+
+
 class Store(ABC):
     root: str
     """For messages and cache keys, so it holds no credentials."""
@@ -53,6 +63,10 @@ class Store(ABC):
     @abstractmethod
     def folders(self, only: Collection[str] | None = None) -> Listing:
         """Every visible folder, or at least those in `only`."""
+
+    def extent(self, key: str) -> Extent:
+        """For a file of which only parts may be needed."""
+        return Extent(0, self.version(key), None)
 
     def version_as_read(self, key: str) -> str:
         """`version`, just after a `read`, which may have shown it."""
@@ -196,6 +210,11 @@ class LocalFiles(FileSystem):
 
     def version(self, key: str) -> str:
         return _version(self._stat(key))
+
+    def extent(self, key: str) -> Extent:
+        version = _version(status := self._stat(key))
+        self.read_range(key, 0, 0)  # a file that cannot be opened is bad, and has not changed
+        return Extent(status.st_size, version, functools.partial(self.read_unchanged, key, version=version))
 
     def local_path(self, key: str) -> str:
         self._stat(key)

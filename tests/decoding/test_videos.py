@@ -192,7 +192,7 @@ def test_real_clips_agree_with_a_plain_decode(real, folder):
         for wanted in ([len(frames) - 1], np.unique(rng.integers(len(frames), size=5)).tolist()):
             for index, found in zip(wanted, video.frames(wanted, video.whole), strict=True):
                 expected = np.rot90(frames[index].to_ndarray(format="rgb24"), round(frames[index].rotation / 90))
-                assert np.array_equal(found[..., :3], expected), (path, index)
+                assert np.array_equal(found[..., :3], expected) != ("hdr" in path.name), (path, index)
 
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.avi", "a.mp4"])

@@ -1,0 +1,35 @@
+"""How a video's stored frames are shown."""
+
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamodules.decoding.media import check_pixels
+from datamodules.settings import Size
+
+
+class Picture(NamedTuple):
+    """A frame is scaled to `stored`, turned left `turns` times, and then `mirrored`. `size` has square pixels."""
+
+    stored: Size
+    size: Size
+    turns: int
+    mirrored: bool
+
+    def upright(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = np.rot90(pixels, self.turns)
+        return pixels[:, ::-1] if self.mirrored else pixels
+
+
+def measure(frame: Any, stream: Any) -> Picture:
+    """By the video's first frame."""
+    degrees, mirrored = frame.rotation, False
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+        if mirrored := a * d < b * c:  # the mirror has negated the first column
+            degrees = -np.degrees(np.arctan2(b, -a))
+    turns, aspect = round(degrees / 90) % 4, stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio
+    size = frame.height, max(round(frame.width * (aspect or 1)), 1)
+    check_pixels(size)
+    return Picture((frame.height, frame.width), size[::-1] if turns % 2 else size, turns, mirrored)
