@@ -13,6 +13,10 @@ seed: 0
 ckpt_path: null  # train: resume from it; evaluate, predict, search and preview: its weights
 imports: []  # modules to import first, such as those that register datasets
 save_every: null  # train: steps between checkpoints, besides one an epoch
+monitor: null  # train: the validation score that picks best.ckpt; the first by default
+monitor_mode: null  # min or max, if its name does not tell
+callbacks: null  # train: add with +callbacks=early_stopping, or +callbacks.NAME._target_=module.Class
+logger: null  # train: likewise, besides logs/metrics.csv
 split: null  # evaluate, predict and preview
 output: null  # evaluate, predict, search, preview and check: the file to write
 features: false  # predict: write pooled features in place of scores

@@ -5,6 +5,7 @@ import cProfile
 import itertools
 import pstats
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Generator
 from typing import Any
@@ -14,7 +15,7 @@ from omegaconf import DictConfig
 
 from datamodules.batch import Batch
 from datamodules.cli.config import build_datamodule
-from datamodules.cli.models import build_model
+from datamodules.cli.models import Reference, build_model, count_outputs
 from datamodules.settings import check_number
 from datamodules.tasks.base import DataModule
 from datamodules.world import usable_cores
@@ -63,11 +64,14 @@ def run(config: DictConfig) -> None:
         f"most about {samples / seconds:,.0f} samples/s for each device."
     )
     _, dm.num_workers, dm.prefetch = best
-    rate, waiting, *_ = _time(dm, config.seconds, _training_step(config, dm))
-    print(
-        f"\nTraining {config.model.name} on {dm.device}: {rate:,.0f} samples/s, {waiting:.0%} of each step waiting "
-        "for data."
-    )
+    name, waiting = config.model.get("_target_") or config.model.name, 0.0
+    try:
+        rate, waiting, *_ = _time(dm, config.seconds, _training_step(config, dm))
+        print(f"\nTraining {name} on {dm.device}: {rate:,.0f} samples/s, {waiting:.0%} of each step waiting for data.")
+    except RuntimeError as error:
+        if "not attached to a `Trainer`" not in str(error):
+            raise
+        print(f"\nThe training step of {name} needs a Trainer, so it is not timed.")
     if waiting > 0.1 and dm.cache is None and stages["read"] + stages["decode"] > sum(stages.values()) / 2:
         print("Most loading time is reading and decoding, which datamodule.cache=raw or compact saves.")
     print(f"Best: datamodule.num_workers={dm.num_workers} datamodule.prefetch={dm.prefetch}")
@@ -103,8 +107,10 @@ def stage_times(dm: DataModule, seconds: float) -> dict[str, float]:
 
 
 def _training_step(config: DictConfig, dm: DataModule) -> Callable[[Batch], None]:
-    config.model.pretrained = False
-    model = build_model(config.model, dm, dm.num_classes).to(dm.device)
+    if config.model.get("pretrained") is True:
+        config.model.pretrained = False
+    model = build_model(config, dm, count_outputs(dm)).to(dm.device)
+    warnings.filterwarnings("ignore", "You are trying to `self.log")
     optimizer = torch.optim.AdamW(model.parameters())
     precision = str(config.trainer.precision)
 
@@ -112,8 +118,8 @@ def _training_step(config: DictConfig, dm: DataModule) -> Callable[[Batch], None
         with torch.autocast(
             model.device.type, torch.bfloat16 if "bf" in precision else torch.float16, "16" in precision
         ):
-            loss = model.batch_loss(batch)
-        loss.backward()
+            loss = model.batch_loss(batch) if isinstance(model, Reference) else model.training_step(batch, 0)
+        (loss["loss"] if isinstance(loss, dict) else loss).backward()
         optimizer.step()
         optimizer.zero_grad()
         if model.device.type == "cuda":

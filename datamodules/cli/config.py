@@ -1,22 +1,52 @@
 """From a composed config to objects."""
 
+import functools
 import importlib
-from collections.abc import Sequence
+import inspect
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, InstantiationException
 from omegaconf import DictConfig, OmegaConf
 
-from datamodules.errors import DataModulesError, SettingError, redact
+from datamodules.cli.keys import check_keys
+from datamodules.errors import DataModulesError, SettingError, redact, suggest
+from datamodules.sources.names import words
 from datamodules.tasks.base import DataModule
 
 CONFIG_MODULE = "datamodules.conf"
+_SECRET_WORDS = re.compile("(api)?key|secret|token|password|credentials")
 
 
 def compose_config(overrides: Sequence[str]) -> DictConfig:
-    overrides = overrides.split() if isinstance(overrides, str) else list(overrides)
+    config = _compose(overrides.split() if isinstance(overrides, str) else list(overrides))
+    check_keys(config, packaged())
+    return config
+
+
+@functools.cache
+def packaged(*choices: str) -> DictConfig:
+    """The settings that these packaged options give by themselves."""
+    OmegaConf.set_readonly(config := _compose(list(choices)), True)
+    return config
+
+
+def typed_keys() -> set[str]:
+    """Those on the command line."""
+    overrides = HydraConfig.get().overrides.task if HydraConfig.initialized() else ()
+    return {override.partition("=")[0].lstrip("+") for override in overrides}
+
+
+def plain(config: DictConfig, key: str) -> Any:
+    value = OmegaConf.select(config, key)
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _compose(overrides: list[str]) -> DictConfig:
     outer = GlobalHydra.instance().hydra  # the user's own Hydra app may be running
     GlobalHydra.instance().clear()
     try:
@@ -36,7 +66,24 @@ def build(config: DictConfig, **arguments: Any) -> Any:
         cause = error.__cause__
         if isinstance(cause, DataModulesError):
             raise cause from None
+        if isinstance(cause, TypeError) and "_args_" not in config:
+            check_arguments(hydra.utils.get_method(config._target_), config._target_, list(map(str, config)))
         raise SettingError(f"Cannot build {config.get('_target_')}: {cause or error}") from None
+
+
+def check_arguments(function: Callable[..., Any], title: str, names: Sequence[str]) -> None:
+    known = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in known.values()):
+        return
+    for name in names:
+        if name not in known and not (name.startswith("_") and name.endswith("_")):
+            hint = suggest(name, known) or f" Its arguments are: {', '.join(known) or 'none'}."
+            raise SettingError(f"{title} has no argument {name!r}.{hint}")
+
+
+def if_known(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
+    """Those of the options that the function names."""
+    return {name: value for name, value in options.items() if name in inspect.signature(function).parameters}
 
 
 def build_datamodule(config: DictConfig) -> DataModule:
@@ -55,6 +102,20 @@ def build_datamodule(config: DictConfig) -> DataModule:
 
 def as_yaml(config: DictConfig) -> str:
     """The config without credentials."""
-    public = config.copy()
-    public.datamodule.storage_options = None
-    return redact(OmegaConf.to_yaml(public))
+    return redact(OmegaConf.to_yaml(_public(OmegaConf.to_container(config))))
+
+
+def is_secret(name: str) -> bool:
+    """`api_key` is, and `passes` or `keypoints` is not."""
+    found = words(name)
+    return name == "storage_options" or bool(found and _SECRET_WORDS.fullmatch(found[-1]))
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_public(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    hidden = {name for name, item in value.items() if is_secret(str(name)) and isinstance(item, str | dict)}
+    hidden -= {name for name in hidden if re.fullmatch(r"\$\{oc\.env:\w+\}", str(value[name]))}
+    return {name: None if name in hidden else _public(item) for name, item in value.items()}

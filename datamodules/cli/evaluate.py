@@ -1,66 +1,52 @@
 """`datamodules evaluate`."""
 
 import csv
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from omegaconf import DictConfig
 from pytorch_lightning.utilities import rank_zero_info
+from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from datamodules.cli.checkpoints import KEY, recall
-from datamodules.cli.config import build_datamodule
-from datamodules.cli.models import Regressor, Segmenter
-from datamodules.cli.outputs import output_path, writing
-from datamodules.cli.train import build_trainer, report, restored_model
+from datamodules.cli.checkpoints import restore
+from datamodules.cli.models import Classifier, Embedder, Reference, Regressor, Segmenter
+from datamodules.cli.outputs import output_path, run_folder, writing
+from datamodules.cli.scores import Scores
+from datamodules.cli.trainers import build_trainer, package_of
 from datamodules.errors import SettingError
 from datamodules.metrics import Predictions
 from datamodules.settings import check_choice
 from datamodules.sources.samples import Samples
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.retrieval import RetrievalDataModule
+from datamodules.trainer.namespaces import Callback
 
 
-def run(config: DictConfig) -> float | None:
+def run(config: DictConfig) -> None:
     """Score ckpt_path=FILE or a pretrained model; output=FILE saves predictions or embeddings."""
-    checkpoint = recall(config)
-    if not checkpoint and not config.model.pretrained:
-        raise SettingError("There are no weights to evaluate. Give ckpt_path=FILE, or model.pretrained=true.")
-    dm = build_datamodule(config)
+    dm, model = restore(config)
     embeds = isinstance(dm, RetrievalDataModule)
-    saved = checkpoint.get(type(dm).__qualname__, {}).get("classes")
-    if saved and not embeds and dm.given_classes is None:
-        dm.classes = saved
-    if values := checkpoint.get(KEY, {}).get("values"):
-        dm.target = "value"
-    dm.prepare_data()
     splits = ("test", "val", "predict") if embeds else ("test", "val", "predict", "train")
     check_choice("split", config.split, (None, *splits))
     split = config.split or next(split for split in splits if split in dm.read_catalog())
-    path = (
-        output_path(config, "embeddings.npz", (".npz",))
-        if embeds
-        else output_path(config, "predictions.csv", (".csv",))
-    )
-    model = restored_model(config, dm, len(saved or values or ()) or None, checkpoint)
-    if isinstance(model, Segmenter | Regressor) and not checkpoint:
-        raise SettingError(
-            f"The pretrained {config.model.name} only classifies. Train it first, and give ckpt_path=FILE."
-        )
+    name = "embeddings.npz" if embeds else "predictions.csv"
+    path = output_path(config, name, (Path(name).suffix,))
     if isinstance(model, Segmenter) and (config.output is not None or split == "predict"):
         raise SettingError("`evaluate` scores masks, and does not write them. Give data with masks, and no `output`.")
-    if not embeds and not checkpoint and dm.num_classes not in (0, getattr(model, "num_classes", 0)):
-        raise SettingError(
-            f"The pretrained {config.model.name} has other classes than the data's {dm.num_classes}. "
-            "Train it first and give ckpt_path=FILE, or list all of its classes in datamodule.classes."
-        )
+    callbacks: list[Any] = [Scores(run_folder())]
+    if not isinstance(model, Reference):
+        return _run_own_steps(build_trainer(config, model, callbacks), model, dm, split)
     model.split = split
-    if "masks" not in dm.make_fields() and (config.output is not None or split == "predict"):
-        model.kept = Predictions(combine="max")
-    trainer = build_trainer(config, logger=False)
+    if isinstance(model, Classifier | Embedder) and (config.output is not None or split == "predict"):
+        model.kept = Predictions()
+        callbacks.append(Writer(path))
+    trainer = build_trainer(config, model, callbacks)
     count = "a stream of" if dm.read_catalog().is_stream(split) else f"{len(dm.read_catalog().table(split)):,}"
     rank_zero_info(
         f"Evaluating {count} {dm.make_request().noun}"
@@ -70,18 +56,41 @@ def run(config: DictConfig) -> float | None:
         trainer.validate(model, dm.evaluation_loaders(split), verbose=False)
     finally:
         dm.teardown()
-    if model.kept is not None:
-        indices, outputs = (values.cpu() for values in model.kept.to(trainer.strategy.root_device).compute())
+
+
+def _run_own_steps(trainer: Any, model: Any, dm: Any, split: str) -> None:
+    """Its `test_step` on the test split, and otherwise its `validation_step`, if it has one."""
+    steps = [
+        name
+        for name in ("test_step", "validation_step")
+        if is_overridden(name, model, package_of(model).LightningModule)
+    ]
+    if not steps or split == "predict":
+        return
+    testing = steps[0 if split == "test" else -1] == "test_step"
+    setattr(dm, "test_dataloader" if testing else "val_dataloader", functools.partial(dm.evaluation_loaders, split))
+    (trainer.test if testing else trainer.validate)(model, datamodule=dm, verbose=False)
+
+
+class Writer(Callback):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def on_validation_end(self, trainer: Any, model: Any) -> None:
+        indices, outputs = (values.cpu() for values in model.kept.compute())
         if trainer.is_global_zero:
-            table, rows = dm.read_catalog().table(split), indices.tolist()
-            if embeds:
+            dm, path = model.dm, self._path
+            table, rows = dm.read_catalog().table(model.split), indices.tolist()
+            if isinstance(model, Embedder):
                 _write_embeddings(path, dm, table, rows, outputs)
-            elif values:
-                _write_table(path, dm, table, rows, _value_cells(values, table, rows, outputs))
+            elif isinstance(model, Regressor):
+                names = dm.read_catalog().value_names or model.value_names
+                _write_table(path, dm, table, rows, _value_cells(names, table, rows, outputs))
             else:
-                _write_table(path, dm, table, rows, _class_cells(dm.classes, table, rows, outputs))
+                best = outputs.max(1)
+                pairs = torch.stack([best.indices, best.values], 1)
+                _write_table(path, dm, table, rows, _class_cells(dm.classes, table, rows, pairs))
             print(f"Wrote {path}")
-    return report(trainer, model.scores)
 
 
 def _label(table: Samples, row: int) -> str:

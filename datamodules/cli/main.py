@@ -19,7 +19,9 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from datamodules.cli import bench, caching, check, evaluate, preview, train
-from datamodules.cli.config import CONFIG_MODULE
+from datamodules.cli.config import CONFIG_MODULE, is_secret, packaged
+from datamodules.cli.keys import all_keys, check_keys, nearest
+from datamodules.cli.scores import SCORES_FILE
 from datamodules.errors import DataModulesError, DataWarning, redact, suggest
 from datamodules.sources.network import SECRET_NAMES
 
@@ -66,7 +68,18 @@ def main() -> None:
     sys.argv[1:] = [*flags, *(["hydra.run.dir=."] if leaves_no_files else []), *overrides]
     # Python 3.14 checks help texts as they are added, and refuses one of Hydra's that is made on demand.
     argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
-    job()
+    try:
+        job()
+    except SystemExit as exit:
+        # Hydra says how to add a key that it does not know, which is seldom what was meant.
+        if unknown := re.match(r"Could not override '([\w.]+)'", str(exit.__context__)):
+            groups = (f"datamodule={task}" for task in ("classification", "segmentation", "video", "retrieval"))
+            known = [key for group in groups for key in all_keys(packaged(group, "mixup=mixup", "sampler=multi_scale"))]
+            print(
+                nearest(unknown[1], set(known) - {unknown[1]}).strip() if unknown[1] not in known else "",
+                file=sys.stderr,
+            )
+        raise
 
 
 def _usage() -> str:
@@ -96,6 +109,7 @@ def _run(command: Callable[[DictConfig], float | None], config: DictConfig) -> f
         logging.getLogger(f"{namespace}.utilities.rank_zero").addFilter(_is_news)
     sys.path.append(str(Path.cwd()))
     try:
+        check_keys(config, packaged(), HydraConfig.instance().cfg.hydra)  # type: ignore[union-attr]
         return command(config)
     except (DataModulesError, OmegaConfBaseException) as error:
         sys.exit(f"Error: {error}")
@@ -113,10 +127,11 @@ def _launch(arguments: list[str]) -> float | None:
     code = subprocess.call([sys.executable, "-m", "datamodules", *arguments, *settings.overrides.task, *place])
     if code:
         sys.exit(code)
-    scores = folder / train.SCORES_FILE
+    scores = folder / SCORES_FILE
     return next(iter(json.loads(scores.read_text()).values()), None) if scores.exists() else None
 
 
 def _holds_secret(override: str) -> bool:
-    literal = "storage_options" in override and SECRET_NAMES.search(override) and "${" not in override
-    return bool(literal) or redact(override) != override
+    named = any(is_secret(name) for name in re.findall(r"(\w+)\s*[=:]", override) if name != "storage_options")
+    literal = named or ("storage_options" in override and SECRET_NAMES.search(override))
+    return bool(literal and "${" not in override) or redact(override) != override

@@ -13,16 +13,25 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 
 from datamodules.batch import Batch
-from datamodules.cli.networks import STACKED_FRAMES, EarlyFusion, Pyramid, create_network
+from datamodules.cli.meters import MultilabelScores, ValueScores
+from datamodules.cli.networks import STACKED_FRAMES, EarlyFusion, Pyramid, count_channels, create_network, pooled
+from datamodules.cli.own_models import build_own
 from datamodules.errors import SettingError
 from datamodules.metrics import Accuracy, MeanIoU, Predictions, VideoAccuracy
-from datamodules.metrics.predictions import combine_views
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.retrieval import RetrievalDataModule
 from datamodules.tasks.segmentation import SegmentationDataModule
 
 
-def build_model(config: DictConfig, dm: DataModule, num_classes: int | None) -> "Reference":
+def count_outputs(dm: DataModule) -> int:
+    catalog = dm.read_catalog()
+    return max(len(catalog.value_names), 1) if catalog.target == "value" else dm.num_classes
+
+
+def build_model(whole: DictConfig, dm: DataModule, num_classes: int | None) -> Any:
+    """Without `num_classes`, a pretrained classifier keeps its own."""
+    if (config := whole.model).get("_target_"):
+        return build_own(whole, num_classes=num_classes or count_outputs(dm), num_channels=count_channels(dm))
     if not dm.normalize or dm.collate is not None:
         raise SettingError("The command's models take normalised Batches. Leave `normalize` and `collate` unset.")
     if isinstance(dm, RetrievalDataModule):
@@ -34,21 +43,42 @@ def build_model(config: DictConfig, dm: DataModule, num_classes: int | None) -> 
     return (Regressor if dm.read_catalog().target == "value" else Classifier)(config, dm, num_classes)
 
 
+def _views(batch: Batch) -> list[Tensor]:
+    return batch.inputs if isinstance(batch.inputs, list) else [batch.inputs]
+
+
 class Reference(LightningModule):
     """Trains with warm-up and a cosine schedule, and keeps metrics apart for each evaluation set."""
 
     network: nn.Module
+    num_classes = 0
 
     def __init__(self, config: DictConfig, dm: DataModule) -> None:
         super().__init__()
         self.config, self.dm, self.split = config, dm, "val"
-        self.scores: dict[str, float] = {}
         self.kept: Predictions | None = None
         """Set to gather what `measure` gives for every sample."""
         self._meters: dict[int, dict[str, Metric]] = {}
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.network(inputs)
+
+    def features(self, inputs: Tensor) -> Tensor:
+        """`[B, D]`, pooled."""
+        return pooled(self.network, inputs)
+
+    def check_trainable(self) -> None:
+        """Raises if the data gives the loss nothing to work with."""
+
+    def main_score(self) -> str | None:
+        """The name of the validation score that comes first, if there is any."""
+        if "val" not in self.dm.read_catalog() or not (meters := self.meters()):
+            return None
+        return f"{self._prefix(0)}/{next(iter(meters))}"
+
+    def note(self) -> str:
+        """What one must know to compare the scores."""
+        return ""
 
     def loss(self, inputs: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
@@ -61,8 +91,7 @@ class Reference(LightningModule):
         raise NotImplementedError
 
     def batch_loss(self, batch: Batch) -> Tensor:
-        views = batch.inputs if isinstance(batch.inputs, list) else [batch.inputs]
-        return torch.stack([self.loss(view, batch) for view in views]).mean()
+        return torch.stack([self.loss(view, batch) for view in _views(batch)]).mean()
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
         loss = self.batch_loss(batch)
@@ -77,16 +106,19 @@ class Reference(LightningModule):
             self.kept.update(outputs, batch)
 
     def on_validation_epoch_end(self) -> None:
-        sets, self.scores = list(self.dm.read_catalog().sets(self.split)), {}
+        scores = {}
         for at, meters in self._meters.items():
-            prefix = f"{self.split}/{sets[at]}" if len(sets) > 1 else self.split
             for name, meter in meters.items():
                 result = meter.compute()
                 values = result if isinstance(result, dict) else {name: result}
-                self.scores |= {f"{prefix}/{key}": float(value) for key, value in values.items()}
+                scores |= {f"{self._prefix(at)}/{key}": float(value) for key, value in values.items()}
         self._meters = {}
-        for at, (name, value) in enumerate(self.scores.items()):
-            self.log(name, value, prog_bar=at == 0, sync_dist=True)
+        for at, (name, value) in enumerate(scores.items()):  # all ranks have the same, which a mean would round
+            self.log(name, value, prog_bar=at == 0, sync_dist=True, reduce_fx="max")
+
+    def _prefix(self, at: int) -> str:
+        sets = list(self.dm.read_catalog().sets(self.split))
+        return f"{self.split}/{sets[at]}" if len(sets) > 1 else self.split
 
     def configure_optimizers(self) -> Any:
         config, steps = self.config, self.trainer.estimated_stepping_batches
@@ -110,9 +142,15 @@ class Classifier(Reference):
     def __init__(self, config: DictConfig, dm: DataModule, num_classes: int | None) -> None:
         super().__init__(config, dm)
         video = dm.make_request().video
-        network = create_network(config, dm, num_classes=num_classes, in_chans=3 * STACKED_FRAMES if video else None)
+        network = create_network(config, dm, num_classes=num_classes, frames=STACKED_FRAMES if video else 1)
         self.num_classes = network.num_classes
         self.network = EarlyFusion(network, time_second=getattr(dm, "axes", None) == "TCHW") if video else network
+
+    def check_trainable(self) -> None:
+        if not self.num_classes:
+            raise SettingError(
+                "The data has no labels to learn. Give labels, experiment=simmim, or your own model._target_."
+            )
 
     def loss(self, inputs: Tensor, batch: Batch) -> Tensor:
         criterion = F.binary_cross_entropy_with_logits if batch.labels.ndim == 2 else F.cross_entropy
@@ -125,17 +163,18 @@ class Classifier(Reference):
         ):
             return {}
         kind = VideoAccuracy if self.dm.make_request().video else Accuracy
-        return {"accuracy": kind()} | ({"top5": kind(top_k=5)} if self.num_classes > 10 else {})
+        several = {"mAP": MultilabelScores()} if self.dm.read_catalog().target == "multilabel" else {}
+        return several | {"accuracy": kind()} | ({"top5": kind(top_k=5)} if self.num_classes > 10 else {})
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
-        logits = self(batch.inputs).float()
-        for meter in meters.values():
-            meter.update(logits, batch)
-        videos, probabilities = combine_views(
-            batch.indices, logits.sigmoid() if batch.labels.ndim == 2 else logits.softmax(1), "mean"
-        )
-        confidence, predicted = probabilities.max(1)
-        return torch.stack([predicted, confidence], 1)[torch.searchsorted(videos, batch.indices)]
+        several = self.dm.read_catalog().target == "multilabel"
+        views = torch.stack([self(view).float() for view in _views(batch)])
+        probabilities = (views.sigmoid() if several else views.softmax(2)).mean(0)
+        for name, meter in meters.items():
+            meter.update(
+                probabilities if name == "mAP" else views[0] if len(views) == 1 else probabilities.log(), batch
+            )
+        return probabilities
 
 
 class Regressor(Classifier):
@@ -169,14 +208,13 @@ class Regressor(Classifier):
     def meters(self) -> dict[str, Metric]:
         catalog = self.dm.read_catalog()
         labelled = catalog.is_stream(self.split) or catalog.table(self.split).has_target.any()
-        return {"mae": MeanMetric(), "mse": MeanMetric()} if labelled else {}
+        return {"mae": ValueScores(catalog.value_names)} if labelled else {}
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
-        rows, values = combine_views(batch.indices, self(batch.inputs), "mean")
-        errors, known = self._errors(outputs := values[torch.searchsorted(rows, batch.indices)], batch)
-        for meter, power in zip(meters.values(), (1, 2)):
-            meter.update(errors.abs() ** power, known.float())
-        return outputs
+        values = torch.stack([self(view) for view in _views(batch)]).mean(0)
+        for meter in meters.values():
+            meter.update(values, batch)
+        return values
 
 
 class Segmenter(Reference):
@@ -212,6 +250,9 @@ class Embedder(Reference):
     def forward(self, inputs: Tensor) -> Tensor:
         return F.normalize(self.network(inputs).float())
 
+    def features(self, inputs: Tensor) -> Tensor:
+        return self(inputs)
+
     def loss(self, inputs: Tensor, batch: Batch) -> Tensor:
         embeddings, itself = self(inputs), torch.eye(len(inputs), dtype=torch.bool, device=self.device)
         scores = (embeddings @ embeddings.T / self.temperature).masked_fill(itself, -1e4).log_softmax(1)
@@ -219,7 +260,7 @@ class Embedder(Reference):
         return -((scores * positives).sum(1) / positives.sum(1).clamp(min=1)).mean()
 
     def meters(self) -> dict[str, Metric]:
-        return {} if self.split == "predict" else {"scores": self.dm.metric(self.split)}
+        return {} if self.split == "predict" else {"mAP": self.dm.metric(self.split)}
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
         embeddings = self.dm.embed(self, batch)
@@ -236,8 +277,8 @@ class SimMIM(Reference):
         network = create_network(config, dm, features_only=True, out_indices=(-1,))
         channels, stride = network.feature_info.channels()[-1], network.feature_info.reduction()[-1]
         self.network, self._channels_last = network, getattr(network, "output_fmt", None) == "NHWC"
-        self.decoder = nn.Sequential(nn.Conv2d(channels, 3 * stride**2, 1), nn.PixelShuffle(stride))
-        self.token = nn.Parameter(torch.zeros(3, dm.masking.patch_size, dm.masking.patch_size))
+        self.decoder = nn.Sequential(nn.Conv2d(channels, count_channels(dm) * stride**2, 1), nn.PixelShuffle(stride))
+        self.token = nn.Parameter(torch.zeros(count_channels(dm), dm.masking.patch_size, dm.masking.patch_size))
 
     def _errors(self, inputs: Tensor, batch: Batch) -> Tensor:
         assert batch.masks is not None
@@ -245,7 +286,7 @@ class SimMIM(Reference):
         features = self(torch.where(hidden > 0, self.token.tile(batch.masks.shape[1:]), inputs))[-1]
         restored = self.decoder(features.permute(0, 3, 1, 2) if self._channels_last else features)
         errors = (restored[..., : inputs.shape[2], : inputs.shape[3]] - inputs).abs() * hidden
-        return errors.sum((1, 2, 3)) / (3 * hidden.sum((1, 2, 3))).clamp(min=1)
+        return errors.sum((1, 2, 3)) / (inputs.shape[1] * hidden.sum((1, 2, 3))).clamp(min=1)
 
     def loss(self, inputs: Tensor, batch: Batch) -> Tensor:
         return self._errors(inputs, batch).mean()
@@ -254,6 +295,6 @@ class SimMIM(Reference):
         return {"loss": MeanMetric()}
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
-        errors = self._errors(batch.inputs, batch)
+        errors = self._errors(_views(batch)[0], batch)
         meters["loss"].update(errors, batch.valid.float())
         return errors

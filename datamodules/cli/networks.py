@@ -1,5 +1,6 @@
 """Any timm model, built for the sizes that a DataModule gives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import timm
@@ -15,8 +16,12 @@ from datamodules.tasks.base import DataModule
 STACKED_FRAMES = 4
 
 
-def create_network(config: DictConfig, dm: DataModule, **arguments: Any) -> Any:
-    name = config.name
+def count_channels(dm: DataModule) -> int:
+    return getattr(dm, "num_channels", 3)
+
+
+def create_network(config: DictConfig, dm: DataModule, *, frames: int = 1, **arguments: Any) -> Any:
+    name, arguments["in_chans"] = config.name, frames * count_channels(dm)
     if ":" not in name and not timm.is_model(name):
         raise SettingError(f"model.name={name!r} is not a timm model.{suggest(name, timm.list_models())}")
     known = None if ":" in name else timm.get_pretrained_cfg(name)
@@ -50,6 +55,16 @@ def create_network(config: DictConfig, dm: DataModule, **arguments: Any) -> Any:
     return network
 
 
+def pooled(network: Any, inputs: Tensor) -> Tensor:
+    """What a network's last layer sees, as one row for each sample."""
+    if isinstance(network, EarlyFusion):
+        return network(inputs, lambda images: pooled(network.network, images))
+    if hasattr(network, "forward_head"):
+        return network.forward_head(network.forward_features(inputs), pre_logits=True)
+    backbone = network.backbone if isinstance(network, Pyramid) else network
+    return backbone(inputs)[-1].mean((1, 2) if getattr(backbone, "output_fmt", None) == "NHWC" else (2, 3))
+
+
 def _require_whole_patches(embedding: PatchEmbed, inputs: tuple[Tensor, ...]) -> None:
     (height, width), (rows, columns) = inputs[0].shape[-2:], embedding.patch_size
     if height % rows or width % columns:
@@ -61,17 +76,17 @@ def _require_whole_patches(embedding: PatchEmbed, inputs: tuple[Tensor, ...]) ->
 
 
 class EarlyFusion(nn.Module):
-    """Makes an image model see motion: each run of four frames is one image of twelve channels."""
+    """Makes an image model see motion: each run of four frames is one image with all their channels."""
 
     def __init__(self, network: nn.Module, *, time_second: bool) -> None:
         super().__init__()
         self.network, self._time_second = network, time_second
 
-    def forward(self, clips: Tensor) -> Tensor:
+    def forward(self, clips: Tensor, function: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         frames = clips if self._time_second else clips.transpose(1, 2)
         count = frames.shape[1]
         frames = frames[:, [min(at, count - 1) for at in range(count + -count % STACKED_FRAMES)]]
-        scores = self.network(frames.reshape(-1, 3 * STACKED_FRAMES, *frames.shape[-2:]))
+        scores = (function or self.network)(frames.reshape(-1, frames.shape[2] * STACKED_FRAMES, *frames.shape[-2:]))
         return scores.view(len(clips), -1, scores.shape[1]).mean(1)
 
 

@@ -5,10 +5,8 @@ import torch
 from matplotlib.figure import Figure
 from omegaconf import DictConfig
 
-from datamodules.cli.checkpoints import recall
-from datamodules.cli.config import build_datamodule
+from datamodules.cli.checkpoints import recall, recalled_data, restore
 from datamodules.cli.outputs import output_path, writing
-from datamodules.cli.train import restored_model
 from datamodules.errors import SettingError
 from datamodules.settings import check_choice
 from datamodules.tasks.retrieval import RetrievalDataModule
@@ -17,17 +15,15 @@ from datamodules.tasks.retrieval import RetrievalDataModule
 def run(config: DictConfig) -> None:
     """Draw a batch, or plot=classes, plot=schedule or, for retrieval, plot=results."""
     check_choice("plot", config.plot, (None, "batch", "classes", "schedule", "results"))
-    checkpoint = recall(config)
-    dm = build_datamodule(config)
-    dm.prepare_data()
-    can_rank = isinstance(dm, RetrievalDataModule) and (checkpoint or config.model.pretrained)
+    dm = recalled_data(config, recall(config))
+    can_rank = isinstance(dm, RetrievalDataModule) and (config.ckpt_path or config.model.get("pretrained"))
     plot = config.plot or ("results" if can_rank else "batch")
     path = output_path(config, f"{plot}.png", (".png", ".jpg", ".pdf", ".svg"))
     print(dm.summary())
     if plot == "results" and not can_rank:
         raise SettingError("plot=results needs datamodule=retrieval, and ckpt_path=FILE or model.pretrained=true.")
     if isinstance(dm, RetrievalDataModule) and plot == "results":
-        figure = _ranked(dm, restored_model(config, dm, None, checkpoint))
+        figure = _ranked(dm, restore(config)[1])
     else:
         figure = (
             dm.show_batch(config.split)

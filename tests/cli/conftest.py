@@ -7,7 +7,7 @@ from datamodules.cli.main import main
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(monkeypatch, capfd):
     """Run the command in this process, which saves importing PyTorch again. Gives its output, or its error."""
 
     def call(*words, fails=False):
@@ -16,10 +16,10 @@ def run(monkeypatch, capsys):
         monkeypatch.setattr(logging.root, "handlers", [])
         if not fails:
             main()
-            return "".join(capsys.readouterr())
+            return "".join(capfd.readouterr())
         with pytest.raises(SystemExit) as caught:
             main()
         assert caught.value.code
-        return "".join(capsys.readouterr()) + str(caught.value.code)
+        return "".join(capfd.readouterr()) + str(caught.value.code)
 
     return call

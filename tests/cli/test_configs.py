@@ -17,6 +17,7 @@ REQUIRED = {"sampler=epoch": ["sampler.steps=2"], "sampler=subset": ["sampler.sh
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_config_composes_and_instantiates(choice, media):
+    choice = f"+{choice}" if choice.startswith(("callbacks", "logger")) else choice
     config = compose_config([choice, "model.pretrained=false", *REQUIRED.get(choice, [])])
     config.datamodule.data = str(media / ("videos" if "Video" in config.datamodule._target_ else "images"))
     if "masks" in config.datamodule:
@@ -24,7 +25,7 @@ def test_every_config_composes_and_instantiates(choice, media):
     dm = build_datamodule(config)
     assert dm.num_classes == 4
     if choice.startswith(("model", "experiment")):
-        assert build_model(config.model, dm, 4).training
+        assert build_model(config, dm, 4).training
     if choice.startswith("trainer"):
         assert hydra.utils.instantiate(config.trainer, accelerator="cpu").max_epochs == 10
 

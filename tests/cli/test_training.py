@@ -6,21 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from commands import QUICK, curves, saved, scores
+from sklearn import metrics
 
 import kit
 from datamodules import synthetic
-
-QUICK = (
-    "model.name=test_resnet",
-    "datamodule.image_size=32",
-    "datamodule.num_workers=0",
-    "trainer.enable_progress_bar=false",
-    "trainer.max_epochs=1",
-)
-
-
-def scores(folder):
-    return json.loads(Path(folder, "scores.json").read_text())
+from datamodules.cli.checkpoints import restore
+from datamodules.cli.config import compose_config
 
 
 def test_train_learns_and_evaluate_agrees_on_two_processes(run):
@@ -35,7 +27,7 @@ def test_train_learns_and_evaluate_agrees_on_two_processes(run):
         "trainer.enable_progress_bar=false",
     )
     run(*evaluate, "output=one.csv", "hydra.run.dir=one")
-    output = kit.python("-m", "datamodules", *evaluate, "trainer.devices=2", "output=two.csv", "hydra.run.dir=two")
+    output = run(*evaluate, "trainer.devices=2", "+trainer.strategy=ddp_fork", "output=two.csv", "hydra.run.dir=two")
     one, two = ([row[:3] for row in csv.reader(Path(name).read_text().splitlines())] for name in ("one.csv", "two.csv"))
     assert one == two and len(one) == 61 and scores("one") == scores("two") == scores("run")
     assert np.mean([label == predicted for _, label, predicted in one[1:]]) == pytest.approx(
@@ -61,35 +53,28 @@ def test_video_learns_motion(run):
     assert scores("run")["val/accuracy"] >= 0.9
 
 
-def test_resuming_gives_the_same_weights(run, images):
-    common = (
-        "train",
-        f"datamodule.data={images}",
-        *QUICK,
-        "datamodule.batch_size=4",
-        "trainer.max_epochs=2",
-        "save_every=3",
-    )
+def test_resuming_gives_the_same_weights_and_keeps_the_curves(run, images):
+    common = "train", f"datamodule.data={images}", *QUICK, "datamodule.batch_size=4", "trainer.max_epochs=2"
     run(*common, "hydra.run.dir=whole")
-    Path("stopping.py").write_text(
-        "import pytorch_lightning as pl\n"
-        "class Stop(pl.Callback):\n"
-        "    def on_train_batch_start(self, trainer, *_):\n"
-        "        if trainer.global_step == 10: raise SystemExit(1)\n"
-    )
-    run(*common, "+trainer.callbacks=[{_target_:stopping.Stop}]", "hydra.run.dir=cut", fails=True)
-    assert torch.load("cut/checkpoints/last.ckpt")["global_step"] == 9
-    run(*common, "ckpt_path=cut/checkpoints/last.ckpt", "hydra.run.dir=rest")
-    whole, rest = (torch.load(f"{name}/checkpoints/last.ckpt")["state_dict"] for name in ("whole", "rest"))
-    torch.testing.assert_close(whole, rest, rtol=0, atol=0)
+    stop = "+trainer.callbacks=[{_target_:commands.Stop,step:10}]"
+    run(*common, "save_every=3", stop, "hydra.run.dir=cut", fails=True)
+    assert saved("cut")["global_step"] == 9
+    with open("cut/logs/metrics.csv", "a") as file:
+        file.write("1,10,0.")  # as a job that is killed may leave it
+    run(*common, "ckpt_path=cut/checkpoints/last.ckpt", "hydra.run.dir=cut")
+    torch.testing.assert_close(saved("whole")["state_dict"], saved("cut")["state_dict"], rtol=0, atol=0)
+    assert curves("cut").step.tolist().count(9) == 2
+    pd.testing.assert_frame_equal(curves("cut").drop_duplicates(ignore_index=True), curves("whole"))
+    run(*common, "ckpt_path=cut/checkpoints/last.ckpt", "hydra.run.dir=finished")
+    assert scores("finished") == scores("whole")
 
 
 def test_retrieval_saves_embeddings(run, images):
     common = "datamodule=retrieval", f"datamodule.data={images}", *QUICK, "datamodule.batch_size=8"
     run("train", *common, "hydra.run.dir=run")
     run("evaluate", *common, "ckpt_path=run/checkpoints/last.ckpt", "output=e.npz", "hydra.run.dir=scored")
-    saved = np.load("e.npz")
-    assert len(saved["embeddings"]) == 11 and saved["paths"].tolist() == sorted(map(str, images.glob("val/*/*")))
+    stored = np.load("e.npz")
+    assert len(stored["embeddings"]) == 11 and stored["paths"].tolist() == sorted(map(str, images.glob("val/*/*")))
     assert scores("scored")["test/mAP"] == scores("run")["val/mAP"]
     run("preview", *common, "ckpt_path=run/checkpoints/last.ckpt", "output=results.png")
     assert Path("results.png").stat().st_size > 10_000
@@ -133,25 +118,16 @@ def test_presets_train(run, media, overrides):
     assert np.isfinite(list(scores("run").values())).all()
 
 
-def test_a_sweep_on_two_devices_with_the_users_own_configs(images):
+def test_a_sweep_on_two_devices_with_the_users_own_configs(run, images):
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/mine.yaml").write_text(
         f"# @package _global_\ndatamodule: {{data: {images}, batch_size: 4}}\n"
     )
-    sweep = (
-        "--multirun",
-        "--config-dir=mine",
-        "experiment=mine",
-        "model.lr=0.1,0.2",
-        "trainer.devices=2",
-        "hydra.sweep.dir=sweep",
-    )
-    output = kit.python("-m", "datamodules", "train", *sweep, *QUICK)
-    assert output.count("over 2 devices") == output.count("val/accuracy") == 2
-    assert sorted(map(str, Path().rglob("*.ckpt"))) == [f"sweep/{job}/checkpoints/last.ckpt" for job in range(2)]
-    assert [
-        torch.load(f"sweep/{job}/checkpoints/last.ckpt")["lr_schedulers"][0]["base_lrs"][0] for job in range(2)
-    ] == [0.1, 0.2]
+    sweep = "--multirun", "--config-dir=mine", "experiment=mine", "trainer.devices=2,1", "hydra.sweep.dir=sweep"
+    output = run("train", *sweep, *QUICK)
+    assert output.count("over 2 devices") == 1 and output.count("val/accuracy") == 2
+    assert sorted(map(str, Path().rglob("last.ckpt"))) == [f"sweep/{job}/checkpoints/last.ckpt" for job in range(2)]
+    assert [saved(f"sweep/{job}")["global_step"] for job in range(2)] == [29 // 8, 29 // 4]
 
 
 def test_the_config_can_be_printed(run):
@@ -165,7 +141,19 @@ def test_the_config_can_be_printed(run):
         (["train", "datamodule.data=nowhere"], "nowhere does not exist"),
         (["train", "augment.hflip=2"], "hflip=2 must be a number"),
         (["train", "+datamodule.batchsize=2"], "Did you mean 'batch_size'"),
-        (["train", "datamodule.batchsize=2"], "batchsize"),
+        (["train", "datamodule.batchsize=2"], "Did you mean 'datamodule.batch_size'"),
+        (["train", "+batch_size=2"], "no setting 'batch_size'. Did you mean 'datamodule.batch_size'"),
+        (["check", "+model.weight_decy=0"], "Did you mean 'model.weight_decay'"),
+        (["train", *QUICK, "+trainer.max_epoch=2"], "Did you mean 'max_epochs'"),
+        (["train", *QUICK, "+callbacks=early_stopping", "+callbacks.early_stopping.patient=1"], "mean 'patience'"),
+        (["train", *QUICK, "+callbacks.stop.patience=1"], "Give each object a `_target_`"),
+        (["train", *QUICK, "monitor=val/luck"], "Set monitor_mode"),
+        (["train", *QUICK, "monitor=val/acc", "datamodule.batch_size=16"], "Did you mean 'val/accuracy'"),
+        (["train", *QUICK, "datamodule.target=none"], "no labels to learn"),
+        (["train", "model._target_=commands.Nowhere"], "Cannot import model._target_"),
+        (["train", "model._target_=torch.nn.ReLU"], "Name a LightningModule"),
+        (["train", "model._target_=commands.Own", "+model.widht=2"], "Did you mean 'width'"),
+        (["train", "model._target_=commands.Own", "model.warmup=0.1"], "no argument 'warmup'"),
         (["train", "model.name=resnet81"], "Did you mean"),
         (["train", "model.name=test_resnet"], "larger than the 29 training samples"),
         (
@@ -221,24 +209,43 @@ def test_regression_over_folds_and_then_on_new_files(run):
     common = "model.name=test_resnet", "datamodule.image_size=32", "datamodule.batch_size=8", "datamodule.num_workers=0"
     data = "datamodule.data=data/list.csv", "+datamodule.columns.label=brightness", "datamodule.extras=[patient]"
     data += "datamodule.folds=2", "datamodule.group_by=patient"
-    run(
-        "train",
-        "--multirun",
-        *common,
-        *data,
-        "datamodule.fold=0,1",
-        "trainer.max_epochs=25",
-        "model.lr=0.01",
-        "hydra.sweep.dir=runs",
-    )
+    long = "trainer.max_epochs=25", "trainer.check_val_every_n_epoch=25"
+    for fold in range(2):
+        run("train", *common, *data, *long, f"datamodule.fold={fold}", "model.lr=0.01", f"hydra.run.dir=runs/{fold}")
     errors = [json.loads(Path(f"runs/{fold}/scores.json").read_text())["val/mae"] for fold in range(2)]
     assert max(errors) < 6 and errors[0] != errors[1]  # guessing the mean gives 12
 
-    saved = "ckpt_path=runs/0/checkpoints/last.ckpt"
-    run("evaluate", *common, *data, saved, "output=val.csv")
+    weights = "ckpt_path=runs/0/checkpoints/last.ckpt"
+    run("evaluate", *common, *data, weights, "output=val.csv")
     table = pd.read_csv("val.csv")
     assert list(table) == ["path", "brightness", "predicted brightness", "patient"] and len(table) == 24
     assert (table.brightness - table["predicted brightness"]).abs().mean() == pytest.approx(errors[0], abs=0.01)
     kit.save("new/a.jpg", kit.picture(0, 32, 32) // 4 + 96)
-    run("evaluate", *common, "datamodule.data=new", saved, "output=new.csv")
+    run("evaluate", *common, "datamodule.data=new", weights, "output=new.csv")
     assert pd.read_csv("new.csv")["predicted brightness"].item() == pytest.approx(1024.5, abs=10)
+
+
+@pytest.mark.parametrize("target", ["multilabel", "value"])
+def test_several_targets_are_learnt_and_scored_as_scikit_learn_does(run, target):
+    rows = []
+    for number in range(41):
+        red, green = number % 2, number // 2 % 2
+        kit.save(f"data/{number}.png", kit.picture(number, 32, 32) // 4 + np.uint8([red * 150, green * 150, 0]))
+        rows.append(f"{number}.png,{red},{green}" if target == "multilabel" else f"{number}.png,{red}.5,{green}00.5")
+    Path("data/list.csv").write_text("\n".join(["file,red,green", *rows]))
+    data = "datamodule.data=data/list.csv", "+datamodule.columns.label=[red,green]", f"datamodule.target={target}"
+    data += "datamodule.val_split=0.3", "datamodule.batch_size=7", "augment=none"
+    run("train", *data, *QUICK, "trainer.max_epochs=6", "model.lr=0.01", "hydra.run.dir=run")
+    dm, model = restore(compose_config([*data, *QUICK, "ckpt_path=run/checkpoints/last.ckpt"]))
+    batches = list(dm.val_dataloader())
+    truth = torch.cat([batch.labels for batch in batches])
+    outputs = torch.cat([model.eval()(batch.inputs) for batch in batches]).detach()
+    if target == "multilabel":
+        expected = {"mAP": metrics.average_precision_score(truth, outputs)}
+        expected["f1"] = metrics.f1_score(truth, outputs >= 0, average="macro")
+    else:
+        expected = {"mae": metrics.mean_absolute_error(truth, outputs), "r2": metrics.r2_score(truth, outputs)}
+        expected["mse"] = metrics.mean_squared_error(truth, outputs)
+        expected["mae/green"] = metrics.mean_absolute_error(truth[:, 1], outputs[:, 1])
+    assert {name: scores("run")[f"val/{name}"] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert next(iter(scores("run"))) == f"val/{next(iter(expected))}" and expected.get("mAP", expected.get("r2")) > 0.6

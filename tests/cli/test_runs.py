@@ -1,0 +1,128 @@
+"""The user's own model, and what a run keeps: checkpoints, curves and scores."""
+
+import os
+import signal
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from commands import QUICK, curves, saved, scores
+
+OWN = "model._target_=commands.Own"
+LAST = "ckpt_path=run/checkpoints/last.ckpt"
+
+
+@pytest.fixture
+def common(images):
+    return f"datamodule.data={images}", "datamodule.batch_size=8", *QUICK[1:]
+
+
+def test_an_own_model_is_trained_and_evaluated_but_never_named_by_its_checkpoint(run, common):
+    chosen = OWN, "+model.width=6", "+model.activation=Tanh", "+model.api_key=hush"
+    run("train", *common, *chosen, "hydra.run.dir=run")
+    assert saved("run")["state_dict"]["layers.4.weight"].shape == (4, 6)
+    assert saved("run")["optimizer_states"][0]["param_groups"][0]["lr"] == 0.001  # as the config shows
+    assert list(scores("run")) == ["val_loss", "size"] and saved("run", "best")
+    assert not [path for path in Path("run").rglob("*.*") if b"hush" in path.read_bytes()]
+
+    assert "name that class yourself" in run("evaluate", *common, LAST, fails=True)
+    assert "++model.activation=" in run("evaluate", *common, LAST, OWN, fails=True)
+    run("evaluate", *common, LAST, OWN, "+model.activation=Tanh", "hydra.run.dir=again")
+    assert scores("again") == scores("run")
+
+
+def test_settings_in_a_checkpoint_run_no_code(run, common):
+    run("train", *common, QUICK[0], "hydra.run.dir=run")
+    checkpoint = saved("run")
+    settings = checkpoint["datamodules_command"]["settings"]
+    settings["model._target_"] = "commands.Own"
+    settings["model.embedding_size"] = {"_target_": "os.mkdir", "path": "ran"}
+    settings["model.options"] = {"checkpoint_path": "a file that timm would open"}
+    torch.save(checkpoint, "changed.ckpt")
+    run("evaluate", *common, "ckpt_path=changed.ckpt", "hydra.run.dir=again")
+    assert scores("again") == scores("run") and not Path("ran").exists()
+
+
+def test_a_model_of_the_other_lightning_package_with_callbacks_and_loggers(run, common):
+    pytest.importorskip("lightning")
+    model = "model._target_=commands.in_the_other_package", "experiment=swin_finetune", "mixup=none"
+    more = "+callbacks=[early_stopping,learning_rate]", "monitor=size", "monitor_mode=max", "trainer.max_epochs=9"
+    logger = "+logger.mine._target_=pytorch_lightning.loggers.CSVLogger", "+logger.mine.save_dir=elsewhere"
+    run("train", *common, *model, *more, *logger, "callbacks.early_stopping.patience=1", "hydra.run.dir=run")
+    assert saved("run")["epoch"] == 1 and "lr-SGD" in curves("run")
+    assert len(pd.read_csv(next(Path("elsewhere").rglob("metrics.csv")))) == len(curves("run"))
+    assert "batch_size: 8" in next(Path("elsewhere").rglob("hparams.yaml")).read_text()
+
+
+def test_the_best_checkpoint_outlives_resumes(run, common):
+    common = "train", *common, OWN, "+model.script=[3,5,nan,4,6]", "monitor=luck", "monitor_mode=max"
+    run(*common, "trainer.max_epochs=3", "hydra.run.dir=run")
+    assert (saved("run", "best")["epoch"], saved("run")["epoch"]) == (1, 2)
+    assert "5 in epoch 1" in run(*common, "trainer.max_epochs=4", LAST, "hydra.run.dir=moved")
+    assert (saved("moved", "best")["epoch"], saved("moved")["epoch"]) == (1, 3)
+    run(*common, "trainer.max_epochs=5", LAST, "hydra.run.dir=run")
+    earlier = curves("run")
+    assert saved("run", "best")["epoch"] == 4 and len(earlier) == 5 * 4
+
+    run(*common, "monitor_mode=min", "hydra.run.dir=run")  # a new run, which loses no curves either
+    assert saved("run", "best")["epoch"] == 0 and len(curves("run")) == 4
+    pd.testing.assert_frame_equal(pd.read_csv("run/logs/metrics-1.csv"), earlier)
+
+
+def test_keys_that_an_interpolation_reads_are_known(run, common):
+    own = "+name=mine", "+sizes={side:16}", "+model.base=0.01", "model.lr=${.base}", "+tag=a"
+    run(
+        "train",
+        *common,
+        QUICK[0],
+        *own,
+        "datamodule.image_size=${sizes.side}",
+        "hydra.run.dir=${name}/${oc.select:tag}",
+    )
+    assert saved("mine/a")["lr_schedulers"][0]["base_lrs"][0] == 0.01
+
+
+def test_ddp_spawn_keeps_its_scores(run, common):
+    spawn = "trainer.devices=2", "+trainer.strategy=ddp_spawn", "datamodule.batch_size=4"
+    assert "val/accuracy" in run("train", *common, QUICK[0], *spawn, "hydra.run.dir=run")
+    run("evaluate", *common, "ckpt_path=run/checkpoints/best.ckpt", "hydra.run.dir=again")
+    assert scores("run") == scores("again") and len(curves("run")) == 4
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    """The variables of a job's one task, and an `scontrol` that notes its arguments."""
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" >> asked\n')
+    Path("scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", os.getcwd(), prepend=os.pathsep)
+    task = {"JOB_ID": 812, "JOB_NAME": "train", "NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+    for name, value in (task | {"ARRAY_JOB_ID": 810, "ARRAY_TASK_ID": 2}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+
+@pytest.mark.parametrize("when", ["step:4"])
+def test_a_requeued_job_goes_on_by_itself(run, common, slurm, monkeypatch, when):
+    common = "train", *common, OWN, "trainer.max_epochs=3", "datamodule.num_workers=1", "datamodule.eval_batch_size=4"
+    run(*common, "hydra.run.dir=whole")
+    common += f"+callbacks.signal={{_target_:commands.Signal,{when}}}", "hydra.run.dir=runs/${now:%f}"
+    assert run(*common, fails=True).endswith("75") and Path("asked").read_text() == "requeue 810_2\n"
+    (folder,) = Path("runs").iterdir()
+    assert saved(folder)["global_step"] == (5 if when == "step:4" else 6)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    run(*common)
+    torch.testing.assert_close(saved(folder)["state_dict"], saved("whole")["state_dict"], rtol=0, atol=0)
+    pd.testing.assert_frame_equal(curves(folder), curves("whole"))
+    assert scores(folder) == scores("whole") and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+
+
+def test_a_job_trains_on_if_it_cannot_be_requeued_and_takes_no_other_jobs_checkpoint(run, common, slurm, monkeypatch):
+    Path("scontrol").write_text("#!/bin/sh\nexit 1\n")
+    common = "train", *common, OWN, "hydra.run.dir=run"
+    with pytest.warns(match="Cannot requeue") as caught:
+        run(*common, "+callbacks.signal={_target_:commands.Signal,step:0}", "trainer.max_epochs=2")
+    assert saved("run")["global_step"] == 6 and sum("requeue" in str(each.message) for each in caught) == 1
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    run(*common)
+    assert saved("run")["global_step"] == 3
