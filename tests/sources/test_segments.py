@@ -93,6 +93,8 @@ def test_time_types_nested_records_and_whole_videos(place):
         ("label,start,end_frame", ["a.mp4,x,1,50"], "may give the end or the duration"),
         ("label,start_frame,end_frame", ["a.mp4,x,1.2,2"], "row 2.*not a range of frames"),
         ("label,start,end", ["a.mp4,x,00:00:01:05,00:00:02:00"], "row 2.*not a number or a time"),
+        ("label,onset,duration", ["a.mp4,x,1,1", "a.mp4,x,1,#REF!", "a.mp4,x,1,2"], "row 3: duration='#REF!'"),
+        ("label,start_ms,end_ms", ["a.mp4,x,500,1.250"], "row 2.*could mark thousands"),
         ("label,start,end", ["b,x,1,2"], "folder of frames.*`frame_rate`"),
         ("label", ["a.mp4,x 1 2;y 2 3", "a.mp4,x 1 2", "a.mp4,x 1;y 2 3"], "row 4.*`action start end`"),
     ],

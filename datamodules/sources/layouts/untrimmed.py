@@ -78,6 +78,13 @@ class _Videos:
         return noting(found, [passed_over(text)] * bool(missing))
 
 
+def _open(store: Store, key: str, request: Request) -> Table:
+    """With its columns named as published, whatever a spreadsheet has made of them."""
+    if not len(table := open_table(store, key, request)):
+        raise DataNotFoundError(f"{table.where} lists no videos. Download it again.")
+    return replace(table, columns={name.lower().replace(" ", "_"): column for name, column in table.columns.items()})
+
+
 def _with_names(table: Table, column: str, store: Store, key: str, request: Request) -> Table:
     """EPIC's classes are numbers, and a table beside it starts each row with a number and its name."""
     kind = re.fullmatch("(verb|noun)_class", column)
@@ -97,7 +104,7 @@ def _with_names(table: Table, column: str, store: Store, key: str, request: Requ
 def _epic_kitchens(store: Store, keys: list[str], request: Request) -> Found:
     videos, parts = _Videos(store, request), []
     for key in [key for key in keys if "epic_100" in key.lower()] or keys:
-        table = open_table(store, key, request)
+        table = _open(store, key, request)
         labelled = "verb_class" in table.columns
         asked = with_columns(request, label="verb_class", start="start_timestamp", end="stop_timestamp")
         asked = asked if labelled else replace(asked, split="predict", columns={**asked.columns, "label": None})
@@ -118,7 +125,7 @@ def _charades(store: Store, keys: list[str], request: Request) -> Found:
     lines = read_fields(store, index, r"(c\d{3})[\s,]+([^;|]+)", "c000 Its name") if index else []
     names = {code: name for code, name in lines}  # noqa: C416
     for key in keys:
-        table = open_table(store, key, request)
+        table = _open(store, key, request)
         if names and asked.columns["label"] == "actions" and "actions" in table.columns and not request.classes:
             cells = table.text("actions").to_pylist()
             for row, cell in enumerate(cells):
@@ -134,7 +141,7 @@ def _charades(store: Store, keys: list[str], request: Request) -> Found:
 
 def _activitynet(store: Store, keys: list[str], request: Request) -> Found:
     key = max(keys, key=posixpath.basename)  # version 1.3 holds all of 1.2
-    videos, table = _Videos(store, request), open_table(store, key, request)
+    videos, table = _Videos(store, request), _open(store, key, request)
     if "label" in table.columns:
         table = replace(table, classes={"label": sorted(set(table.text("label").to_pylist()) - {""})})
     else:

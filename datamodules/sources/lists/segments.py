@@ -56,11 +56,13 @@ _TIME = rf"(?:0 days )?(?:\d+:)?\d+:\d+(?:[.,]\d*)?|{NUMBER}|\d+,\d+|"
 def find_times(table: Table, named: dict[str, str], spare: list[str]) -> dict[str, str]:
     """The columns that are named for a start and an end, and hold times. Seconds come before frames."""
     timed = [name for name in spare if all_match(table.text(name), _TIME) and filled(table.text(name)).any()]
+    # A bad cell in such a column must be named, and not make the whole column go unused.
+    likely = [name for name in spare if name in timed or _is_mostly_times(table.text(name))]
     found = {
-        role: [named[role]] if role in named else [name for name in timed if _speaks_of(name, role)] for role in _WORDS
+        role: [named[role]] if role in named else [name for name in likely if _speaks_of(name, role)] for role in _WORDS
     }
     if not found["end"]:
-        found["end"] = [name for name in timed if found["start"] and _is_length(name)]
+        found["end"] = [name for name in likely if found["start"] and _is_length(name)]
     for frames in (False, True):
         start, end = ([name for name in found[role] if _counts_frames(name) == frames] for role in _WORDS)
         if len(start) == len(end) == 1:
@@ -80,6 +82,11 @@ def find_times(table: Table, named: dict[str, str], spare: list[str]) -> dict[st
             f"columns={dict(zip(_WORDS, doubtful))}, or pass columns={{'start': None}} for whole videos."
         )
     return {}
+
+
+def _is_mostly_times(cells: Any) -> bool:
+    present = filled(cells)
+    return bool((matching(cells, rf"{_TIME}|\d[\d.,\s\p{{Zs}}]*\s?(ms|s|sec)?") & present).sum() * 2 > present.sum())
 
 
 def unused_times(table: Table, spare: list[str]) -> list[Note]:
@@ -172,6 +179,12 @@ def _units(table: Table, names: list[str], request: Request) -> list[str]:
         cells = table.text(name)
         clocks = pa.types.is_duration(table.columns[name].type) or matching(cells, ".*:.*").any()
         units.append("seconds" if clocks else request.time_unit or _unit(name))
+    if units[:1] in (["milliseconds"], ["frames"]):
+        cells = pa.concat_arrays([table.text(name) for name in names])
+        dotted, bare = matching(cells, r"[1-9]\d{0,2}\.\d{3}"), matching(cells, r"\d{1,3}")
+        if dotted.any() and bare.any() and (dotted | bare | ~filled(cells)).all():
+            row = dotted.argmax().item()
+            raise table.fault(row % len(table), f"the point in {shown(cells[row])} could mark thousands. Leave it out")
     counted = "frames" in units and len(set(units)) > 1
     if counted or (None in units and set(units) - {None, "seconds"}):
         raise DataError(
