@@ -1,0 +1,204 @@
+"""k-reciprocal re-ranking, with neighbour lists where the paper's code holds several N by N matrices."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules.search.embeddings import PART_VALUES, are_one_set, device_of, spans
+from datamodules.search.exact import Best, Comparison, Space, Tile
+from datamodules.search.memory import WORKING_BYTES, check_fits
+from datamodules.search.refinements import Refinement
+from datamodules.settings import check_count, check_number, settings
+
+_TILE_SIDE = 1024
+_MOST_KEPT = 2**26
+"""Up to this many distances from queries to the gallery are kept, to save computing them twice."""
+_BLOCK_ENTRIES = 2**20
+
+
+@settings
+class Reranking(Refinement):
+    """k-reciprocal re-ranking (Zhong et al., 2017): two images are near if they have the same mutual neighbours.
+
+    All queries and gallery images count as neighbours, so a query's results depend on the other queries. It gives
+    distances and no embeddings, so it must come last.
+
+    Args:
+        k1: Two images are mutual neighbours if each is among the other's `k1` nearest.
+        k2: Each image's neighbourhood is averaged over its `k2` nearest images, itself included.
+        original_weight: The share of the original distance in the result, which is the paper's lambda.
+    """
+
+    k1: int = 20
+    k2: int = 6
+    original_weight: float = 0.3
+
+    def __post_init__(self) -> None:
+        check_count("k1", self.k1)
+        check_count("k2", self.k2)
+        check_number("original_weight", self.original_weight, 0, 1)
+
+    def memory(self, queries: int, gallery: int, dimensions: int) -> int:
+        """The bytes that it needs besides its input, for that many embeddings of that length."""
+        kept = queries * gallery if queries * gallery <= _MOST_KEPT else 0
+        return 4 * ((queries + gallery) * dimensions + kept) + self.list_bytes(queries + gallery)
+
+    def list_bytes(self, count: int) -> int:
+        # Growing a neighbourhood adds well under as many images again.
+        return count * (24 * min(max(self.k1, self.k2), count) + 32 * min(2 * self.k1 * self.k2, count)) + WORKING_BYTES
+
+
+class _Lists(NamedTuple):
+    """A sparse matrix: row `i` is `starts[i]` to `starts[i + 1]` of the other two."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    weights: np.ndarray
+
+    def entries(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions of these rows' entries, one row after another, and how many each row has."""
+        first, counts = self.starts[rows], self.starts[rows + 1] - self.starts[rows]
+        return np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum()), counts
+
+
+class Reranked(Comparison):
+    """Nearness is 1 less the re-ranked distance. The queries are the first points, and the gallery the last."""
+
+    def __init__(self, how: Reranking, query: Tensor, gallery: Tensor, distance: str) -> None:
+        how.check(query, gallery)
+        self.queries, self.gallery, self.device = len(query), len(gallery), device_of(query, gallery)
+        self._space, self._share = Space(distance, gallery, self.device), how.original_weight
+        self._first = first = 0 if are_one_set(query, gallery) else len(query)
+        count = first + len(gallery)
+        check_fits(how.list_bytes(count), torch.device("cpu"), f"{how!r} of {count:,} images", "Lower `k1` or `k2`.")
+        self._points = torch.empty(count, query.shape[1], dtype=torch.float32, device=self.device)
+        self._space.points(query[:first], "query", self._points[:first])
+        self._space.points(gallery, "gallery", self._points[first:])
+        self._squares = self._space.squares(self._points)
+        keeps = 0 < first * len(gallery) <= _MOST_KEPT
+        self._kept = self._points.new_empty(first, len(gallery)) if keeps else None
+        nearest, distances, self._farthest = self._neighbours(min(max(how.k1 + 1, how.k2), count))
+        self._vectors = _averaged(self._encoded(nearest, distances, how.k1), nearest[:, : how.k2])
+        self._holders = _holders(self._vectors, first)
+
+    def _squared(self, nearness: Tensor) -> Tensor:
+        """Squared Euclidean distances, in place. For "cosine" they are those between embeddings of length 1."""
+        return (nearness.neg_() if self._space.euclidean else nearness.mul_(-2).add_(2)).clamp_(min=0)
+
+    def _neighbours(self, top: int) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        """Each point's nearest, itself first, with their distances and its largest. Each pair is compared once."""
+        points, first = self._points, self._first
+        blocks = [*spans(first, _TILE_SIDE), *spans(len(points), _TILE_SIDE, first)]
+        best, lowest = Best(len(points), top, self.device), points.new_full((len(points),), torch.inf)
+        buffer = points.new_empty(min(len(points), _TILE_SIDE) ** 2)
+        for rows, columns in itertools.combinations_with_replacement(blocks, 2):
+            tile = self._space.nearness(points[rows], points[columns], self._squares[columns], buffer)
+            if self._kept is not None and rows.start < first <= columns.start:
+                self._kept[rows, columns.start - first : columns.stop - first] = tile
+            lowest[rows] = lowest[rows].minimum(tile.amin(1))
+            if rows == columns:
+                tile.fill_diagonal_(torch.inf)
+            else:
+                lowest[columns] = lowest[columns].minimum(tile.amin(0))
+                best.add(columns, rows.start, tile.T)
+            best.add(rows, columns.start, tile)
+        farthest = self._squared(lowest).clamp_(min=1e-30)
+        return best.positions.cpu().numpy(), self._squared(best.values).cpu().numpy(), farthest
+
+    def _encoded(self, nearest: np.ndarray, distances: np.ndarray, k1: int) -> _Lists:
+        """Each point as weights on its mutual neighbours, and on theirs where over two thirds of those are its own."""
+        count, farthest = len(nearest), self._farthest.cpu().numpy()
+        close, closer = _mutual(nearest[:, : k1 + 1]), _mutual(nearest[:, : round(k1 / 2) + 1])
+        blocks = []
+        for span in spans(count, _BLOCK_ENTRIES // (close.shape[1] * closer.shape[1])):
+            rows, places = np.nonzero(close[span] >= 0)
+            members, rows = close[span][rows, places], rows + span.start
+            own, theirs = np.sort(rows * count + members), closer[members]
+            offered, real = rows[:, None] * count + theirs, theirs >= 0
+            shared = _places(own, offered)[1] & real
+            agreed = 3 * shared.sum(1) > 2 * real.sum(1)
+            pairs = np.union1d(own, offered[agreed[:, None] & real & ~shared])
+            rows, columns = np.divmod(pairs, count)
+            listed = (np.arange(span.start, span.stop)[:, None] * count + nearest[span]).ravel()
+            order = np.argsort(listed)
+            at, known = _places(listed[order], pairs)
+            lengths = distances[span].ravel()[order[at]]
+            lengths[~known] = self._between(rows[~known], columns[~known])
+            weights = np.exp(-lengths / farthest[rows])
+            blocks.append((pairs, weights / np.bincount(rows - span.start, weights)[rows - span.start]))
+        return _joined(blocks, count)
+
+    def _between(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        found, pair = np.empty(len(rows), np.float32), (rows, columns)
+        for span in spans(len(rows), _BLOCK_ENTRIES // 16 // self._points.shape[1]):
+            left, right = (self._points.index_select(0, torch.from_numpy(at[span]).to(self.device)) for at in pair)
+            found[span] = left.sub_(right).square_().sum(1).cpu().numpy()
+        return found
+
+    def tiles(self, *, whole_rows: bool, chosen: Tensor | None = None) -> Iterator[Tile]:
+        queries = torch.arange(self.queries) if chosen is None else chosen
+        height = max(min(PART_VALUES // self.gallery, len(queries)), 1)
+        gallery, buffer = slice(self._first, None), self._points.new_empty(height * self.gallery)
+        jaccard = np.empty((height, self.gallery), np.float32)
+        for rows in spans(len(queries), height):
+            some = queries[rows].to(self.device)
+            for query, out in zip(some.tolist(), jaccard):
+                out[:] = self._overlaps(query)
+                out /= 2 - out
+            if self._kept is None:
+                tile = self._space.nearness(self._points[some], self._points[gallery], self._squares[gallery], buffer)
+            else:
+                tile = torch.index_select(self._kept, 0, some, out=buffer.view(height, -1)[: len(some)])
+            self._squared(tile).mul_(-self._share / self._farthest[some, None]).add_(self._share)
+            tile.add_(torch.from_numpy(jaccard[: len(some)]).to(self.device), alpha=1 - self._share)
+            yield rows, slice(0, self.gallery), tile
+
+    def _overlaps(self, query: int) -> np.ndarray:
+        """The sum of the smaller weights, for each gallery image. That of the larger ones is 2 less this."""
+        vectors, holders = self._vectors, self._holders
+        own = slice(vectors.starts[query], vectors.starts[query + 1])
+        at, counts = holders.entries(vectors.columns[own])
+        smaller = np.minimum(holders.weights[at], np.repeat(vectors.weights[own], counts))
+        return np.bincount(holders.columns[at], smaller, self.gallery)
+
+
+def _places(ascending: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each wanted value is, and whether it is there at all."""
+    at = np.searchsorted(ascending, wanted).clip(max=len(ascending) - 1)
+    return at, ascending[at] == wanted
+
+
+def _mutual(nearest: np.ndarray) -> np.ndarray:
+    """The lists, with -1 for each neighbour that does not list the point in return."""
+    rows = np.arange(len(nearest))[:, None]
+    pairs = (rows * len(nearest) + np.sort(nearest)).ravel()
+    return np.where(_places(pairs, nearest * len(nearest) + rows)[1], nearest, -1)
+
+
+def _joined(blocks: list[tuple[np.ndarray, np.ndarray]], count: int) -> _Lists:
+    """From ascending `row * count + column`, each with its weight."""
+    pairs = np.concatenate([block[0] for block in blocks])
+    weights = np.concatenate([block[1] for block in blocks], dtype=np.float32)
+    return _Lists(np.searchsorted(pairs, np.arange(count + 1) * count), np.remainder(pairs, count, out=pairs), weights)
+
+
+def _averaged(vectors: _Lists, nearest: np.ndarray) -> _Lists:
+    (count, k2), blocks = nearest.shape, []
+    for span in spans(count, _BLOCK_ENTRIES // (k2 * int(np.diff(vectors.starts).max()))):
+        at, counts = vectors.entries(nearest[span].ravel())
+        rows = np.repeat(np.arange(span.start, span.stop).repeat(k2), counts)
+        pairs, slots = np.unique(rows * count + vectors.columns[at], return_inverse=True)
+        blocks.append((pairs, (np.bincount(slots, vectors.weights[at]) / k2).astype(np.float32)))
+    return _joined(blocks, count)
+
+
+def _holders(vectors: _Lists, first: int) -> _Lists:
+    """For each point, the gallery images that have a weight on it."""
+    columns, weights = (values[vectors.starts[first] :] for values in vectors[1:])
+    counts, order = np.diff(vectors.starts[first:]), np.argsort(columns)
+    starts = np.append(0, np.bincount(columns, minlength=len(vectors.starts) - 1).cumsum())
+    return _Lists(starts, np.repeat(np.arange(len(counts), dtype=np.int32), counts)[order], weights[order])
