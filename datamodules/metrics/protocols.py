@@ -16,7 +16,14 @@ _GRADES = {
     "hard": (("hard",), ("junk", "easy")),
 }
 REVISITED = ("easy", "medium", "hard")
-PROTOCOLS = ("class", "reid", *_GRADES)
+PROTOCOLS = {
+    "class": "any image of the same class matches; no cameras",
+    "reid": "the same person on another camera matches",
+    "oxford": "good and ok images match",
+    "easy": "revisited: easy images match",
+    "medium": "revisited: easy and hard images match",
+    "hard": "revisited: hard images match",
+}
 
 
 class Protocol(ABC):
@@ -29,7 +36,7 @@ class Protocol(ABC):
         """The gallery positions of a query's matches, and of the images to remove."""
 
     def variants(self) -> dict[str, "Protocol"]:
-        """Other protocols whose mAP is customarily reported alongside."""
+        """Other protocols whose scores are customarily reported alongside."""
         return {}
 
 
@@ -55,10 +62,6 @@ class _ByLabel(Protocol):
         self._itself = np.array([positions.get(path, -1) for path in _identities(query)])
         self._junk = np.array([], int)
         if name == "reid":
-            if "camera" not in query.columns:
-                raise SettingError(
-                    "protocol='reid' needs each image's camera. Add a `camera` column, or use protocol='class'."
-                )
             self._junk = np.flatnonzero(gallery.labels == (gallery.names.index("-1") if "-1" in gallery.names else -2))
 
     def judge(self, query: int) -> tuple[np.ndarray, np.ndarray]:
@@ -114,19 +117,37 @@ class Among(Protocol):
         return {name: Among(variant, *self._masks) for name, variant in self._whole.variants().items()}
 
 
+def choose_protocol(name: str | None, query: Samples, gallery: Samples) -> str:
+    """The user's choice if it fits the data, or else the one that the data calls for."""
+    if (truths := query.columns.get("truth")) is not None:
+        usable = ("medium", "easy", "hard", "oxford") if "easy" in truths[0] else ("oxford",)
+        if name not in (None, *usable):
+            raise SettingError(
+                f"protocol={name!r} does not fit this ground truth. Use {' or '.join(map(repr, usable))}."
+            )
+        return name or usable[0]
+    if name in _GRADES:
+        raise SettingError(f"protocol={name!r} needs Oxford or Paris ground-truth files. Use 'class' or 'reid'.")
+    filmed = [bool((table.column("camera") >= 0).any()) for table in (query, gallery)]
+    if name == "class" or (name is None and not any(filmed)):
+        return "class"
+    if not all(filmed):
+        lacking = (gallery if filmed[0] else query).path(0)
+        why = "protocol='reid' needs each image's camera" if name else "Some images have cameras, which change scores"
+        raise SettingError(
+            f"{why}, but {lacking} has none. Set `camera_pattern`, add a `camera` column, or use protocol='class'."
+        )
+    return "reid"
+
+
 def protocol_for(name: str | None, query: Samples, gallery: Samples) -> Protocol:
-    truths = query.columns.get("truth")
-    if truths is None:
-        if name in _GRADES:
-            raise SettingError(f"protocol={name!r} needs Oxford or Paris ground-truth files. Use 'class' or 'reid'.")
-        return _ByLabel(name or ("reid" if (query.column("camera") >= 0).any() else "class"), query, gallery)
-    usable = ("medium", "easy", "hard", "oxford") if "easy" in truths[0] else ("oxford",)
-    if name not in (None, *usable):
-        raise SettingError(f"protocol={name!r} does not fit this ground truth. Use {' or '.join(map(repr, usable))}.")
+    name = choose_protocol(name, query, gallery)
+    if name not in _GRADES:
+        return _ByLabel(name, query, gallery)
     positions = defaultdict(list)
     for at, path in enumerate(Paths(gallery)):
         positions[stem(path)].append(at)
-    return _ByTruth(name or usable[0], truths, dict(positions), len(gallery))
+    return _ByTruth(name, query.columns["truth"], dict(positions), len(gallery))
 
 
 def _identities(table: Samples) -> list[object]:

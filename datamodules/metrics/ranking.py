@@ -1,19 +1,49 @@
-"""From embeddings to mAP, Recall@k and MAP@R, a block of queries at a time."""
+"""From embeddings to mAP and the other retrieval scores, a block of queries at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from datamodules.errors import DataError
-from datamodules.metrics.protocols import Among, Protocol
+from datamodules.metrics.protocols import REVISITED, Among, Protocol
+from datamodules.search.embeddings import as_embeddings, parts
+from datamodules.search.exact import Comparison, Exact
+from datamodules.search.refining import compare, compare_with_more
 
-MEASURES = ("mAP", "recall", "MAP@R")
+MEASURES = ("mAP", "recall", "MAP@R", "mINP", "mP")
 AVERAGES = ("mean", "trapezoid")
-_BLOCK_VALUES = 2**25
+
+
+def usual_average(protocol: str) -> str:
+    return "mean" if protocol == "class" else "trapezoid"
+
+
+def usual_measures(protocol: str) -> tuple[str, ...]:
+    further = ("mINP",) if protocol == "reid" else ("mP",) if protocol in (*REVISITED, "oxford") else ()
+    return ("mAP", "recall", "MAP@R", *further)
+
+
+class Distractors(NamedTuple):
+    """Embeddings of further gallery images that match nothing.
+
+    Attributes:
+        total: Sums a count over the ranks, where each has only a share of the `parts`.
+    """
+
+    parts: Iterable[Any]
+    total: Callable[[Tensor], Tensor] = lambda counts: counts
+
+
+class _Hits(NamedTuple):
+    """One query's matches, best first. Ranks count from 1."""
+
+    query: int
+    ranks: np.ndarray
+    nearness: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -23,78 +53,122 @@ class Scoring:
     recall_at: tuple[int, ...]
     distance: str
     measures: tuple[str, ...]
+    refine: tuple[Any, ...] = ()
 
     def among(self, queries: np.ndarray, gallery: np.ndarray) -> "Scoring":
-        return replace(self, protocol=Among(self.protocol, queries, gallery))
+        return replace(self, protocol=Among(self.protocol, queries, gallery), refine=())
 
-    def score(self, queries: Any, gallery: Any) -> dict[str, float]:
-        protocols = {"": self.protocol} | (self.protocol.variants() if "mAP" in self.measures else {})
-        ranks: dict[str, list[np.ndarray]] = {name: [] for name in protocols}
-        for query, similarities in self.similarities(queries, gallery):
-            for name, protocol in protocols.items():
+    def compare(self, query: Any, gallery: Any) -> Comparison:
+        return compare(*self._checked(query, gallery), self.distance, self.refine)
+
+    def _checked(self, query: Any, gallery: Any) -> tuple[Tensor, Tensor]:
+        return checked(query, "query", self.protocol.queries), checked(gallery, "gallery", self.protocol.gallery)
+
+    def score(self, query: Any, gallery: Any, distractors: Distractors | None = None) -> dict[str, float]:
+        if not self.protocol.gallery:  # a sanity check may have seen only queries
+            hits: dict[str, list[_Hits]] = {suffix: [] for suffix in self._protocols()}
+        elif distractors is None:
+            hits = self._hits(self.compare(query, gallery))
+        else:
+            comparison, refined = compare_with_more(*self._checked(query, gallery), self.distance, self.refine)
+            hits = self._hits(comparison)
+            _push_down([each for each in hits.values() if each], comparison, refined, distractors)
+        ranks = {suffix: [each.ranks for each in found] for suffix, found in hits.items()}
+        scores: dict[str, float] = {}
+        for name, measure, suffixes in self._formulas(list(ranks)):
+            for suffix in suffixes:
+                scores[name + suffix] = float(np.mean(list(map(measure, ranks[suffix])) or np.nan))
+        return scores | {"unmatched_queries": float(self.protocol.queries - len(ranks[""]))}
+
+    def _formulas(self, variants: list[str]) -> Iterator[tuple[str, Any, list[str]]]:
+        """Each score's name, its value for one query's ranks, and the protocols that it is given for."""
+        if "mAP" in self.measures:
+            yield "mAP", _AVERAGE_PRECISIONS[self.average], variants
+            for other in AVERAGES if self.protocol.name == "reid" else ():  # papers publish both
+                if other != self.average:
+                    yield f"mAP_{other}", _AVERAGE_PRECISIONS[other], [""]
+        for k in self.recall_at if "recall" in self.measures else ():
+            yield f"recall@{k}", lambda ranks, k=k: ranks[0] <= k, [""]
+        if "MAP@R" in self.measures:
+            yield "MAP@R", lambda ranks: _precisions(ranks)[ranks <= len(ranks)].sum() / len(ranks), [""]
+        if "mINP" in self.measures:
+            yield "mINP", lambda ranks: len(ranks) / ranks[-1], [""]
+        for k in self.recall_at if "mP" in self.measures else ():  # the list ends at the last match
+            yield f"mP@{k}", lambda ranks, k=k: (ranks <= k).sum() / min(k, ranks[-1]), variants
+
+    def _protocols(self) -> dict[str, Protocol]:
+        """By the suffix of each protocol's scores."""
+        variants = self.protocol.variants() if {"mAP", "mP"} & set(self.measures) else {}
+        return {"": self.protocol} | {f"_{name}": variant for name, variant in variants.items()}
+
+    def _hits(self, comparison: Comparison) -> dict[str, list[_Hits]]:
+        protocols = self._protocols()
+        hits: dict[str, list[_Hits]] = {suffix: [] for suffix in protocols}
+        to_the_end = {"mAP", "mINP"} & set(self.measures)
+        for query, row in rows_of(comparison):
+            for suffix, protocol in protocols.items():
                 matches, removed = protocol.judge(query)
                 if len(matches):
-                    depth = None if "mAP" in self.measures else max(len(matches), *self.recall_at)
-                    found = _ranks(
-                        similarities if len(protocols) == 1 else similarities.copy(), matches, removed, depth
-                    )
-                    ranks[name].append(self._measure(found))
-        if not ranks[""] and not isinstance(self.protocol, Among):
+                    depth = None if to_the_end else max([len(matches), *self.recall_at])
+                    ranks = _ranks(row.copy() if len(protocols) > 1 else row, matches, removed, depth)
+                    hits[suffix].append(_Hits(query, ranks, np.sort(row[matches])[::-1]))
+        if not hits[""] and not isinstance(self.protocol, Among):
             raise DataError(
-                f"No query has a match under protocol={self.protocol.name!r}. Each needs another image of its class."
+                f"No query has a match under protocol={self.protocol.name!r}. Each needs another image of its class"
+                + (", from another camera." if self.protocol.name == "reid" else ".")
             )
-        means = {
-            name: np.mean(rows, axis=0) if rows else np.full(2 + len(self.recall_at), np.nan)
-            for name, rows in ranks.items()
-        }
-        scores: dict[str, Any] = {}
-        if "mAP" in self.measures:
-            scores |= {f"mAP_{name}" if name else "mAP": mean[0] for name, mean in means.items()}
-        if "recall" in self.measures:
-            scores |= {f"recall@{k}": value for k, value in zip(self.recall_at, means[""][2:])}
-        if "MAP@R" in self.measures:
-            scores["MAP@R"] = means[""][1]
-        scores["unmatched_queries"] = self.protocol.queries - len(ranks[""])
-        return {name: float(value) for name, value in scores.items()}
-
-    def _measure(self, ranks: np.ndarray) -> np.ndarray:
-        """Average precision, the same within the first R, then whether there is a hit by each recall rank."""
-        hits = np.arange(1, len(ranks) + 1)
-        precision = area = hits / ranks
-        if self.average == "trapezoid":
-            area = (precision + np.where(ranks == 1, 1, (hits - 1) / np.maximum(ranks - 1, 1))) / 2
-        within = precision[ranks <= len(ranks)].sum()
-        return np.array([area.sum() / len(ranks), within / len(ranks), *(ranks[0] <= k for k in self.recall_at)])
-
-    def similarities(self, queries: Any, gallery: Any) -> Iterator[tuple[int, np.ndarray]]:
-        """Each query's position, with a score for every gallery image. Higher is nearer."""
-        queries = _checked(queries, "query", self.protocol.queries)
-        gallery = _checked(gallery, "gallery", self.protocol.gallery).to(queries.device)
-        if queries.shape[1] != gallery.shape[1]:
-            raise DataError(
-                f"Query embeddings have {queries.shape[1]} values and gallery ones {gallery.shape[1]}. Use one model."
-            )
-        if self.distance == "cosine":
-            gallery = torch.nn.functional.normalize(gallery)
-        offset = gallery.square().sum(1) / 2 if self.distance == "euclidean" else None
-        block = max(min(_BLOCK_VALUES // max(len(gallery), 1), len(queries)), 1)
-        scores = queries.new_empty(block, len(gallery))
-        for start in range(0, len(queries), block):
-            part = queries[start : start + block]
-            out = torch.mm(part, gallery.T, out=scores[: len(part)])
-            yield from enumerate((out if offset is None else out.sub_(offset)).cpu().numpy(), start)
+        return hits
 
 
-def _checked(embeddings: Any, role: str, count: int) -> Tensor:
-    values = torch.as_tensor(embeddings).detach().float()
-    if values.ndim != 2 or len(values) != count:
+def rows_of(comparison: Comparison, chosen: Sequence[int] | None = None) -> Iterator[tuple[int, np.ndarray]]:
+    """Each query's position, with its nearness to every gallery image."""
+    for rows, _, tile in comparison.tiles(whole_rows=True, chosen=None if chosen is None else torch.tensor(chosen)):
+        yield from zip(range(rows.start, rows.stop) if chosen is None else chosen[rows], tile.cpu().numpy())
+
+
+def checked(embeddings: Any, split: str, count: int) -> Tensor:
+    rows = as_embeddings(embeddings, split)
+    if len(rows) != count:
         raise DataError(
-            f"The {role} embeddings have the shape {list(values.shape)}. "
-            f"Give [{count}, D], in the order of dm.paths({role!r})."
+            f"The {split} embeddings have the shape {list(rows.shape)}. "
+            f"Give [{count}, D], in the order of dm.paths({split!r})."
         )
-    if not values.isfinite().all():
-        raise DataError(f"The {role} embeddings hold NaN or infinity. Check the model's outputs.")
-    return values
+    return rows
+
+
+def _precisions(ranks: np.ndarray) -> np.ndarray:
+    return np.arange(1, len(ranks) + 1) / ranks
+
+
+def _trapezoid(ranks: np.ndarray) -> float:
+    just_before = np.where(ranks == 1, 1, np.arange(len(ranks)) / np.maximum(ranks - 1, 1))
+    return (_precisions(ranks) + just_before).mean() / 2
+
+
+_AVERAGE_PRECISIONS = {"mean": lambda ranks: _precisions(ranks).mean(), "trapezoid": _trapezoid}
+
+
+def _push_down(
+    protocols: list[list[_Hits]], comparison: Exact, refined: Callable[[Tensor], Tensor], distractors: Distractors
+) -> None:
+    """Add to each match's rank the distractors that are nearer. Only counts are kept, however many there are."""
+    most = max((len(each.ranks) for hits in protocols for each in hits), default=0)
+    levels = np.full((len(protocols), comparison.queries, most), np.inf, np.float32)
+    for table, hits in zip(levels, protocols):
+        for each in hits:
+            table[each.query, : len(each.ranks)] = each.nearness[::-1]
+    steps = torch.from_numpy(levels).to(comparison.device)
+    counts = steps.new_zeros((*steps.shape[:2], most + 1), dtype=torch.int64)  # by how many matches they outdo
+    for given in distractors.parts:
+        embeddings = as_embeddings(given, "distractor")
+        for span in parts(embeddings):
+            for rows, _, tile in comparison.against(refined(embeddings[span])):
+                for own, count in zip(steps[:, rows], counts[:, rows]):
+                    count.scatter_add_(1, torch.searchsorted(own, tile), count.new_ones(()).expand(tile.shape))
+    nearer = distractors.total(counts).flip(2).cumsum(2).cpu().numpy()
+    for sums, hits in zip(nearer, protocols):
+        for query, ranks, _ in hits:
+            ranks += sums[query, most - len(ranks) : most]
 
 
 def _ranks(similarities: np.ndarray, matches: np.ndarray, removed: np.ndarray, depth: int | None) -> np.ndarray:

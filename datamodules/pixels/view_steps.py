@@ -35,7 +35,7 @@ class OwnStep:
         seed_globals(seed)
         result = foreign.call(self.function, foreign.offer(clip, video=False), seed)
         images = result if isinstance(result, list | tuple) else [result]
-        clips: list[Any] = [foreign.as_clip(image, video=False) for image in images]
+        clips: list[Any] = [foreign.as_clip(image, video=False, like=clip) for image in images]
         odd = [getattr(image, "dtype", type(image).__name__) for image, new in zip(images, clips) if new is None]
         if odd or not clips:
             raise SettingError(

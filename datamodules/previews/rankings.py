@@ -1,23 +1,26 @@
 """Queries beside their nearest gallery images."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 
 from datamodules.errors import SettingError
 from datamodules.loading.pipeline import Pipeline
-from datamodules.metrics.protocols import Among
-from datamodules.metrics.ranking import Scoring
+from datamodules.metrics.ranking import Scoring, rows_of
 from datamodules.previews.batches import visible
 from datamodules.previews.drawing import HIT, MISS, NEUTRAL, caption, tiles
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
 from datamodules.settings import check_count
 from datamodules.sources.names import stem
+
+
+class Tile(NamedTuple):
+    pixels: np.ndarray | None
+    caption: list[str]
+    colour: str
 
 
 def draw_rankings(
@@ -31,31 +34,41 @@ def draw_rankings(
 ) -> Figure:
     check_count("top", top)
     count = scoring.protocol.queries
-    rows = np.linspace(0, count - 1, queries).astype(int) if isinstance(queries, int) else np.asarray(queries, int)
-    if not len(rows) or rows.min() < 0 or rows.max() >= count or len(query) != count:
-        raise SettingError(f"queries={queries!r} with {len(query)} embeddings does not fit the data's {count} queries.")
-    chosen = np.isin(np.arange(count), rows)
-    few = replace(scoring, protocol=Among(scoring.protocol, chosen, np.ones(scoring.protocol.gallery, bool)))
-    figure, grid = tiles(int(chosen.sum()), top + 1, 1.4, 1.75)
-    for at, similarities in few.similarities(torch.as_tensor(query)[torch.from_numpy(chosen)], gallery):
-        matches, removed = few.protocol.judge(at)
-        order = np.argsort(-similarities, kind="stable")
-        _draw(grid[at, 0], pipelines["query"], shape, int(np.flatnonzero(chosen)[at]), "query", NEUTRAL)
-        for rank, (axes, row) in enumerate(zip(grid[at, 1:], order[~np.isin(order, removed)].tolist()), 1):
-            _draw(
-                axes,
-                pipelines["gallery"],
-                shape,
-                row,
-                *((f"{rank}: hit", HIT) if row in matches else (f"{rank}: miss", MISS)),
-            )
+    if isinstance(queries, int):
+        check_count("queries", queries)
+        queries = np.linspace(0, count - 1, min(queries, count)).astype(int).tolist()
+    rows = np.asarray(queries, int)
+    if not rows.size or rows.min() < 0 or rows.max() >= count:
+        raise SettingError(f"queries={queries!r} does not fit the data's {count} queries. Give positions from 0.")
+    lines = []
+    for at, nearness in rows_of(scoring.compare(query, gallery), np.unique(rows).tolist()):
+        matches, removed = scoring.protocol.judge(at)
+        order = np.argsort(-nearness, kind="stable")
+        lines.append([_tile(pipelines["query"], shape, at, "query", NEUTRAL)])
+        for rank, row in enumerate(order[~np.isin(order, removed)][:top].tolist(), 1):
+            verdict = (f"{rank}: hit", HIT) if row in matches else (f"{rank}: miss", MISS)
+            lines[-1].append(_tile(pipelines["gallery"], shape, row, *verdict))
+    return draw_lines(lines)
+
+
+def draw_lines(lines: list[list[Tile]]) -> Figure:
+    figure, grid = tiles(len(lines), max(map(len, lines)), 1.4, 1.75)
+    for line, places in zip(lines, grid):
+        for (pixels, words, colour), axes in zip(line, places):
+            if pixels is not None:
+                axes.imshow(pixels)
+            axes.set_frame_on(True)
+            axes.spines[:].set(color=colour, linewidth=3)
+            caption(axes, words, colour, 22)
     return figure
 
 
-def _draw(axes: Any, pipeline: Pipeline, shape: Shape, row: int, verdict: str, colour: str) -> None:
-    table, inputs = pipeline.table, pipeline.load(Work([row], [0], shape)).inputs
-    axes.imshow(visible(pipeline, (inputs[0] if isinstance(inputs, list) else inputs)[0]))
-    axes.set_frame_on(True)
-    axes.spines[:].set(color=colour, linewidth=3)
-    label = table.labels[row]
-    caption(axes, [verdict, table.names[label] if label >= 0 else stem(table.key(row))], colour, 22)
+def first_view(pipeline: Pipeline, shape: Shape, row: int) -> np.ndarray:
+    inputs = pipeline.load(Work([row], [0], shape)).inputs
+    return visible(pipeline, (inputs[0] if isinstance(inputs, list) else inputs)[0])
+
+
+def _tile(pipeline: Pipeline, shape: Shape, row: int, verdict: str, colour: str) -> Tile:
+    table, label = pipeline.table, pipeline.table.labels[row]
+    name = table.names[label] if label >= 0 else stem(table.key(row))
+    return Tile(first_view(pipeline, shape, row), [verdict, name], colour)

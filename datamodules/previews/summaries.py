@@ -23,7 +23,7 @@ def name_of(data: Any) -> str:
 
 
 def as_text(title: str, rows: Rows) -> str:
-    return "\n".join([title, *(f"  {name:<9}{text}" for name, text in rows)])
+    return "\n".join([title, *(f"  {name:<8} {text}" for name, text in rows)])
 
 
 def as_html(title: str, make_rows: Callable[[], Rows]) -> str:
@@ -38,7 +38,7 @@ def as_html(title: str, make_rows: Callable[[], Rows]) -> str:
 
 def of_data(catalog: Catalog, request: Request) -> Rows:
     rows = []
-    for split in sorted(catalog.splits(), key=request.splits.index):
+    for split in sorted(catalog.splits(), key=(*request.splits, "distractors").index):
         if split == "test" and "query" in catalog:  # it is the queries and the gallery together
             continue
         sets = catalog.sets(split)

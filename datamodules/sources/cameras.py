@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.compute as pc
 
+from datamodules.errors import DataError, SettingError, some
 from datamodules.seeds import derive
 from datamodules.sources.cells import all_match
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Note, Samples, passed_over
+from datamodules.sources.samples import Note, Samples, from_names, passed_over
 
 _IN_NAMES = (
     r"(?i)(?:^|/)(?P<person>-?\d+)_c(?P<camera>\d{1,9})[^/]*$",  # 0002_c1s1_000451_03.jpg
@@ -26,8 +27,42 @@ def camera_number(name: str) -> int:
     return derive(name) >> 1 if name else -1
 
 
+def check_camera_pattern(pattern: object) -> None:
+    try:
+        fits = pattern is None or (isinstance(pattern, str) and "camera" in re.compile(pattern).groupindex)
+    except re.error as error:
+        raise SettingError(f"camera_pattern={pattern!r} is not a regular expression: {error}.") from None
+    if not fits:
+        raise SettingError(
+            f"camera_pattern={pattern!r} must be a text with a group called camera, as in r'_view(?P<camera>\\d+)'."
+        )
+
+
+def _by_pattern(samples: Samples, request: Request, pattern: str) -> Samples:
+    """A table with no match at all may be one for prediction, so the task refuses it only where it is scored."""
+    search, keys = re.compile(pattern).search, [samples.key(row) for row in range(len(samples))]
+    found = [match.groupdict("") if (match := search(key)) else {} for key in keys]
+    lacking = [row for row, parts in enumerate(found) if not parts.get("camera")]
+    if len(lacking) == len(keys):
+        return replace(samples, columns={name: c for name, c in samples.columns.items() if name != "camera"})
+    if odd := [keys[row] for row in lacking if not request.excludes(samples.store(row), keys[row])]:
+        raise DataError(
+            f"camera_pattern={pattern!r} finds no camera in {some(odd)} of {samples.stores[0].root}. "
+            "Correct the pattern, or name those files in `exclude`."
+        )
+    if "person" in re.compile(pattern).groupindex and request.target != "none":
+        people = from_names(samples.stores[0], keys, [parts.get("person", "") for parts in found])
+        used = [-1 if not name else at - ("" in people.names) for at, name in enumerate(people.names)]
+        people = people.relabelled([name for name in people.names if name], used)
+        samples = replace(samples.unlabelled(), labels=people.labels, names=people.names)
+    cameras = [camera_number(parts.get("camera", "")) for parts in found]
+    return samples.with_columns(camera=cameras).noting(Note("read", f"cameras by camera_pattern={pattern!r}"))
+
+
 def with_cameras(samples: Samples, request: Request) -> Samples:
     """Take cameras from the files' names if all have one, and people too if nothing else gives labels."""
+    if request.camera_pattern is not None:
+        return _by_pattern(samples, request, request.camera_pattern)
     if "camera" in samples.columns or "camera" in request.columns or not len(samples):
         return samples
     keys = samples.keys.combine_chunks()
@@ -52,6 +87,6 @@ def with_cameras(samples: Samples, request: Request) -> Samples:
         return samples.with_columns(camera=camera.cast("int64").to_numpy()).noting(note)
     if all_match(keys, _PERHAPS):
         text = f"The names in {samples.stores[0].root}, such as {samples.key(0)}, may give cameras, and are not used."
-        fix = "Pass a table with a `camera` column, or columns={'camera': None}."
+        fix = "Set `camera_pattern`, pass a table with a `camera` column, or pass columns={'camera': None}."
         return samples.noting(passed_over(f"{text} {fix}"))
     return samples

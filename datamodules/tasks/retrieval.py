@@ -1,6 +1,8 @@
 """Metric learning, landmark retrieval and re-identification."""
 
-from collections.abc import Callable, Sequence
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,26 +12,33 @@ from torch import Tensor
 
 from datamodules import trainer
 from datamodules.batch import Batch
-from datamodules.errors import DataError, SettingError
+from datamodules.errors import DataError, DataModulesError, SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import Camera
 from datamodules.loading.loader import EvaluationLoader
-from datamodules.metrics.protocols import PROTOCOLS, protocol_for
-from datamodules.metrics.ranking import AVERAGES, MEASURES, Scoring
+from datamodules.metrics.protocols import PROTOCOLS, choose_protocol, protocol_for
+from datamodules.metrics.ranking import AVERAGES, MEASURES, Distractors, Scoring, checked, usual_average, usual_measures
 from datamodules.metrics.retrieval import RetrievalScores
 from datamodules.pixels.view_steps import ViewSteps
+from datamodules.previews.summaries import Rows
 from datamodules.samplers.balanced import BalancedSampler
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.nesting import samplers_in
-from datamodules.settings import check_choice, check_count, settings
+from datamodules.search.exact import DISTANCES
+from datamodules.search.refining import as_steps, compare, name_of
+from datamodules.settings import check_choice, check_count, check_number, settings
 from datamodules.sources import splitting
+from datamodules.sources.cameras import check_camera_pattern
 from datamodules.sources.discovery import Splits
+from datamodules.sources.distractors import check_distractors
 from datamodules.sources.grouping import joined
 from datamodules.sources.layouts.retrieval import LAYOUTS
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples, concatenate
+from datamodules.tasks import embedding
 from datamodules.tasks.base import DataModule
+from datamodules.tasks.embedding import COMBINES, Model
 from datamodules.tasks.options import SPLITS, for_split
 from datamodules.tasks.planning import mined_for
 
@@ -41,30 +50,42 @@ _ROLES = ("query", "gallery")
 
 @settings
 class RetrievalDataModule(DataModule):
-    """Batches of P classes by K samples for training, and queries against a gallery for scores.
+    """Batches of P classes by K samples for training, and queries against a gallery for scores and search.
 
     Takes the shared settings too. `data` may also have the splits "query" and "gallery"; without them, each image of
     the test split (else the validation split, else all the data) queries all the others.
 
     Args:
         val_split_by: "class" holds out whole classes, in `folds` too. "sample" holds out a share of each.
-        eval_views: Steps that make each evaluation image's views, such as ["box", "shorter_side:256", "ten_crop"].
-            With more than one view, inputs are a list. `augment`'s centre crop by default.
-        combine: How `embed` joins an image's views: "sum" or "concat".
+        camera_pattern: A regular expression that finds each image's camera in its path, in a group called `camera`,
+            and perhaps its label, in one called `person`. The usual benchmarks' names need none.
+        distractors: A folder, list or archive of images that match no query, such as revisited Oxford's million.
+            They are the split "distractors", and test scores rank them with the gallery.
+        eval_views: Steps that make each evaluation image's views, such as ["box", "shorter_side:256", "ten_crop"],
+            or your own functions of a Pillow image. With more than one view, inputs are a list. `augment`'s centre
+            crop by default.
+        combine: How `embed` joins an image's views: "sum", "mean", "max", "gem" or "concat".
+        gem_power: The power of the generalised mean that "gem" takes.
+        normalize_views: `embed` scales each view's embedding to length 1 before it joins them, and the result too.
         protocol: "class", "reid", "oxford", or the revisited "easy", "medium" or "hard". By default, what the data
             calls for: ground-truth files mean "oxford" or "medium", and cameras mean "reid".
         average_precision: "mean" precision at the hits, or "trapezoid". By default the protocol's custom.
-        recall_at: The ranks for Recall@k.
+        recall_at: The ranks for Recall@k and mP@k.
         distance: "cosine" or "euclidean".
 
     Example:
         dm = RetrievalDataModule("products/", batch_size=128, val_split=0.2)
-        dm.score(query_embeddings, gallery_embeddings)["mAP"]
+        query, gallery = dm.embed_split(model, "query"), dm.embed_split(model, "gallery")
+        dm.score(query, gallery)["mAP"]
     """
 
     val_split_by: str = "class"
-    eval_views: Sequence[str] | None = None
+    camera_pattern: str | None = None
+    distractors: Any = None
+    eval_views: Sequence[str | Callable[[Any], Any]] | None = None
     combine: str = "sum"
+    gem_power: float = 3.0
+    normalize_views: bool = False
     protocol: str | None = None
     average_precision: str | None = None
     recall_at: Sequence[int] = (1, 2, 4, 5, 8, 10)
@@ -73,16 +94,21 @@ class RetrievalDataModule(DataModule):
     open_classes = True
 
     def check_settings(self) -> None:
+        check_camera_pattern(self.camera_pattern)
         super().check_settings()
         check_choice("val_split_by", self.val_split_by, ("class", "sample"))
-        check_choice("combine", self.combine, ("sum", "concat"))
+        check_choice("combine", self.combine, COMBINES)
+        check_number("gem_power", self.gem_power, 1, 100)
+        check_choice("normalize_views", self.normalize_views, (False, True))
         check_choice("protocol", self.protocol, (None, *PROTOCOLS))
         check_choice("average_precision", self.average_precision, (None, *AVERAGES))
-        check_choice("distance", self.distance, ("cosine", "euclidean"))
+        check_choice("distance", self.distance, DISTANCES)
         for rank in self.recall_at:
             check_count("recall_at", rank)
         if self.eval_views and for_split(self.transform, "test") is not None:
             raise SettingError("`eval_views` and `transform` both prepare evaluation images. Give one.")
+        if self.camera_pattern is not None and "camera" in (self.columns or {}):
+            raise SettingError("`camera_pattern` and columns['camera'] both say where the cameras are. Give one.")
 
     def query_dataloader(self) -> EvaluationLoader:
         """The queries, in the order of `dm.paths("query")`."""
@@ -92,35 +118,226 @@ class RetrievalDataModule(DataModule):
         """The gallery, in the order of `dm.paths("gallery")`."""
         return self.evaluation_loaders("gallery")
 
-    def embed(self, model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
+    # Embedding
+
+    def embed(self, model: Model, batch: Batch) -> Tensor:
         """Run `model` on each of the batch's views, and combine the results into one row for each image."""
-        views = [
-            model(view).flatten(1) for view in (batch.inputs if isinstance(batch.inputs, list) else [batch.inputs])
-        ]
-        return torch.cat(views, dim=1) if self.combine == "concat" else torch.stack(views).sum(0)
+        outputs = [model(view) for view in (batch.inputs if isinstance(batch.inputs, list) else [batch.inputs])]
+        return embedding.combined(outputs, self.combine, self.gem_power, normalize=self.normalize_views)
+
+    def embed_split(self, model: Model, split: str = "gallery", *, trainer: Any = None) -> Tensor:
+        """`[N, D]` float32 embeddings, one for each of `dm.paths(split)`, without augmentation or gradients.
+
+        Where several ranks are running, call it on each: they share the work, and each gets all rows. A bad file in
+        a split that is not scored gives a row of NaN.
+
+        Args:
+            model: A module, which runs in evaluation mode on its own device, or any function of a batch of images.
+            split: Any split.
+            trainer: A Trainer that is to start the devices and run the model on them. The result is then on the CPU.
+        """
+        if trainer is None:
+            return embedding.gathered(self, model, split)
+        return torch.from_numpy(self.predict(model, trainer, split=split, outputs="features").outputs)
+
+    def split_roles(self, embeddings: Tensor, split: str = "test") -> tuple[Tensor, Tensor]:
+        # The rows of the queries, and those of the gallery.
+        query, gallery = (torch.from_numpy(self.read_catalog().table(split).column(role)) for role in _ROLES)
+        return embeddings[query], embeddings[gallery]
+
+    # Scores
 
     def score(
-        self, query_embeddings: Any, gallery_embeddings: Any = None, *, measures: Sequence[str] = MEASURES
+        self,
+        query_embeddings: Any,
+        gallery_embeddings: Any = None,
+        *,
+        measures: Sequence[str] | None = None,
+        refine: Any = (),
+        distractors: Any = None,
     ) -> dict[str, float]:
         """Rank the gallery for each query, and average over the queries that have a match to find.
 
         Args:
             query_embeddings: One row for each of `dm.paths("query")`.
             gallery_embeddings: One row for each of `dm.paths("gallery")`. May be left out if those are the queries.
-            measures: Any of "mAP", "recall" and "MAP@R". Leaving out "mAP" is faster on a large gallery.
+            measures: Any of "mAP", "recall", "MAP@R", "mINP" and "mP". By default the first three, and those that
+                are customary for the protocol. Leaving out "mAP" and "mINP" is faster on a large gallery.
+            refine: As for `search`.
+            distractors: The model, which then embeds the `distractors` setting's images on all ranks, or their
+                `[N, D]` embeddings, or an iterable of parts of those. They are never all in memory.
 
         Returns:
             "mAP", "recall@k" and "MAP@R" as fractions, and the number of "unmatched_queries" that were left out.
-            Revisited ground truth adds "mAP_easy", "mAP_medium" and "mAP_hard".
+            "reid" adds "mINP", and "mAP_mean" or "mAP_trapezoid" for the other average precision. Oxford and Paris
+            add "mP@k", and revisited ground truth repeats it and "mAP" with "_easy", "_medium" and "_hard".
         """
         gallery = query_embeddings if gallery_embeddings is None else gallery_embeddings
-        return self._scoring("test", measures).score(query_embeddings, gallery)
+        scoring = self._scoring("test", measures, refine)
+        return scoring.score(query_embeddings, gallery, self._distractors(distractors, "distractors"))
 
-    def metric(self, split: str = "val", *, measures: Sequence[str] = MEASURES) -> RetrievalScores:
-        """A torchmetrics metric that gathers and scores the "val" or "test" loader's embeddings from all devices."""
+    def metric(
+        self, split: str = "val", *, measures: Sequence[str] | None = None, refine: Any = (), model: Model | None = None
+    ) -> RetrievalScores:
+        """A torchmetrics metric that gathers and scores the "val" or "test" loader's embeddings from all devices.
+
+        With the `distractors` setting, the "test" metric needs the `model`, which embeds them in `compute()`.
+        """
         check_choice("split", split, ("val", "test"))
+        table, more = self.read_catalog().table(split), None
+        if split == "test" and "distractors" in self.read_catalog():
+            self._distractors(model, "model")
+            more = functools.partial(embedding.streamed, self, model)  # type: ignore[arg-type]
+        roles = table.column("query"), table.column("gallery")
+        return RetrievalScores(self._scoring(split, measures, refine), *roles, more)
+
+    def describe_scores(self, split: str = "test", *, refine: Any = ()) -> str:
+        """One line to keep with the "val" or "test" scores: the protocol, average precision and all else they mean."""
+        check_choice("split", split, ("val", "test"))
+        name, catalog = choose_protocol(self.protocol, *self._roles(split)), self.read_catalog()
+        average = self.average_precision or usual_average(name)
+        other = next(each for each in AVERAGES if each != average)
+        beside = f" ({other} in mAP_{other})" if name == "reid" else ""
+        parts = [f"protocol={name} ({PROTOCOLS[name]})", f"average_precision={average}{beside}"]
+        parts.append(f"distance={self.distance}")
+        if "distractors" in catalog:
+            parts.append(f"{len(catalog.table('distractors')):,} distractors" if split == "test" else "no distractors")
+        if steps := as_steps(refine):
+            parts.append(f"refine=[{', '.join(map(name_of, steps))}]")
+        return ", ".join(parts)
+
+    def summary_rows(self) -> Rows:
+        rows, texts = super().summary_rows(), {}
+        for split in filter(self.read_catalog().__contains__, ("val", "test")):
+            try:
+                texts[split] = self.describe_scores(split)
+            except DataModulesError as error:  # training may still be of use
+                texts[split] = f"none. {error}"
+        if len(set(texts.values())) == 1:
+            return [*rows, ("scores", texts["test"])]
+        return rows + [("scores", f"{split}: {text}") for split, text in texts.items()]
+
+    def _roles(self, split: str) -> Iterator[Samples]:
         table = self.read_catalog().table(split)
-        return RetrievalScores(self._scoring(split, measures), table.column("query"), table.column("gallery"))
+        return (table.take(table.column(role)) for role in _ROLES)
+
+    def _scoring(self, split: str, measures: Sequence[str] | None = None, refine: Any = ()) -> Scoring:
+        measures = [measures] if isinstance(measures, str) else measures
+        for measure in measures or ():
+            check_choice("measures", measure, MEASURES)
+        protocol = protocol_for(self.protocol, *self._roles(split))
+        average = self.average_precision or usual_average(protocol.name)
+        chosen = usual_measures(protocol.name) if measures is None else tuple(measures)
+        return Scoring(protocol, average, tuple(self.recall_at), self.distance, chosen, as_steps(refine))
+
+    def _distractors(self, given: Any, argument: str) -> Distractors | None:
+        count = len(self.paths("distractors")) if "distractors" in self.read_catalog() else None
+        if given is None and count is not None:
+            raise SettingError(
+                f"The scores must rank the {count:,} `distractors`. Pass {argument}=model to embed them."
+            )
+        if callable(given) and count is None:
+            raise SettingError(
+                "A model was given for the distractors, but no images. Set `distractors` to their folder."
+            )
+        if given is None or callable(given):
+            return None if given is None else embedding.streamed(self, given)
+        if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable):
+            raise SettingError(f"distractors={given!r} must be a model or embeddings. Files go in the setting.")
+        return Distractors(_counted([given] if hasattr(given, "shape") else given, count))
+
+    # Search
+
+    def search(self, query: Any, gallery: Any = None, top: int = 10, *, refine: Any = ()) -> tuple[Tensor, Tensor]:
+        """Find each query's nearest gallery images. It is exact, and works in parts on the embeddings' device.
+
+        It uses no labels, so the queries may be any images, and nothing is removed as it is for scores.
+
+        Args:
+            query: `[Q, D]` embeddings, as a tensor or an array.
+            gallery: `[G, D]` embeddings, which may be mapped from a file. Left out, each query searches the others.
+            top: Results for each query.
+            refine: One or several of the objects in `datamodules.search`, which run in order, or your own functions
+                from `(query, gallery)` to `(query, gallery)`.
+
+        Returns:
+            `(scores, positions)`, each `[Q, top]`, best first, with ties in gallery order. A score is the cosine
+            similarity, or the negated Euclidean distance, or after re-ranking 1 less its distance.
+        """
+        check_count("top", top)
+        comparison = compare(query, query if gallery is None else gallery, self.distance, refine)
+        if top > (most := comparison.gallery - (gallery is None)):
+            raise SettingError(f"top={top} asks for more than the {most} images that a query can find. Lower it.")
+        return comparison.nearest(top, torch.arange(comparison.gallery) if gallery is None else None)
+
+    def distances(self, query: Any, gallery: Any = None, *, refine: Any = ()) -> Tensor:
+        """The `[Q, G]` matrix of the distances that `search` ranks by. For "cosine" that is 1 less the similarity."""
+        return compare(query, query if gallery is None else gallery, self.distance, refine).distances()
+
+    def paths_at(self, positions: Any, split: str = "gallery") -> Any:
+        """The files at the positions that `search` gave, as nested lists of the same shape. None stands for -1."""
+        positions, paths = torch.as_tensor(positions).cpu().numpy(), self.paths(split)
+        if positions.dtype.kind not in "iu" or ((positions < -1) | (positions >= len(paths))).any():
+            raise SettingError(
+                f"positions must be whole numbers below the {split} split's {len(paths):,} files. "
+                "Give the second result of `search`, and the split whose embeddings were searched."
+            )
+        found = [None if at < 0 else paths[at] for at in positions.ravel().tolist()]
+        return np.array(found, object).reshape(positions.shape).tolist()
+
+    def show_results(
+        self,
+        query_embeddings: Any,
+        gallery_embeddings: Any = None,
+        *,
+        queries: int | Sequence[int] = 5,
+        top: int = 8,
+        refine: Any = (),
+    ) -> "Figure":
+        """Draw some queries, each beside its nearest gallery images, with hits and misses marked.
+
+        Args:
+            query_embeddings: As for `score`.
+            gallery_embeddings: As for `score`.
+            queries: How many, evenly spaced, or their positions.
+            top: Results for each.
+            refine: As for `search`.
+        """
+        from datamodules.previews.rankings import draw_rankings
+
+        gallery = query_embeddings if gallery_embeddings is None else gallery_embeddings
+        pipelines = {role: self.make_pipeline(role, training=False) for role in _ROLES}
+        scoring, shape = self._scoring("test", refine=refine), self.make_shape(training=False)
+        return draw_rankings(scoring, pipelines, shape, query_embeddings, gallery, queries, top)
+
+    # Hard negatives
+
+    def mine_hard_negatives(self, model: Any, top: int = 10) -> Tensor:
+        """Find each training image's nearest images of other classes, and pass them to `set_hard_negatives`.
+
+        Call it on every rank.
+
+        Args:
+            model: As for `embed_split`, or the embeddings of `dm.paths("train")`.
+            top: Negatives for each image.
+
+        Returns:
+            Their `[N, top]` positions in `dm.paths("train")`, nearest first, with -1 where there are too few.
+        """
+        check_count("top", top)
+        self._check_balanced()
+        labels = torch.tensor(self.read_catalog().table("train").first_labels)
+        rows = checked(self.embed_split(model, "train") if callable(model) else model, "train", len(labels))
+        usable = (~rows.isnan().all(1).cpu() & (labels >= 0)).nonzero()[:, 0]
+        rows, negatives = rows if len(usable) == len(rows) else rows[usable], torch.full((len(labels), top), -1)
+        found = compare(rows, rows, self.distance).nearest(top, labels[usable])[1].cpu()
+        negatives[usable] = torch.where(found < 0, -1, usable[found])
+        self.set_hard_negatives(negatives)
+        return negatives
+
+    def _check_balanced(self) -> None:
+        if not any(isinstance(sampler, BalancedSampler) for sampler in samplers_in(self.make_sampler())):
+            raise SettingError(f"Hard negatives need a BalancedSampler, but sampler={self.make_sampler()!r}.")
 
     def set_hard_negatives(self, negatives: Any) -> None:
         """Build every second class group around a mined negative of the group before it, from the next epoch on.
@@ -131,8 +348,7 @@ class RetrievalDataModule(DataModule):
             negatives: `[N, M]`: for each of `dm.paths("train")`, positions of samples that it is confused with,
                 or -1. None stops mining.
         """
-        if not any(isinstance(sampler, BalancedSampler) for sampler in samplers_in(self.make_sampler())):
-            raise SettingError(f"Hard negatives need a BalancedSampler, but sampler={self.make_sampler()!r}.")
+        self._check_balanced()
         if negatives is not None:
             negatives, count = torch.as_tensor(negatives).cpu().numpy(), len(self.read_catalog().table("train"))
             if (
@@ -158,35 +374,11 @@ class RetrievalDataModule(DataModule):
         """The training images in order and without augmentation, for mining negatives from their embeddings."""
         return self.evaluation_loader("train")
 
-    def show_results(
-        self, query_embeddings: Any, gallery_embeddings: Any = None, *, queries: int | Sequence[int] = 5, top: int = 8
-    ) -> "Figure":
-        """Draw some queries, each beside its nearest gallery images, with hits and misses marked.
-
-        Args:
-            query_embeddings: As for `score`.
-            gallery_embeddings: As for `score`.
-            queries: How many, evenly spaced, or their positions.
-            top: Results for each.
-        """
-        from datamodules.previews.rankings import draw_rankings
-
-        gallery = query_embeddings if gallery_embeddings is None else gallery_embeddings
-        pipelines = {role: self.make_pipeline(role, training=False) for role in _ROLES}
-        shape = self.make_shape(training=False)
-        return draw_rankings(self._scoring("test"), pipelines, shape, query_embeddings, gallery, queries, top)
-
-    def _scoring(self, split: str, measures: Sequence[str] = MEASURES) -> Scoring:
-        for measure in measures:
-            check_choice("measures", measure, MEASURES)
-        table = self.read_catalog().table(split)
-        query, gallery = (table.take(table.column(role)) for role in _ROLES)
-        protocol = protocol_for(self.protocol, query, gallery)
-        average = self.average_precision or ("mean" if protocol.name == "class" else "trapezoid")
-        return Scoring(protocol, average, tuple(self.recall_at), self.distance, tuple(measures))
+    # The data
 
     def make_request(self) -> Request:
-        return replace(super().make_request(), splits=(*SPLITS, *_ROLES), layouts=LAYOUTS)
+        splits = (*SPLITS, *_ROLES)
+        return replace(super().make_request(), splits=splits, layouts=LAYOUTS, camera_pattern=self.camera_pattern)
 
     def arrange_splits(self, splits: Splits) -> Splits:
         # Make "val" and "test" single tables whose rows are marked as queries, gallery images or both.
@@ -236,7 +428,20 @@ class RetrievalDataModule(DataModule):
                 f"The data has {len(arranged['query'])} queries and {len(arranged['gallery'])} gallery images. "
                 "Flag some of each."
             )
+        if self.camera_pattern is not None and not (test.column("camera") >= 0).any():
+            raise SettingError(f"camera_pattern={self.camera_pattern!r} finds nothing in {test.key(0)}. Correct it.")
+        if self.distractors is not None:
+            arranged["distractors"] = self._read_distractors()
+            check_distractors(arranged["distractors"], arranged["gallery"])
         return splits | {split: {split: table} for split, table in arranged.items()}
+
+    def _read_distractors(self) -> Samples:
+        shared = {name: getattr(self, name) for name in ("exclude", "storage_options", "cache_dir")}
+        return DataModule({"predict": self.distractors}, target="none", **shared).read_catalog().table("predict")
+
+    def takes_step(self, split: str, chosen: tuple[str, ...]) -> bool:
+        # Distractors must be prepared as the images are that they compete with.
+        return split in chosen or (split == "distractors" and not {"gallery", "test"}.isdisjoint(chosen))
 
     def find_groups(self, table: Samples) -> np.ndarray | None:
         groups = super().find_groups(table)
@@ -271,3 +476,13 @@ def _with_roles(table: Samples) -> Samples:
         query=query if query is not None else True if gallery is None else ~gallery,
         gallery=gallery if gallery is not None else True if query is None else ~query,
     )
+
+
+def _counted(parts: Iterable[Any], expected: int | None) -> Iterator[Any]:
+    count = 0
+    for part in parts:
+        yield part
+        count += len(part)
+    if count != expected and (expected is not None or not count):
+        wanted = "some" if expected is None else f"one for each of the {expected:,} in dm.paths('distractors')"
+        raise DataError(f"`distractors` gave {count:,} embeddings. Give {wanted}; a generator can be used only once.")

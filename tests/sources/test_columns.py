@@ -146,7 +146,7 @@ def test_lists_of_people_take_cameras_from_the_names():
 
 def test_a_list_of_tracks_does_not_label_the_gallery():
     names = [f"000{person}_c00{camera}_0.jpg" for person in (1, 2) for camera in (1, 2)]
-    touch(f"image_{split}/{name}" for split in ("train", "query", "test") for name in names)
+    touch(f"images_{split}/{name}" for split in ("train", "query", "test") for name in names)
     write("test_track.txt", [" ".join(names[:2]), " ".join(names[2:])])
     with pytest.warns(d.DataWarning, match=r"Not reading test_track\.txt"):
         assert labels(R("."), "gallery") == ["0001", "0001", "0002", "0002"]

@@ -1,5 +1,6 @@
 """Metric-learning and re-identification benchmarks, and PyRetri's files."""
 
+import functools
 import posixpath
 import re
 from dataclasses import replace
@@ -20,7 +21,9 @@ from datamodules.sources.text import read_fields, read_lines
 
 _NUMBERED = r"(\d+)[\s,;]+(.+)"
 _CUB_TRAINING_CLASSES = 100
-_REID_FOLDERS = {"bounding_box_train": "train", "query": "query", "bounding_box_test": "gallery"}
+_MARKET_FOLDERS = {"bounding_box_train": "train", "query": "query", "bounding_box_test": "gallery"}
+_VERI_FOLDERS = {"image_train": "train", "image_query": "query", "image_test": "gallery"}
+_MSMT_LINE = r"(\S*?\d+_\d+_(\d+)_\S+)\s+(\d+)"
 _REID_LISTS = {"train_names": "train", "query_names": "query", "test_names": "gallery"}
 
 
@@ -80,7 +83,7 @@ def _with_identities(samples: Samples) -> Samples:
     return from_names(samples.stores[0], keys, people).with_columns(camera=list(map(int, cameras)))
 
 
-def _reid(store: Store, keys: list[str], request: Request) -> Found:
+def _reid(folders: dict[str, str], store: Store, keys: list[str], request: Request) -> Found:
     found: Found = {}
     if lists := [key for key in keys if stem(key).lower() in _REID_LISTS]:
         for key in lists:
@@ -88,10 +91,29 @@ def _reid(store: Store, keys: list[str], request: Request) -> Found:
             found[_REID_LISTS[stem(key).lower()]] = _with_identities(listed(store, key, request, paths, None))
         return found
     for folder, files in store.folders():
-        split = _REID_FOLDERS.get(posixpath.basename(folder).lower())
+        split = folders.get(posixpath.basename(folder).lower())
         paths = sorted(posixpath.join(folder, name) for name in files if request.is_media(name))
         if split and paths and posixpath.dirname(folder) == posixpath.dirname(keys[0]):
             found[split] = _with_identities(from_names(store, paths, None))
+    return found
+
+
+def _msmt17(store: Store, keys: list[str], request: Request) -> Found:
+    """Training and test people are both numbered from 0, so the former get names of their own."""
+    if len(versions := {posixpath.dirname(key) for key in keys}) > 1:
+        raise DataError(f"{store.root} has MSMT17's lists in {some(sorted(versions))}. Pass one of them as `data`.")
+    found: Found = {}
+    for key in keys:
+        split = stem(key).lower().removeprefix("list_")
+        part = "train" if split in ("train", "val") else "test"
+        if not (rows := read_fields(store, key, _MSMT_LINE, "0000/0000_000_01_0303morning_0015_0.jpg 0")):
+            continue
+        folders = [posixpath.join("" if request.root else posixpath.dirname(key), n) for n in (part, f"mask_{part}_v2")]
+        listing = dict((request.root or store).folders([posixpath.dirname(f"{f}/{rows[0][0]}") for f in folders]))
+        folder = next((f for f in folders if listing.get(posixpath.dirname(f"{f}/{rows[0][0]}"))), "")
+        people = [f"{'train_' * (part == 'train')}{int(person):04}" for *_, person in rows]
+        samples = listed(store, key, request, [posixpath.join(folder, path) for path, *_ in rows], people)
+        found[split] = samples.with_columns(camera=[int(camera) for _, camera, _ in rows])
     return found
 
 
@@ -146,11 +168,21 @@ def _has_flags(store: Store, key: str) -> bool:
     return all(re.search(r"[\s,;][01]$", line) for _, line in read_lines(store, key))
 
 
+def _is_veri(store: Store, key: str) -> bool:
+    listing = dict(store.folders([key, posixpath.join(posixpath.dirname(key), "image_test")]))
+    return sum(any(re.match(r"\d{4}_c\d{3}_", name) for name in names) for names in listing.values()) == 2
+
+
+def _is_msmt17(store: Store, key: str) -> bool:
+    line = r"\d{4}/\d{4}_\d{3}_\d\d_\d{4}[a-z]+_\S+\s+\d+"
+    return bool(re.match(line.encode(), store.read(key).removeprefix(b"\xef\xbb\xbf")))
+
+
 def _never(store: Store, key: str) -> bool:
     return False
 
 
-_REID = Layout(r"bounding_box_(train|test)|(train|query|test)_names\.txt", _reid)
+_REID = Layout(r"bounding_box_(train|test)|(train|query|test)_names\.txt", functools.partial(_reid, _MARKET_FOLDERS))
 LAYOUTS = {
     "cub200": Layout(r"image_class_labels\.txt", _cub200),
     "sop": Layout(r"ebay_(train|test)\.txt", _sop),
@@ -161,6 +193,8 @@ LAYOUTS = {
     "paris": Layout(r".+_\d+_query\.txt", landmarks.read_original, _never),
     "market1501": _REID,
     "dukemtmc": replace(_REID, confirm=_never),
+    "veri": Layout(r"image_query", functools.partial(_reid, _VERI_FOLDERS), _is_veri),
+    "msmt17": Layout(r"list_(train|val|query|gallery)\.txt", _msmt17, _is_msmt17),
     "pyretri_split": Layout(r"(cub|caltech|indoor|oxford)_split\.txt", _pyretri_split, _has_flags),
     "pyretri_manifest": Layout(r".+\.(json|pkl|pickle)", _pyretri_manifest, _is_pickle),
 }
