@@ -62,8 +62,10 @@ class Times(Field):
         videos = rows_by_video(table)
         self._check_rates(table, videos)
         videos = videos if self.windows else videos[:: -(-len(videos) // CHECKED_VIDEOS)]
-        lengths = np.full((len(table), 2), np.nan)
-        for rows, length in zip(videos, self._lengths(table.take(np.array([rows[0] for rows in videos])), request)):
+        lengths, counts = np.full((len(table), 2), np.nan), not np.isnan(_frame_spans(table)).all()
+        for rows, length in zip(
+            videos, self._lengths(table.take(np.array([rows[0] for rows in videos])), request, counts)
+        ):
             lengths[rows] = length
         table = _with_misfits_named(table, *lengths.T)
         return self._in_seconds(table, videos, *lengths.T) if self.windows else table
@@ -81,7 +83,7 @@ class Times(Field):
                     f"the frames that were extracted for each second{other}."
                 )
 
-    def _lengths(self, videos: Samples, request: Request) -> np.ndarray:
+    def _lengths(self, videos: Samples, request: Request, count_frames: bool) -> np.ndarray:
         """Seconds and frames, or NaN for a bad file, which is reported when it is read."""
 
         def version(row: int) -> str | None:
@@ -93,7 +95,7 @@ class Times(Field):
             store, key = videos.store(row), videos.key(row)
             with contextlib.suppress(MediaError):
                 if not is_folder(key):
-                    return video_length(store, key, root=self.root)
+                    return video_length(store, key, root=self.root, count_frames=count_frames)
                 count = len(frame_names(store, key)) or math.nan
                 return count / videos.get("frame_rate", row), count
             return math.nan, math.nan
@@ -103,7 +105,7 @@ class Times(Field):
             return {"": {"": Samples((), None, no_labels(len(videos)), columns={"lengths": found})}}
 
         versions = list(waiting.each(version, range(len(videos)), "Finding videos"))
-        about = repr(("lengths", [videos.path(row) for row in range(len(videos))], versions))
+        about = repr(("lengths", count_frames, [videos.path(row) for row in range(len(videos))], versions))
         return (make() if None in versions else indexed(self.root, request.storage_options, about, make))[""][
             ""
         ].columns["lengths"]

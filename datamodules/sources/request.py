@@ -76,12 +76,14 @@ class Request:
     """Of a table's times, whatever their columns are called."""
     camera_pattern: str | None = None
     """The user's regular expression for each file's camera, and perhaps its person."""
+    gifs: bool = True
+    """Whether GIF files count as videos. They do not among extracted frames."""
     formats: tuple[str, ...] = IMAGE_SUFFIXES
     """The suffixes of image files. "" stands for names that have none, or that end in a number as DICOM's do."""
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        return VIDEO_SUFFIXES if self.video else self.formats
+        return tuple(end for end in VIDEO_SUFFIXES if self.gifs or end != "gif") if self.video else self.formats
 
     @functools.cached_property
     def _endings(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ import pytest
 
 import datamodules as d
 import kit
-from datamodules.sources.windows import Windows
+from datamodules import Windows
 
 EPIC = (
     "narration_id,participant_id,video_id,narration_timestamp,start_timestamp,stop_timestamp,start_frame,stop_frame",

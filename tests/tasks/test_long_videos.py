@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 import datamodules as d
 import kit
+from datamodules import Windows
 from datamodules.sources.samples import from_names
 from datamodules.sources.stores import LocalFiles
-from datamodules.sources.windows import Windows, bounds, cut
+from datamodules.sources.windows import bounds, cut
 
 ROWS = "path,label,start,end\na.mp4,sit,0,2.2\na.mp4,run,3,3.3\n"
 
@@ -57,7 +58,7 @@ def test_the_last_window(film, options, expected):
 
 
 @pytest.mark.parametrize("cache", [None, "raw"])
-@pytest.mark.parametrize("name", ["steady.mp4", "folder"])
+@pytest.mark.parametrize("name", ["steady.mp4", "uneven.mp4", "uneven.mkv", "folder"])
 def test_a_window_holds_exactly_its_frames(name, cache):
     stamps = np.array(counting.UNEVEN if "uneven" in name else counting.STEADY[:70])
     counting.folder("data/folder", 70) if name == "folder" else counting.video(f"data/{name}", stamps.tolist())
