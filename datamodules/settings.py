@@ -21,6 +21,8 @@ Size = tuple[int, int]
 """Height and width."""
 
 MAX_SIDE = 16_384
+KINDS: dict[str, type] = {}
+"""The library's own classes of settings, by name. A checkpoint can ask for no other class."""
 
 
 @dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field,))
@@ -39,6 +41,8 @@ def settings(cls: type[T]) -> type[T]:
         init(self, *args, **kwargs)
 
     made.__init__, made._is_settings = checked, True
+    if cls.__module__.startswith("datamodules.") and not cls.__module__.startswith("datamodules.tasks."):
+        KINDS[cls.__name__] = made
     if made.__repr__ is object.__repr__:
         made.__repr__ = describe
     return made

@@ -47,6 +47,9 @@ class MeanIoU(Metric):
                 f"MeanIoU got a value outside its {self.num_classes} classes. Give it the DataModule's `num_classes` "
                 f"and `ignore_index`, which is {self.ignore_index} here."
             )
+        self._count(truth, guess)
+
+    def _count(self, truth: Tensor, guess: Tensor) -> None:
         parts = truth[truth == guess], truth, guess
         self.counts += torch.stack([part.bincount(minlength=self.num_classes) for part in parts])
 
@@ -56,3 +59,17 @@ class MeanIoU(Metric):
         if 0 <= self.ignore_index < self.num_classes:
             scores[self.ignore_index] = torch.nan
         return scores if self.per_class else scores.nanmean()
+
+
+class PixelConfusion(MeanIoU):
+    """The pixels of each class, a row, by the class that was predicted for them."""
+
+    def __init__(self, num_classes: int, *, ignore_index: int = 255) -> None:
+        super().__init__(num_classes, ignore_index=ignore_index)
+        self.add_state("counts", torch.zeros(num_classes, num_classes, dtype=torch.int64), dist_reduce_fx="sum")
+
+    def _count(self, truth: Tensor, guess: Tensor) -> None:
+        self.counts += (truth * self.num_classes + guess).bincount(minlength=self.counts.numel()).view_as(self.counts)
+
+    def compute(self) -> Tensor:
+        return self.counts.clone()

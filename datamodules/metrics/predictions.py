@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
@@ -21,8 +22,16 @@ def combine_views(indices: Tensor, values: Tensor, combine: str) -> tuple[Tensor
     )
 
 
+def combine_list(outputs: Tensor | list[Tensor], combine: str, *, logits: bool = False) -> Tensor:
+    """An image's views come as a list. Logits are combined as probabilities."""
+    if isinstance(outputs, Tensor):
+        return outputs.float().softmax(1) if logits else outputs
+    views = torch.stack([view.float().softmax(1) if logits else view for view in outputs])
+    return views.amax(0) if combine == "max" else views.mean(0)
+
+
 class Predictions(Metric):
-    """Gathers one output for each sample from all devices. Rows of the same video are combined by "mean" or "max".
+    """Gathers one output for each sample from all devices. Views are combined by "mean" or "max".
 
     `compute()` gives `(indices, outputs)`, ordered as `dm.paths(split)`, without padding or files that were skipped.
     Call it on every rank.
@@ -39,10 +48,10 @@ class Predictions(Metric):
         self.add_state("indices", [], dist_reduce_fx="cat")
         self.add_state("outputs", [], dist_reduce_fx="cat")
 
-    def update(self, outputs: Tensor, batch: Batch) -> None:
-        """Add one output for each row of the batch."""
+    def update(self, outputs: Tensor | list[Tensor], batch: Batch) -> None:
+        """Add one output for each row of the batch, or a list of those for `eval_views`."""
         # Padding stays until the end, so that no rank has an empty state to gather.
-        indices, outputs = combine_views(batch.indices, outputs.detach(), self.combine)
+        indices, outputs = combine_views(batch.indices, combine_list(outputs, self.combine).detach(), self.combine)
         self.indices.append(indices)
         self.outputs.append(outputs)
 

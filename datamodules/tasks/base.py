@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pytorch_lightning.utilities import rank_zero_info
 
 from datamodules import trainer
+from datamodules.answers.memory import Memory
 from datamodules.errors import DataError, SettingError
 from datamodules.loading.failures import Failures
 from datamodules.loading.loader import BaseLoader, EvaluationLoader, TrainingLoader
@@ -20,7 +21,7 @@ from datamodules.seeds import DRAWS, default_seed
 from datamodules.settings import check_choice, copied
 from datamodules.sources.discovery import downloaders
 from datamodules.sources.samples import Paths
-from datamodules.tasks.planning import Planning
+from datamodules.tasks.answering import Answering
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 _SIZES = {"batch_size": "global_batch_size", "global_batch_size": "batch_size"}
 
 
-class DataModule(Planning, trainer.LightningDataModule):
+class DataModule(Answering):
     """The base of every task. A task of your own overrides `make_fields`, and gets everything else.
 
     A setting that is changed, by assignment or inside an object such as `augment`, is checked and applied whole at the
@@ -104,6 +105,9 @@ class DataModule(Planning, trainer.LightningDataModule):
 
     def train_dataloader(self) -> TrainingLoader:
         """Each pass over it is the next epoch."""
+        state, self.loaded_position, self.remembered = self.loaded_position, None, None
+        if state is not None and "place" in state and self.was_trained_on(state):
+            self.plain_cursor.restore(self, state)
         if (run := trainer.current(self)) and run.scaling and (count := len(self.paths("train"))):
             for name in _SIZES:  # the tuner doubles past the data's size before it stops
                 setattr(self, name, getattr(self, name) and min(getattr(self, name), count))
@@ -178,18 +182,22 @@ class DataModule(Planning, trainer.LightningDataModule):
         self.teardown()
 
     def state_dict(self) -> dict[str, Any]:
-        """The class map and the position in training, as plain values."""
+        """The classes, the settings and the position in training, as plain values."""
+        return self._position() | self.make_memory().as_state()
+
+    def _position(self) -> dict[str, Any]:
         run = trainer.current(self)
         if run is not None and self in run.cursors:
             return run.cursors[self].state_at(self, run.applied)
         if run is None and "train" in self.read_catalog():
             with contextlib.suppress(SettingError):  # settings that cannot train have no position
                 return self.plain_cursor.state(self)
-        return {"version": 1, "classes": self.classes}
+        return {"version": 1}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take over the class map, and make training go on where it stood."""
+        """Take over the class map, and make training go on where it stood. Other preprocessing then warns."""
         check_version(state_dict)
+        self.remembered, self.loaded_position = Memory.of(state_dict), None
         resuming = "place" in state_dict and "train" in self.read_catalog()
         if resuming and not trainer.is_loading():
             self.plain_cursor.restore(self, state_dict)

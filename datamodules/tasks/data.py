@@ -1,10 +1,11 @@
 """From a DataModule's settings to its table of samples."""
 
+import copy
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import fields, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -26,8 +27,16 @@ from datamodules.sources.grouping import as_column, groups_by
 from datamodules.sources.labels import as_class_list, fixed_classes, read_class_file
 from datamodules.sources.lists.roles import ROLES
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Paths, Samples, concatenate
+from datamodules.sources.samples import Paths, Samples, concatenate, no_labels, pack_keys
+from datamodules.sources.stores import LocalFiles
 from datamodules.tasks.options import LOADING_SETTINGS, Options, check_keys
+
+
+@dataclass(frozen=True)
+class Absent:
+    """Stands for data that a checkpoint could not say enough about. Serving needs none."""
+
+    settings: list[str]
 
 
 class Data(Options):
@@ -37,6 +46,7 @@ class Data(Options):
     """Whether evaluation may have classes that training lacks."""
     _read: tuple[object, object, Catalog] | None = None
     _adopted: list[str] | None = None
+    _blank: Catalog | None = None
 
     def make_fields(self) -> dict[str, Field]:
         """What a sample has, by name. Override it for a task of your own.
@@ -106,7 +116,15 @@ class Data(Options):
     def labelled_table(self, split: str) -> Samples:
         return self.make_fields()["targets"].labelled(self.read_catalog().table(split))
 
+    def without_data(self, split: str, classes: list[str]) -> Self:
+        # A copy whose one split is empty, so that it plans without reading anything.
+        other, table = copy.copy(self), Samples((LocalFiles(""),), pack_keys([]), no_labels(0))
+        other._blank = Catalog({split: {split: table}}, classes or None)
+        return other
+
     def read_catalog(self) -> Catalog:
+        if self._blank is not None:
+            return self._blank
         names = [each.name for each in fields(self) if each.name not in (*LOADING_SETTINGS, "classes")]
         values = [self.given_classes, *(getattr(self, name) for name in names)]
         key = outline(values), self.make_request()
@@ -118,6 +136,11 @@ class Data(Options):
     @checking_machine
     def _discover(self) -> Catalog:
         self.check_settings()
+        if isinstance(self.data, Absent):
+            names = " and ".join(f"`{name}`" for name in dict.fromkeys(["data", *self.data.settings]))
+            raise SettingError(
+                f"A checkpoint holds no samples, code or credentials. Give {names} to `load_from_checkpoint`."
+            )
         options, given = self.storage_options or {}, self.given_classes
         if isinstance(given, str | os.PathLike):
             given = read_class_file(read_names(given, "classes", options))

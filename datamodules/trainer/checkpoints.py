@@ -1,11 +1,48 @@
-"""Reads and corrects the loop counters in a checkpoint."""
+"""Opens a checkpoint, finds our state in it, and corrects its loop counters."""
 
+import contextlib
+import os
+import pickle
 from typing import Any
+
+import fsspec
+import torch
+
+from datamodules.errors import DataError, DataNotFoundError
 
 KEY = "datamodules"
 VERSION = 1
 Point = tuple[int, int | None]
 """The Trainer's epoch, and the batches done in it. None means all of them."""
+
+
+def read_checkpoint(path: Any, *, weights_only: bool = True) -> dict[str, Any]:
+    """From a path, URL or open file, onto the CPU."""
+    named, checkpoint = isinstance(path, str | os.PathLike), None
+    try:
+        with fsspec.open(os.path.expanduser(path)) if named else contextlib.nullcontext(path) as file:
+            checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only)
+    except (FileNotFoundError, IsADirectoryError):
+        raise DataNotFoundError(f"The checkpoint {path} is not a file. Give a .ckpt file.") from None
+    except PermissionError as error:
+        raise DataError(f"Cannot read the checkpoint {path}: {error}. Check its permissions.") from None
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError):
+        pass
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise DataError(
+            f"{path} is not a Lightning checkpoint of plain values. It may be damaged, or hold pickled objects, "
+            "which could run code. If you trust it, `load_from_checkpoint` takes weights_only=False."
+        )
+    return checkpoint
+
+
+def data_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    """Lightning files a DataModule's state under the name of its class, which may be any subclass's."""
+    entry = checkpoint.get(KEY)
+    named = [value for key, value in checkpoint.items() if not str(key).endswith("hyper_parameters")]
+    found = [*named, *(entry.get("states", ()) if isinstance(entry, dict) else ())]
+    ours = [each for each in found if isinstance(each, dict) and each.get("classes") is not None and "version" in each]
+    return next((each for each in ours if "memory" in each or "place" in each or len(each) == 2), None)
 
 
 def first_format(checkpoint: dict[str, Any], loop: dict[str, Any], name: str) -> dict[str, Any] | None:

@@ -16,8 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from datamodules.errors import DataError
 from datamodules.settings import is_settings
-from datamodules.trainer.checkpoints import KEY, VERSION, Point, align, as_counted, first_format
+from datamodules.trainer.checkpoints import KEY, VERSION, Point, align, as_counted, data_state, first_format
 from datamodules.trainer.logged import LoggedMeans
+from datamodules.trainer.models import note_training, trained_with
 from datamodules.trainer.namespaces import NAMESPACES, Callback, LightningDataModule
 
 _running: list["Run"] = []
@@ -48,6 +49,7 @@ class Run(Callback):
         cursors: For each DataModule or loader that it trains on, what turns a point into that one's own position.
         saved: The positions in the checkpoint that none of them has claimed yet.
         resumed: The checkpoint's point, until training has moved on from it.
+        trained: The state of the DataModule that the model's weights came from, where that is known.
     """
 
     def __init__(self) -> None:
@@ -56,6 +58,7 @@ class Run(Callback):
         self.cursors, self.former = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.saved: list[dict[str, Any]] = []
         self.resumed: Point | None = None
+        self.trained: dict[str, Any] | None = None
         self._lengths: Any = WeakIdKeyDictionary()
         self._has_saved = self._has_begun = False
         self.means = LoggedMeans()
@@ -204,6 +207,15 @@ class Run(Callback):
         for epochs in (trainer.fit_loop.epoch_progress.current, self._epochs) if self.cursors else ():
             epochs.ready = epochs.started = epochs.processed + 1  # Lightning miscounts after some resumes
 
+    def _only_owner(self) -> Any:
+        """The DataModule that is trained on, even if the Trainer was given only its loader."""
+        owners = [owner for owner in self.cursors if isinstance(owner, LightningDataModule)]
+        return owners[0] if len(owners) == 1 else None
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if (owner := self._only_owner()) is not None:
+            self.trained = owner.make_memory().as_state()
+
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._has_saved, dm = True, trainer.datamodule
         if not self.cursors and not isinstance(dm, LightningDataModule):
@@ -213,12 +225,15 @@ class Run(Callback):
         checkpoint[KEY] = {"version": VERSION, "point": list(point), "states": [*states.values(), *self.saved]}
         if id(dm) in states:
             checkpoint[type(dm).__qualname__] |= states[id(dm)]
+        elif (owner := self._only_owner()) is not None:
+            checkpoint.setdefault(type(owner).__qualname__, states[id(owner)] | owner.make_memory().as_state())
         for name, value in dict(settings := checkpoint.get(pl_module.CHECKPOINT_HYPER_PARAMS_KEY) or {}).items():
             if isinstance(value, LightningDataModule):
                 settings[name] = copy.copy(value)
                 settings[name].storage_options = None
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self.trained = None if trainer.state.fn == "fit" else data_state(checkpoint)
         loop = checkpoint.get("loops", {}).get("fit_loop")
         if self._has_saved or not loop or trainer.state.fn != "fit":  # a tuner only puts back what it has saved
             return
@@ -242,18 +257,19 @@ def _followed(run_trainer: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(run_trainer)
-    def followed(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def followed(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         run = next((each for each in trainer.callbacks if isinstance(each, Run)), None) or Run()
         trainer.callbacks = [run, *(each for each in trainer.callbacks if each is not run)]
         run.trainer, run.thread, run._has_saved, run._has_begun = trainer, threading.get_ident(), False, False
         if trainer.state.fn == "fit":
             run.former, run.cursors, run.saved, run.resumed = run.cursors, WeakIdKeyDictionary(), [], None
-        run.means = LoggedMeans()
+        run.means, run.trained = LoggedMeans(), None if trainer.state.fn == "fit" else trained_with(model)
         _running.append(run)
         try:
-            return run_trainer(trainer, *args, **kwargs)
+            return run_trainer(trainer, model, *args, **kwargs)
         finally:
             _running.remove(run)
+            note_training(model, run.trained)  # anew, as DDP writes to the weights even to evaluate
             if not run.cursors and not isinstance(trainer.datamodule, LightningDataModule):
                 trainer.callbacks = [each for each in trainer.callbacks if each is not run]
 

@@ -1,0 +1,94 @@
+"""What a model's outputs stand for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from datamodules.answers.memory import Memory
+from datamodules.errors import SettingError, some, warn
+from datamodules.sources.catalog import Catalog
+
+OUTPUTS = (None, "logits", "probabilities", "features")
+
+
+@dataclass
+class Meaning:
+    """
+    Attributes:
+        target: "class", "multilabel", "value" or "features".
+        names: Of the classes or values. If nothing has named them, the first outputs do, by position.
+        outputs: What the user says that the model gives.
+    """
+
+    target: str
+    names: list[str]
+    outputs: str | None = None
+
+    @staticmethod
+    def of(catalog: Catalog, memory: Memory | None, outputs: str | None) -> "Meaning":
+        """The model's own classes come first, as the data may lack some or have no labels. Only `classes` renames."""
+        known = memory is not None and memory.target not in (None, "none")
+        target = str(memory.target) if memory is not None and known else catalog.target
+        if outputs == "features" or (outputs is None and target == "none"):
+            return Meaning("features", [], outputs)
+        if target == "value":
+            return Meaning(target, memory.values if memory is not None and known else catalog.value_names, outputs)
+        names = memory.classes if memory is not None and memory.classes and not catalog.given else catalog.classes
+        return Meaning("multilabel" if target == "multilabel" else "class", list(names), outputs)
+
+    def read(self, outputs: Any, valid: Tensor) -> Tensor:
+        """The valid rows as float32 probabilities, values or features. A list holds views, which are averaged."""
+        views = outputs if isinstance(outputs, list) and outputs else [outputs]
+        return torch.stack([self._read(view, valid) for view in views]).mean(0)
+
+    def _read(self, view: Any, valid: Tensor) -> Tensor:
+        scores = self.target in ("class", "multilabel")
+        fits = isinstance(view, Tensor) and view.shape[:1] == valid.shape and (view.is_floating_point() or not scores)
+        if not fits or (view.ndim > 2 and self.outputs != "features"):
+            got = f"{view.dtype}{list(view.shape)}" if isinstance(view, Tensor) else f"a {type(view).__name__}"
+            raise SettingError(
+                f"The model gave {got} for a batch of {len(valid)}. Let `predict_step` return a float tensor with one "
+                "row of scores, values or features for each sample, or a list of those for several views."
+            )
+        rows = view.detach().reshape(len(valid), -1).float().cpu()[valid]
+        binary = self.target == "class" and len(self.names) == 2 and rows.shape[1] == 1
+        if self.target != "features" and not binary:
+            self._name(rows.shape[1])
+        if not scores:
+            return rows
+        if self.outputs == "probabilities":
+            if (rows < 0).any() or (rows > 1).any():
+                raise SettingError("outputs='probabilities', but the model's are not from 0 to 1. Leave it unset.")
+        else:
+            self._doubt(rows, several=binary or self.target == "multilabel")
+            rows = rows.sigmoid() if binary or self.target == "multilabel" else rows.softmax(1)
+        return torch.cat([1 - rows, rows], 1) if binary else rows
+
+    def _name(self, width: int) -> None:
+        if not self.names and self.target == "value":
+            self.names = ["value"] if width == 1 else [f"value {at}" for at in range(width)]
+        elif not self.names and (width > 1 or self.target == "multilabel"):
+            self.names = list(map(str, range(width)))
+            warn(
+                f"Nothing names the model's {width} outputs, so they are taken for the classes 0 to {width - 1}. Give "
+                "`classes` or `target`, load the model or DataModule from its checkpoint, or set outputs='features'."
+            )
+        if len(self.names) != width:
+            raise SettingError(
+                f"The model gives {width} outputs, but there are {len(self.names)} "
+                f"{'values' if self.target == 'value' else 'classes'} ({some(self.names)}). Give the model's `classes` "
+                "or `target`, use the DataModule's `load_from_checkpoint`, or set outputs='features'."
+            )
+
+    def _doubt(self, rows: Tensor, *, several: bool) -> None:
+        """Logits hardly ever look like probabilities, and a second softmax or sigmoid would flatten those."""
+        if self.outputs is not None or not rows.numel() or not ((rows >= 0) & (rows <= 1)).all():
+            return
+        if rows.numel() >= 32 if several else rows.shape[1] > 1 and ((rows.sum(1) - 1).abs() < 4e-3).all():
+            self.outputs = "logits"
+            warn(
+                "The model's outputs are taken for logits, but look like probabilities. Say which they are, with "
+                "outputs='probabilities' or outputs='logits'."
+            )

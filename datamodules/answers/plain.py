@@ -1,0 +1,98 @@
+"""Settings as plain values, which hold no credentials and no code, and load with `weights_only=True`."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+from torch import Tensor
+
+from datamodules.errors import DataError, redact
+from datamodules.settings import KINDS
+
+KIND = "_kind"
+_MOST_ITEMS = 10_000
+_MOST_SOURCES = 64
+
+
+def to_plain(value: Any, name: str, unstored: list[str]) -> Any:
+    """What cannot be stored becomes a description, and its dotted name is added to `unstored`."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, str | os.PathLike):
+        text = str.__str__(os.fsdecode(value))
+        unstored += [name] * (redact(text) != text)
+        return redact(text)
+    if KINDS.get(type(value).__name__) is type(value):
+        parts = {key: to_plain(part, f"{name}.{key}", unstored) for key, part in vars_of(value).items()}
+        return {KIND: type(value).__name__} | without_defaults(parts, value)
+    if isinstance(value, np.ndarray | Tensor) and value.reshape(-1).shape[0] <= _MOST_ITEMS:
+        return to_plain(value.tolist(), name, unstored)
+    if isinstance(value, Mapping) and len(value) <= _MOST_ITEMS and KIND not in value:
+        keys = [to_plain(key, name, unstored) for key in value]
+        return {key: to_plain(item, f"{name}.{key}", unstored) for key, item in zip(keys, value.values())}
+    if (
+        isinstance(value, Sequence)
+        and not callable(value)
+        and not isinstance(value, bytes)
+        and len(value) <= _MOST_ITEMS
+    ):
+        items = [to_plain(item, name, unstored) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    unstored.append(name)
+    return name_of(value)
+
+
+def place_to_plain(data: Any, unstored: list[str]) -> Any:
+    """Where the data is. Samples themselves are never copied into a checkpoint."""
+    if isinstance(data, Mapping) and len(data) <= _MOST_SOURCES:
+        return {to_plain(key, "data", unstored): place_to_plain(each, unstored) for key, each in data.items()}
+    few = isinstance(data, list) and len(data) <= _MOST_SOURCES
+    if all(isinstance(each, str | os.PathLike | None) for each in (data if few else [data])):
+        return to_plain(data, "data", unstored)
+    unstored.append("data")
+    return f"<{type(data).__name__}>"
+
+
+def vars_of(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+
+
+def without_defaults(plain: dict[str, Any], owner: Any) -> dict[str, Any]:
+    defaults = {field.name: to_plain(field.default, "", []) for field in dataclasses.fields(owner)}
+    return {name: value for name, value in plain.items() if value != defaults[name]}
+
+
+def from_plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(from_plain, value))
+    if not isinstance(value, dict):
+        return value
+    parts = {key: from_plain(item) for key, item in value.items() if key != KIND}
+    if KIND not in value:
+        return parts
+    if (kind := KINDS.get(str(value[KIND]))) is None:
+        raise DataError(f"The checkpoint has settings of the unknown kind {value[KIND]!r}. Upgrade datamodules.")
+    parts.pop("model", None)  # what an Augment took from it is stored, and its name alone may mean other weights
+    return kind(**parts)
+
+
+def name_of(value: Any) -> str:
+    """The same in every process. The well-known transforms print their settings, so two of them can be told apart."""
+    name, module = getattr(value, "__name__", type(value).__name__), type(value).__module__
+    if module.startswith(("torchvision.", "albumentations.")) and " at 0x" not in (text := repr(value)):
+        return f"<{name} {xxhash.xxh32_hexdigest(text.encode())}>"
+    return f"<{name}>"
+
+
+def spelt(plain: Any) -> str:
+    """For messages: as one would write it."""
+    if isinstance(plain, dict) and KIND in plain:
+        return f"{plain[KIND]}({', '.join(f'{key}={spelt(item)}' for key, item in plain.items() if key != KIND)})"
+    return plain if isinstance(plain, str) and plain.startswith("<") else repr(plain)

@@ -1,0 +1,77 @@
+"""Where a model goes wrong: a confusion matrix, and its most confident mistakes."""
+
+import math
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from datamodules.answers import scores
+from datamodules.answers.table import PredictionTable
+from datamodules.errors import SettingError
+from datamodules.loading.pipeline import Pipeline
+from datamodules.previews.batches import visible
+from datamodules.previews.drawing import AS_TEXT, Picture, caption, tiles
+from datamodules.samplers.feeds import Work
+from datamodules.samplers.plan import Shape
+from datamodules.settings import check_count
+
+_MOST_CLASSES = 30
+
+
+def draw_confusion(matrix: np.ndarray, names: list[str]) -> Figure:
+    """Colour is the share of a label's samples, so that rare classes show as well as common ones."""
+    shown = _most_confused(matrix)
+    counts, side = matrix[np.ix_(shown, shown)], 2.5 + 0.3 * max(len(shown), 6)
+    shares = counts / matrix[shown].sum(1, keepdims=True).clip(1)
+    figure = Picture(side + 1, side)
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), shrink=0.7, label="share of the label's samples")
+    for row, column in zip(*counts.nonzero()):
+        count, colour = counts[row, column], "white" if shares[row, column] > 0.55 else "black"
+        text = str(count) if count < 10**3 else f"{count / 1e3:.0f}k" if count < 10**6 else f"{count / 1e6:.0f}M"
+        axes.text(column, row, text, ha="center", va="center", fontsize=7, color=colour)
+    labels = [names[at] if len(names[at]) <= 22 else f"{names[at][:21]}…" for at in shown]
+    axes.set_xticks(range(len(shown)), labels, rotation=45, ha="right", rotation_mode="anchor", fontsize=8, **AS_TEXT)
+    axes.set_yticks(range(len(shown)), labels, fontsize=8, **AS_TEXT)
+    some = f"; the {len(shown)} most confused of {len(names):,} classes" * (len(shown) < len(names))
+    axes.set(xlabel="prediction", ylabel="label")
+    axes.set_title(f"{matrix.trace() / max(matrix.sum(), 1):.1%} right{some}", fontsize=10)
+    return figure
+
+
+def _most_confused(matrix: np.ndarray) -> list[int]:
+    """Classes that are taken for each other stay side by side."""
+    if len(matrix) <= _MOST_CLASSES:
+        return list(range(len(matrix)))
+    pairs = np.argwhere(matrix)
+    pairs = pairs[np.lexsort((-matrix[*pairs.T], pairs[:, 0] == pairs[:, 1]))]
+    return list(dict.fromkeys(pairs.ravel().tolist()))[:_MOST_CLASSES]
+
+
+def draw_mistakes(table: PredictionTable, pipeline: Pipeline, shape: Shape, limit: int) -> Figure:
+    check_count("limit", limit)
+    samples, (outputs, truth) = pipeline.table, table.scored()
+    if samples.stream is not None or len(samples) != len(table):
+        raise SettingError(f"The table's files must be this DataModule's {table.split} split, and not a stream.")
+    wrong, columns = (each[:limit] for each in scores.mistakes(table.target, outputs, truth, table.threshold))
+    across, inches = (2, (6.4, 1.3)) if pipeline.image.video else (8, (1.7, 2.3))
+    across = min(across, max(len(wrong), 1))
+    figure, grid = tiles(max(math.ceil(len(wrong) / across), 1), across, *inches)
+    if not len(wrong):
+        caption(grid[0, 0], ["no mistakes"])
+    for axes, row, at, column in zip(grid.flat, table.scored_rows()[wrong].tolist(), wrong, columns):
+        inputs = pipeline.load(Work([row], [0], shape)).inputs
+        axes.imshow(visible(pipeline, (inputs[0] if isinstance(inputs, list) else inputs)[0]))
+        name, output = table.classes[column], outputs[at, column]
+        if table.target == "value":
+            lines = [f"{name}: {truth[at, column]:.4g}", f"predicted {output:.4g}"]
+        else:
+            label = ", ".join(table.classes[each] for each in truth[at] if each >= 0) or "none"
+            lines = [f"label: {label}", f"{'missed' if column in truth[at] else 'said'} {output:.2f} {name}"]
+        start = f" at {start:g} s" if not math.isnan(start := samples.get("start", row)) else ""
+        place = (samples.key(row) + start).encode(errors="backslashreplace").decode()
+        if pipeline.image.video:
+            caption(axes, ["; ".join(lines), place[-100:]], width=100)
+        else:
+            caption(axes, [*lines, place if len(place) <= 26 else f"…{place[-25:]}"])
+    return figure

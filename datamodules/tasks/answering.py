@@ -1,0 +1,183 @@
+"""From a trained model to a table of answers, and to serving."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from datamodules.answers.assembling import assemble
+from datamodules.answers.gathering import Gatherer, forward_step, read_pieces
+from datamodules.answers.meaning import OUTPUTS, Meaning
+from datamodules.answers.memory import Memory
+from datamodules.answers.serving import EvaluationTransform
+from datamodules.answers.table import PredictionTable
+from datamodules.errors import DataError, DataNotFoundError, SettingError
+from datamodules.loading.loader import EvaluationLoader
+from datamodules.samplers.feeds import Feed
+from datamodules.settings import check_choice
+from datamodules.tasks.data import Absent
+from datamodules.tasks.options import for_split
+from datamodules.tasks.remembering import Remembering
+from datamodules.trainer.models import trained_with
+from datamodules.trainer.predicting import as_module, predicts_itself, quiet_trainer, spawns
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Answering(Remembering):
+    evaluation_loader: Callable[..., EvaluationLoader]
+    _gatherer: Gatherer | None = None
+
+    def eval_transform(self, split: str = "predict") -> Callable[[Any], Any]:
+        """The evaluation preprocessing as a plain callable, for serving. It can be pickled, and needs no data.
+
+        It takes a path, bytes, an open file, a Pillow image or an array, and gives what a row of `batch.inputs` would
+        be. Where a video has several clips or crops, it gives all of its rows. Its `classes` are the class names.
+        """
+        check_choice("split", split, ("val", "test", "predict"))
+        classes = self.remembered.classes if self.remembered and self.given_classes is None else None
+        if classes is None and isinstance(self.given_classes, list):
+            classes = list(map(str, self.given_classes))
+        if classes is None and not isinstance(self.data, Absent):
+            with contextlib.suppress(DataNotFoundError):
+                classes = self.classes
+        blank = self.without_data(split, classes or [])
+        # With a `collate`, batches are made on the CPU and in memory of their own, even inside someone's worker.
+        blank.collate, blank.cache = list, None
+        image = blank.make_pipeline(split, training=False).image
+        return EvaluationTransform(image, self.make_shape(training=False), classes or [])
+
+    def predict(
+        self,
+        model: Any,
+        trainer: Any = None,
+        *,
+        split: str | None = None,
+        outputs: str | None = None,
+        ckpt_path: str | os.PathLike | None = None,
+        progress: str | os.PathLike | None = None,
+    ) -> PredictionTable:
+        """Run `trainer.predict`, and give every rank the answers as one table in file order.
+
+        Args:
+            model: A LightningModule or any `nn.Module`. Its `predict_step`, or else its `forward`, gives a row for
+                each sample. Views are averaged: a list of outputs, or the rows of one video.
+            trainer: With any number of devices. By default, a new one on a single device.
+            split: By default the first that the data has of "predict", "test", "val" and "train". It is always read
+                in order and without augmentation.
+            outputs: What the model gives: "logits", "probabilities" or "features". By default it goes by the target:
+                logits for classes, the values themselves for regression, and features for retrieval or no target.
+            ckpt_path: Weights for the Trainer to load first, such as "best".
+            progress: A folder in which finished rows are kept, so that the same call goes on after an interruption.
+
+        Example:
+            dm.predict(model, trainer).save("predictions.csv")
+        """
+        check_choice("outputs", outputs, OUTPUTS)
+        catalog, embed = self.read_catalog(), getattr(self, "embed", None)
+        split = split or next(name for name in ("predict", "test", "val", *catalog.splits()) if name in catalog)
+        trainer = trainer or quiet_trainer(model)
+        module, outputs = as_module(model, trainer), outputs or (embed and "features")
+        self._check_predicting(split, trainer, ckpt_path, progress)
+        with contextlib.ExitStack() as stack:
+            folder = None if progress is None else Path(progress).expanduser() / self._job(module, split, outputs)
+            if folder is None and spawns(trainer):
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            gatherer = Gatherer(split, outputs, folder, spawned=spawns(trainer))
+            known = None if ckpt_path else trained_with(model)  # spawned ranks would not know
+            own = {"remembered": Memory.of(known)} if known else {}
+            stack.enter_context(_with(self, _gatherer=gatherer, predict_dataloader=self._gathered_loader, **own))
+            if not predicts_itself(module):
+                stack.enter_context(_with(module, predict_step=functools.partial(forward_step, model, embed)))
+            stack.callback(lambda: trainer.callbacks.remove(gatherer))
+            trainer.callbacks.append(gatherer)
+            trainer.predict(module, datamodule=self, return_predictions=False, ckpt_path=ckpt_path)
+            pieces = read_pieces(folder) if folder is not None and spawns(trainer) else gatherer.pieces
+        if not pieces:
+            raise DataError(f"Nothing of the {split} split was predicted. Check the Trainer's limit_predict_batches.")
+        return assemble(self.read_catalog(), split, Meaning(**pieces[-1]["meaning"]), pieces, self.extras)
+
+    def _check_predicting(self, split: str, trainer: Any, ckpt_path: Any, progress: Any) -> None:
+        stream = self.read_catalog().is_stream(split)
+        if for_split(self.collate, "val" if split == "train" else split) is not None:
+            raise SettingError("`predict` needs Batches, which know their files. Leave `collate` unset for this split.")
+        if stream and self.sharded_stream and trainer.world_size > 1:
+            raise SettingError("A sharded stream has no order across devices. Predict on one device.")
+        if progress is not None and (stream or ckpt_path is not None):
+            raise SettingError(
+                "`progress` has to know the files and the weights ahead. Use it without a stream, and load the model "
+                "yourself in place of `ckpt_path`."
+            )
+
+    def _job(self, module: Any, split: str, outputs: str | None) -> str:
+        """Differs whenever an answer could, so that kept rows are never another job's."""
+        catalog, memory = self.read_catalog(), self.make_memory()
+        settings = {name: value for name, value in memory.settings.items() if not name.endswith("batch_size")}
+        facts = (
+            catalog.digest(split),
+            catalog.location(),
+            split,
+            outputs,
+            memory.classes,
+            memory.preprocessing,
+            settings,
+        )
+        digest = xxhash.xxh3_64(repr((facts, type(module).__qualname__)).encode(errors="backslashreplace"))
+        for name, column in sorted(catalog.table(split).columns.items()):
+            digest.update(b"" if column.dtype == object else name.encode() + column.tobytes())
+        for weights in module.state_dict().values():
+            if isinstance(weights, Tensor):
+                digest.update(weights.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def _gathered_loader(self) -> EvaluationLoader:
+        """One loader for all of a split's named sets, so that `predict_step` needs no `dataloader_idx`."""
+        assert self._gatherer is not None
+        self._gatherer.skip_finished(super().make_evaluation_feed(self._gatherer.split), self.trainer)
+        return self.evaluation_loader(self._gatherer.split)
+
+    def make_evaluation_feed(self, split: str, name: str | None = None) -> Feed:
+        feed, gatherer = super().make_evaluation_feed(split, name), self._gatherer
+        return gatherer.remaining(feed) if gatherer is not None and gatherer.split == split else feed
+
+    def make_table(self, split: str, indices: Tensor, outputs: Tensor, kind: str | None = None) -> PredictionTable:
+        # For probabilities or values that were gathered some other way, as by `metrics.Predictions`.
+        meaning = Meaning.of(self.read_catalog(), self.find_memory(), kind or "probabilities")
+        rows = meaning.read(outputs, torch.ones(len(outputs), dtype=torch.bool))
+        piece = {"indices": indices.cpu(), "tried": indices, "outputs": rows, "further": {}}
+        return assemble(
+            self.read_catalog(), split, meaning, [piece | {"failures": self.bad_files.of_all_ranks()}], self.extras
+        )
+
+    def plot_confusion(self, table: PredictionTable) -> "Figure":
+        """Plot how each class's samples were predicted. Of many classes, it shows those that are confused most."""
+        from datamodules.previews.mistakes import draw_confusion
+
+        return draw_confusion(table.confusion(), table.classes)
+
+    def show_mistakes(self, table: PredictionTable, *, limit: int = 16) -> "Figure":
+        """Draw the samples that the model got wrong with the most confidence, or for regression by the most."""
+        from datamodules.previews.mistakes import draw_mistakes
+
+        pipeline = self.make_pipeline(table.split, training=False)
+        return draw_mistakes(table, pipeline, self.make_shape(training=False), limit)
+
+
+@contextlib.contextmanager
+def _with(owner: Any, **attributes: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            vars(owner).pop(name, None)
+        vars(owner).update(before)

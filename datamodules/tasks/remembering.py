@@ -1,0 +1,298 @@
+"""What a DataModule leaves in a checkpoint, and takes from one."""
+
+import contextlib
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+from datamodules import trainer
+from datamodules.answers.memory import BY_SPLIT, Memory
+from datamodules.answers.plain import from_plain, place_to_plain, spelt, to_plain, vars_of, without_defaults
+from datamodules.errors import DataError, DataModulesError, SettingError, some, warn
+from datamodules.loading.pipeline import Pipeline
+from datamodules.loading.position import State, check_version
+from datamodules.settings import KINDS, as_size, copied
+from datamodules.tasks.data import Absent
+from datamodules.tasks.options import for_split
+from datamodules.tasks.planning import Planning
+from datamodules.trainer.checkpoints import data_state, read_checkpoint
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+_OF_MACHINE = _names(
+    """storage_options num_workers prefetch persistent_workers pin_memory start_method numa device timeout cache_dir
+    cache_gb"""
+)
+_OF_CACHE = _names("cache cache_max_side cache_eval")
+_OF_FILES = _names("root masks layout exclude sharded_stream val_split folds fold group_by sampler")
+"""Settings that say nothing of other data."""
+_PREPROCESSING = _names(
+    """normalize num_frames frame_stride fps segments axes eval_views combine normalize_views gem_power ignore_index
+    mask_values"""
+)
+_OF_EVALUATION = _names("interpolation mean std crop_pct crop_mode")
+"""An Augment's settings that are not for training alone."""
+_ONE_OF = tuple(
+    map(_names, ("batch_size global_batch_size", "val_split folds", "frame_stride fps segments", "decode cache"))
+)
+_OF_LIGHTNING_CLI = "_instantiator"
+"""Marks hyperparameters that are a subclass's own arguments, from which Lightning rebuilds it."""
+_DIGEST = "digest of their names and labels"
+
+
+class Remembering(Planning, trainer.LightningDataModule):
+    remembered: Memory | None = None
+    """From the checkpoint that it was last given, until it is trained on."""
+    loaded_position: State | None = None
+    _told: frozenset[str] = frozenset()
+
+    # Saving
+
+    @property
+    def hparams(self) -> Any:
+        """The settings as they are now, as plain values and without credentials. Callables are only named.
+
+        To change a setting, assign to the DataModule itself. `save_hyperparameters()` sends them to the loggers too.
+        """
+        kept: Any = super().hparams
+        if "bad_files" not in vars(self) or _OF_LIGHTNING_CLI in kept:
+            return kept
+        self._hparams = type(kept)({**kept, **self._plain_settings([])})  # a new one, as copies share the old
+        return self._hparams
+
+    @property
+    def hparams_initial(self) -> Any:
+        # For loggers. `save_hyperparameters` has taken the settings as they were given, credentials and all.
+        initial, plain = super().hparams_initial, self.hparams
+        return type(initial)({name: plain.get(name, value) for name, value in initial.items()})
+
+    @classmethod
+    def _takes_settings(cls) -> bool:
+        return "__dataclass_fields__" in next(vars(kind) for kind in cls.__mro__ if "__init__" in vars(kind))
+
+    def _plain_settings(self, unstored: list[str]) -> dict[str, Any]:
+        names = [each.name for each in dataclasses.fields(self) if each.init]
+        known = {"classes": self.given_classes, "storage_options": None}
+        given = {name: known[name] if name in known else getattr(self, name) for name in names}
+        return {
+            name: place_to_plain(value, unstored) if name == "data" else to_plain(value, name, unstored)
+            for name, value in given.items()
+        }
+
+    def make_memory(self) -> Memory:
+        catalog, unstored = self.read_catalog(), list[str]()
+        plain = without_defaults(self._plain_settings(unstored), self)
+        if self.augment is not None:  # with what the task and the model fill in
+            plain["augment"] = to_plain(self.make_augment(), "augment", unstored)
+        left = _OF_MACHINE + (() if self.cache_eval else _OF_CACHE)  # a cache that evaluation uses may change pixels
+        kept = {name: value for name, value in plain.items() if name not in left}
+        unstored = [name for name in dict.fromkeys(unstored) if name.partition(".")[0] in kept]
+        return Memory(self.classes, catalog.target, list(catalog.value_names), kept, unstored, self.preprocessing())
+
+    def preprocessing(self) -> dict[str, Any]:
+        # All that decides the evaluation inputs.
+        augment, splits = self.make_augment(), ("val", "test", "predict")
+        found = {"image_size": as_size("image_size", self.image_size)}
+        found |= {name: getattr(self, name) for name in _PREPROCESSING if hasattr(self, name)}
+        found |= {f"augment.{name}": getattr(augment, name) for name in _OF_EVALUATION}
+        if "Pixels" in KINDS:
+            found |= {f"pixels.{name}": value for name, value in vars_of(self.pixels or KINDS["Pixels"]()).items()}
+        by_split = {
+            "transform": {split: for_split(self.transform, split) for split in splits},
+            "add_transform": {
+                split: [hook.function for where, hook in self.added_steps if where is None or split in where]
+                for split in splits
+            },
+        }
+        return to_plain(found | by_split, "", [])
+
+    # Loading
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        weights_only: bool | None = None,
+        **settings: Any,
+    ) -> Self:
+        """The DataModule that a checkpoint was trained with: its classes, preprocessing and other settings.
+
+        Settings that you give take the place of the stored ones. With other `data`, those that described the old
+        files, such as `root` and `folds`, are left behind. A `transform` or `reader` has to be given again.
+
+        Example:
+            dm = ClassificationDataModule.load_from_checkpoint("last.ckpt", data="new/")
+        """
+        checkpoint = read_checkpoint(checkpoint_path, weights_only=weights_only is not False)
+        state, hparams = data_state(checkpoint), checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY) or {}
+        if hparams_file is not None or (_OF_LIGHTNING_CLI in hparams and not cls._takes_settings()):
+            trust = {} if weights_only is None else {"weights_only": weights_only}
+            return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, **trust, **settings)
+        if state is not None:
+            check_version(state)
+        memory = Memory([]) if state is None else Memory.of(state)
+        if not cls._takes_settings():
+            made = cls(**_own_arguments(cls, hparams, memory, settings) | settings)
+            made.recall(checkpoint, settings)
+        else:
+            if not memory.preprocessing:
+                unknown = f"{checkpoint_path} does not hold the settings that it was trained with."
+                if "data" not in settings:
+                    raise DataError(f"{unknown} Give them all, beginning with `data`.")
+                if not {"image_size", "augment", "transform"} & settings.keys():
+                    warn(f"{unknown} Give the same `image_size` and `augment` again.")
+            made = cls._rebuilt(memory, state or {}, settings)
+        made.remembered, made.loaded_position = memory, state
+        return made
+
+    @classmethod
+    def _rebuilt(cls, memory: Memory, state: State, given: dict[str, Any]) -> Self:
+        stored, lost = _stored_settings(memory, given, {each.name for each in dataclasses.fields(cls)})
+        stored |= _targets(memory, given, open_classes=cls.open_classes)
+        of_data = [name for name in lost if name in ("data", *_OF_FILES) and name != "sampler"]
+        if "data" not in given:
+            stored |= {"data": Absent(of_data)} if of_data else {}
+            _warn_of_lost({name: was for name, was in lost.items() if name not in of_data})
+            return cls(**stored | given)
+        unstored: list[str] = []
+        moved = place_to_plain(given["data"], unstored) != memory.settings.get("data") or bool(unstored or of_data)
+        left = () if not moved else ("masks",) if cls._is_moved(memory, state, stored, given) else _OF_FILES
+        idle = ("sampler", "root", "masks", "exclude") if left == _OF_FILES else ()
+        _warn_of_lost({name: was for name, was in lost.items() if name not in idle})
+        return cls(**{name: value for name, value in stored.items() if name not in left} | given)
+
+    @classmethod
+    def _is_moved(cls, memory: Memory, state: State, stored: dict[str, Any], given: dict[str, Any]) -> bool:
+        """Whether the data is the training data elsewhere: divided as it was, it has the same names and labels."""
+        if "identity" not in state or not stored.keys() & set(_OF_FILES):
+            return False
+        chosen = {name: value for name, value in (stored | given).items() if name != "masks" or name in given}
+        chosen |= {name: memory.settings.get(name, getattr(cls, name)) for name in ("val_split", "folds", "fold")}
+        with contextlib.suppress(DataModulesError), warnings.catch_warnings(action="ignore"):
+            return cls(**chosen).was_trained_on(state)
+        return False
+
+    def was_trained_on(self, state: State) -> bool:
+        catalog = self.read_catalog()
+        return "identity" in state and "train" in catalog and catalog.digest("train") == state["identity"][_DIGEST]
+
+    def recall(self, checkpoint: dict[str, Any], keep: Collection[str] = ()) -> None:
+        # Take over a checkpoint's targets and preprocessing, but for the settings that `keep` has by dotted name.
+        if (state := data_state(checkpoint)) is None:
+            return
+        self.remembered = memory = Memory.of(state)
+        keep = {*keep, *(name for group in _ONE_OF if set(group) & set(keep) for name in group)}
+        chosen = {name: getattr(self, name) for name in ("target",) if getattr(self, name) is not None}
+        chosen |= {} if self.given_classes is None else {"classes": self.given_classes}
+        for name, value in _targets(memory, chosen, open_classes=self.open_classes).items():
+            if name not in chosen and name not in keep:
+                setattr(self, name, value)
+        for name, (was, now) in memory.changed(self.preprocessing(), "test").items():
+            setting, _, part = name.partition(".")
+            if {name, setting} & keep or name == "add_transform":
+                continue
+            if name in (*BY_SPLIT, *memory.unstored):
+                if not now:
+                    raise _needed({setting: memory.settings.get(setting)})
+            elif not part:
+                setattr(self, name, from_plain(was))
+            else:
+                inner = self.make_augment() if setting == "augment" else getattr(self, setting) or KINDS["Pixels"]()
+                setattr(inner := copied(inner), part, from_plain(was))
+                setattr(self, setting, inner)
+        self.check_settings()
+
+    # Comparing
+
+    def find_memory(self) -> Memory | None:
+        # Of the model that a Trainer is evaluating, or else of the checkpoint that was loaded here.
+        if (run := trainer.current(self)) is None:
+            return self.remembered
+        if run.trainer.state.fn == "fit":
+            return None
+        return self.remembered if run.trained is None else Memory.of(run.trained)
+
+    def make_pipeline(self, split: str, *, training: bool, **options: Any) -> Pipeline:  # type: ignore[override]
+        if not training and (memory := self.find_memory()) is not None:
+            self.compare_with(memory, split)
+        return super().make_pipeline(split, training=training, **options)
+
+    def compare_with(self, memory: Memory, split: str) -> None:
+        changed, catalog = memory.differences(self.preprocessing(), split), self.read_catalog()
+        run = trainer.current(self)
+        numbered = catalog.given or not (run and run.trainer.state.fn == "predict")  # a table goes by the names
+        if numbered and not self.open_classes and memory.classes and catalog.classes not in ([], memory.classes):
+            changed.append(f"the classes were {some(memory.classes)}, and are {some(catalog.classes)}")
+        if set(changed) - self._told:
+            self._told |= set(changed)
+            warn(
+                f"The model was trained with other preprocessing: {'; '.join(changed)}. If that is not meant, use "
+                f"{type(self).__name__}.load_from_checkpoint(path, data=...), and give it any callables again."
+            )
+
+
+def _stored_settings(
+    memory: Memory, given: Mapping[str, Any], known: set[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that can be restored and are not given, and descriptions of those that cannot."""
+    replaced = {name for group in _ONE_OF if any(given.get(name) for name in group) for name in group} | given.keys()
+    replaced |= {"fold"} if "folds" in replaced else set()
+    plain = {name: value for name, value in memory.settings.items() if name not in (*replaced, *_OF_MACHINE)}
+    if foreign := [name for name in plain if name not in known]:
+        warn(f"The checkpoint has settings that this DataModule lacks: {some(foreign)}. Is it of another task?")
+    plain = {name: value for name, value in plain.items() if name in known}
+    lost = {
+        name: plain.pop(name)
+        for name in dict.fromkeys(each.partition(".")[0] for each in memory.unstored)
+        if name in plain
+    }
+    lost.pop("classes", None)
+    transforms = any(memory.preprocessing.get("transform", {}).values())
+    if needed := {
+        n: was for n, was in lost.items() if n in ("pixels", "eval_views") or (n == "transform" and transforms)
+    }:
+        raise _needed(needed)
+    return {name: from_plain(value) for name, value in plain.items()}, lost
+
+
+def _own_arguments(kind: Any, hparams: Mapping[str, Any], memory: Memory, given: Mapping[str, Any]) -> dict[str, Any]:
+    """For a subclass with an `__init__` of its own: what is stored of the arguments that it names."""
+    named, fields = set(inspect.signature(kind).parameters), {each.name for each in dataclasses.fields(kind)}
+    if not memory.preprocessing:  # the first release left them to Lightning
+        takes_all = inspect.getfullargspec(kind.__init__).varkw
+        return {name: value for name, value in hparams.items() if name in named or takes_all}
+    named -= {name.partition(".")[0] for name in memory.unstored} | {*_OF_MACHINE}
+    if "data" in given and place_to_plain(given["data"], []) != memory.settings.get("data"):
+        named -= set(_OF_FILES)
+    own = {name: value for name, value in hparams.items() if name not in fields}
+    return {name: from_plain(value) for name, value in (own | memory.settings).items() if name in named}
+
+
+def _targets(memory: Memory, given: Mapping[str, Any], *, open_classes: bool) -> dict[str, Any]:
+    """The settings that make new data, even without labels, have the checkpoint's kind of target."""
+    found: dict[str, Any] = {"target": memory.target} if memory.target in ("multilabel", "value") else {}
+    named = memory.classes and not open_classes and given.get("target") != "value"
+    return found | ({"classes": memory.classes} if named else {})
+
+
+def _listed(lost: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={spelt(was)}" for name, was in lost.items())
+
+
+def _needed(lost: Mapping[str, Any]) -> SettingError:
+    return SettingError(
+        f"The model was trained with {_listed(lost)}, but a checkpoint holds no code. Give "
+        f"{' and '.join(f'`{name}`' for name in lost)} again, or None to do without."
+    )
+
+
+def _warn_of_lost(lost: Mapping[str, Any]) -> None:
+    if lost:
+        warn(f"A checkpoint holds no code, credentials or large arrays, so it lacks {_listed(lost)}. Give it again.")
