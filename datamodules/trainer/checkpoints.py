@@ -88,6 +88,8 @@ def align(loop: dict[str, Any], epoch: int, done: int | None) -> Point:
         batches.update(current=dict.fromkeys(current, done), is_last_batch=False)
     for counters in (epochs["current"], epochs["total"]):
         counters.update(ready=epoch + (done != 0), started=epoch + (done != 0), processed=epoch, completed=epoch)
-    validated = loop["epoch_loop.val_loop.batch_progress"]["current"]
+    validated, ever = (loop["epoch_loop.val_loop.batch_progress"][name] for name in ("current", "total"))
+    if validated["completed"] < validated["ready"]:  # Lightning goes back only to one that stood inside a step
+        ever.update(started=ever["ready"], processed=ever["ready"] - 1, completed=ever["ready"] - 1)
     validated.update(dict.fromkeys(validated, 0))  # a validation that was cut short is run whole
     return epoch, done
