@@ -37,6 +37,7 @@ __all__ = [
     "MultiScaleSampler",
     "NodeLocalSampler",
     "Pixels",
+    "PredictionTable",
     "RepeatedSampler",
     "RetrievalDataModule",
     "Sampler",

@@ -3,6 +3,7 @@
 import sys
 
 from datamodules import metrics
+from datamodules.answers.table import PredictionTable
 from datamodules.batch import Batch
 from datamodules.decoding.pixels import Pixels
 from datamodules.errors import (

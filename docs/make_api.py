@@ -39,6 +39,7 @@ def prose(item):
 def members(kind):
     layers = [each for each in kind.__mro__ if each.__module__.startswith("datamodules.tasks")]
     for name, member in (item for each in (layers if kind is DataModule else [kind]) for item in vars(each).items()):
+        member = getattr(member, "__func__", member)
         if (
             name.startswith("_")
             or not (isinstance(member, property) or inspect.isfunction(member))
@@ -51,7 +52,9 @@ def members(kind):
 
 def arguments(function):
     parameters = [
-        p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values() if p.name != "self"
+        p.replace(annotation=p.empty)
+        for p in inspect.signature(function).parameters.values()
+        if p.name not in ("self", "cls")
     ]
     return str(inspect.Signature(parameters))[1:-1]
 

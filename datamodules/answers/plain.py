@@ -4,6 +4,7 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import xxhash
 from torch import Tensor
 
 from datamodules.errors import DataError, redact
+from datamodules.pixels.augment import Augment
 from datamodules.settings import KINDS
 
 KIND = "_kind"
@@ -30,7 +32,8 @@ def to_plain(value: Any, name: str, unstored: list[str]) -> Any:
         unstored += [name] * (redact(text) != text)
         return redact(text)
     if KINDS.get(type(value).__name__) is type(value):
-        parts = {key: to_plain(part, f"{name}.{key}", unstored) for key, part in vars_of(value).items()}
+        given = _as_given(value) if isinstance(value, Augment) else vars_of(value)
+        parts = {key: to_plain(part, f"{name}.{key}", unstored) for key, part in given.items()}
         return {KIND: type(value).__name__} | without_defaults(parts, value)
     if isinstance(value, np.ndarray | Tensor) and value.reshape(-1).shape[0] <= _MOST_ITEMS:
         return to_plain(value.tolist(), name, unstored)
@@ -64,6 +67,15 @@ def vars_of(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
 
 
+def _as_given(augment: Augment) -> dict[str, Any]:
+    """In place of its model stands what it took from that, as the name alone may mean other weights."""
+    given = {name: augment.given(name) for name in vars_of(augment)}
+    taken = {name: value for name, value in vars_of(augment).items() if given[name] is None and value is not None}
+    if augment.model or augment.model_size:
+        given["model"] = {"architecture": augment.model, "input_size": (3, *(augment.model_size or ()))} | taken
+    return given
+
+
 def without_defaults(plain: dict[str, Any], owner: Any) -> dict[str, Any]:
     defaults = {field.name: to_plain(field.default, "", []) for field in dataclasses.fields(owner)}
     return {name: value for name, value in plain.items() if value != defaults[name]}
@@ -79,7 +91,8 @@ def from_plain(value: Any) -> Any:
         return parts
     if (kind := KINDS.get(str(value[KIND]))) is None:
         raise DataError(f"The checkpoint has settings of the unknown kind {value[KIND]!r}. Upgrade datamodules.")
-    parts.pop("model", None)  # what an Augment took from it is stored, and its name alone may mean other weights
+    if parts.get("model") is not None:
+        parts["model"] = SimpleNamespace(pretrained_cfg=dict(parts["model"]))
     return kind(**parts)
 
 

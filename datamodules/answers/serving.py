@@ -1,7 +1,7 @@
 """The evaluation transform, for one input at a time and apart from any data."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from datamodules.decoding.images import encoded
-from datamodules.decoding.media import Decoded, Media
-from datamodules.errors import MediaError, SettingError
+from datamodules.decoding.media import Media
+from datamodules.errors import MediaError, SettingError, warn
 from datamodules.fields.base import Sample, Share
 from datamodules.fields.image import Image
 from datamodules.loading import block
-from datamodules.pixels.foreign import as_clip
 from datamodules.samplers.plan import Shape
 from datamodules.seeds import kept_globals
 from datamodules.sources.samples import UNLABELLED, Samples, no_labels, pack_keys
@@ -26,6 +25,7 @@ class EvaluationTransform:
     image: Image
     shape: Shape
     classes: list[str]
+    _told: set[object] = field(default_factory=set)
 
     def __call__(self, value: Any) -> Any:
         value = value.read() if hasattr(value, "read") else value
@@ -41,7 +41,10 @@ class EvaluationTransform:
         finally:
             if isinstance(sample.media, Media):
                 sample.media.close()
-        share = Share([], slice(None), len(outputs) if self.image.video else 1)
+        for kind in self.image.notices.keys() - self._told:
+            self._told.add(kind)
+            warn(self.image.notices[kind])
+        share = Share([], slice(None), sample.rows)
         rows = self.image.finish(block.as_tensors({"inputs": self.image.join([outputs], share)})["inputs"])
         return rows if share.rows > 1 else tree_map_only(Tensor, lambda batch: batch[0], rows)
 
@@ -52,13 +55,13 @@ class EvaluationTransform:
             if "://" in file:
                 raise SettingError(f"{file} is a URL, which is not fetched here. Give the file's bytes.")
             return self.image.source(table.store(0), table.key(0), table if os.path.isdir(file) else None)[0]()
-        if (clip := as_clip(value, video=self.image.video)) is None:
+        if (media := self.image.from_value(value)) is None:
             shape = f" of {value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray | Tensor) else ""
             raise SettingError(
                 f"Cannot take a {type(value).__name__}{shape} for {'a video' if self.image.video else 'an image'}. "
                 "Give a path, a file's bytes, or uint8 pixels as an array or Pillow image."
             )
-        return Decoded(clip)
+        return media
 
     def _rendered(self, sample: Sample) -> list[Any]:
         if self.image.recipe.is_ours:  # which leaves the global generators alone, so that threads may share it

@@ -252,7 +252,7 @@ class DataModule(Answering):
         Args:
             samples: The most files to read, evenly spread. None reads all.
         """
-        return self.measure_channels(samples)  # type: ignore[attr-defined]
+        return self.measure_channels(samples)
 
     def show_batch(self, split: str | None = None, *, batch: "Batch | None" = None, limit: int = 16) -> "Figure":
         """Draw what the model gets, un-normalised, with class names and mixing weights.

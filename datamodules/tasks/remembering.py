@@ -13,7 +13,8 @@ from datamodules.answers.plain import from_plain, place_to_plain, spelt, to_plai
 from datamodules.errors import DataError, DataModulesError, SettingError, some, warn
 from datamodules.loading.pipeline import Pipeline
 from datamodules.loading.position import State, check_version
-from datamodules.settings import KINDS, as_size, copied
+from datamodules.pixels.augment import Augment
+from datamodules.settings import copied
 from datamodules.tasks.data import Absent
 from datamodules.tasks.options import for_split
 from datamodules.tasks.planning import Planning
@@ -29,13 +30,14 @@ _OF_MACHINE = _names(
     cache_gb"""
 )
 _OF_CACHE = _names("cache cache_max_side cache_eval")
-_OF_FILES = _names("root masks layout exclude sharded_stream val_split folds fold group_by sampler")
+_OF_FILES = _names(
+    "root masks layout exclude sharded_stream frame_rate time_unit val_split folds fold group_by sampler"
+)
 """Settings that say nothing of other data."""
 _PREPROCESSING = _names(
-    """normalize num_frames frame_stride fps segments axes eval_views combine normalize_views gem_power ignore_index
-    mask_values"""
+    "normalize num_frames axes eval_views combine normalize_views gem_power ignore_index mask_values"
 )
-_OF_EVALUATION = _names("interpolation mean std crop_pct crop_mode")
+_OF_EVALUATION = _names("interpolation mean std crop_pct crop_mode eval_short_side")
 """An Augment's settings that are not for training alone."""
 _ONE_OF = tuple(
     map(_names, ("batch_size global_batch_size", "val_split folds", "frame_stride fps segments", "decode cache"))
@@ -87,8 +89,6 @@ class Remembering(Planning, trainer.LightningDataModule):
     def make_memory(self) -> Memory:
         catalog, unstored = self.read_catalog(), list[str]()
         plain = without_defaults(self._plain_settings(unstored), self)
-        if self.augment is not None:  # with what the task and the model fill in
-            plain["augment"] = to_plain(self.make_augment(), "augment", unstored)
         left = _OF_MACHINE + (() if self.cache_eval else _OF_CACHE)  # a cache that evaluation uses may change pixels
         kept = {name: value for name, value in plain.items() if name not in left}
         unstored = [name for name in dict.fromkeys(unstored) if name.partition(".")[0] in kept]
@@ -96,16 +96,22 @@ class Remembering(Planning, trainer.LightningDataModule):
 
     def preprocessing(self) -> dict[str, Any]:
         # All that decides the evaluation inputs.
-        augment, splits = self.make_augment(), ("val", "test", "predict")
-        found = {"image_size": as_size("image_size", self.image_size)}
-        found |= {name: getattr(self, name) for name in _PREPROCESSING if hasattr(self, name)}
+        augment, size = self.make_augment(), self.make_shape(training=False).size
+        found = {"image_size": size} | {name: getattr(self, name) for name in _PREPROCESSING if hasattr(self, name)}
         found |= {f"augment.{name}": getattr(augment, name) for name in _OF_EVALUATION}
-        if "Pixels" in KINDS:
-            found |= {f"pixels.{name}": value for name, value in vars_of(self.pixels or KINDS["Pixels"]()).items()}
+        if side := _short_side(augment, size):
+            found |= {"augment.eval_short_side": side, "augment.crop_pct": None}
+        found |= {f"pixels.{name}": value for name, value in vars_of(self.make_pixels()).items()}
+        if frames := getattr(self.make_fields()["inputs"], "sampling", None):
+            stride = None if frames.fps or frames.segments else frames.stride
+            found |= {"frame_stride": stride, "fps": frames.fps, "segments": frames.segments}
+        if windows := getattr(self, "windows", None):
+            found["windows.seconds"] = windows.seconds
+        splits = "val", "test", "predict"
         by_split = {
             "transform": {split: for_split(self.transform, split) for split in splits},
             "add_transform": {
-                split: [hook.function for where, hook in self.added_steps if where is None or split in where]
+                split: [hook.function for at, hook in self.added_steps if at is None or self.takes_step(split, at)]
                 for split in splits
             },
         }
@@ -189,8 +195,12 @@ class Remembering(Planning, trainer.LightningDataModule):
             return
         self.remembered = memory = Memory.of(state)
         keep = {*keep, *(name for group in _ONE_OF if set(group) & set(keep) for name in group)}
-        chosen = {name: getattr(self, name) for name in ("target",) if getattr(self, name) is not None}
-        chosen |= {} if self.given_classes is None else {"classes": self.given_classes}
+        keep |= {"augment.eval_short_side"} if keep & {"augment.crop_pct", "augment.crop_mode"} else set()
+        keep |= {"augment.crop_pct", "augment.crop_mode"} if self.make_augment().eval_short_side else set()
+        if getattr(self, "windows", False) is None and "windows" not in keep:
+            self.windows = from_plain(memory.settings.get("windows"))
+        own = {"target": self.target, "classes": self.given_classes}
+        chosen = {name: value for name, value in own.items() if value is not None}
         for name, value in _targets(memory, chosen, open_classes=self.open_classes).items():
             if name not in chosen and name not in keep:
                 setattr(self, name, value)
@@ -204,7 +214,7 @@ class Remembering(Planning, trainer.LightningDataModule):
             elif not part:
                 setattr(self, name, from_plain(was))
             else:
-                inner = self.make_augment() if setting == "augment" else getattr(self, setting) or KINDS["Pixels"]()
+                inner = self.make_augment() if setting == "augment" else getattr(self, setting) or self.make_pixels()
                 setattr(inner := copied(inner), part, from_plain(was))
                 setattr(self, setting, inner)
         self.check_settings()
@@ -236,6 +246,11 @@ class Remembering(Planning, trainer.LightningDataModule):
                 f"The model was trained with other preprocessing: {'; '.join(changed)}. If that is not meant, use "
                 f"{type(self).__name__}.load_from_checkpoint(path, data=...), and give it any callables again."
             )
+
+
+def _short_side(augment: Augment, size: tuple[int, int]) -> int | None:
+    implied = augment.short_side if augment.crop_mode == "center" and not augment.given("crop_pct") else None
+    return augment.eval_short_side or (max(int(implied[0]), *size) if implied else None)
 
 
 def _stored_settings(

@@ -16,7 +16,6 @@ import cases
 import datamodules as d
 import kit
 from datamodules.answers import gathering
-from datamodules.answers.table import PredictionTable
 from datamodules.cli.reports import write_confusion, write_reports
 from datamodules.metrics.overlap import PixelConfusion
 
@@ -158,12 +157,12 @@ def test_outputs_are_never_misread(images):
 def test_folds_are_averaged_by_class_name(images):
     first = predict(Images(images, **SMALL), Linear())
     second = predict(Images(images, classes=kit.CLASSES[::-1], **SMALL), Linear(seed=1))
-    mean = PredictionTable.mean([first, second], [3, 1])
+    mean = d.PredictionTable.mean([first, second], [3, 1])
     assert np.allclose(mean["probability ant"], 0.75 * first["probability ant"] + 0.25 * second["probability ant"])
     with pytest.raises(d.DataError, match="different files"):
-        PredictionTable.mean([first, predict(Images(images, **SMALL), Linear(), split="train")])
+        d.PredictionTable.mean([first, predict(Images(images, **SMALL), Linear(), split="train")])
     with pytest.raises(d.DataError, match="features"):
-        PredictionTable.mean([predict(Images(images, **SMALL), Linear(), outputs="features")] * 2)
+        d.PredictionTable.mean([predict(Images(images, **SMALL), Linear(), outputs="features")] * 2)
 
 
 def test_streams_and_datasets_keep_their_labels_and_further_items():
