@@ -55,6 +55,7 @@ __all__ = [
     "from_config",
     "metrics",
     "register_dataset",
+    "search",
 ]
 
 

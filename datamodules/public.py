@@ -2,7 +2,7 @@
 
 import sys
 
-from datamodules import metrics
+from datamodules import metrics, search
 from datamodules.answers.table import PredictionTable
 from datamodules.batch import Batch
 from datamodules.decoding.pixels import Pixels

@@ -11,6 +11,7 @@ from datamodules.tasks.base import DataModule
 from datamodules.tasks.options import Options
 
 PAGE = Path(__file__).with_name("api.md")
+PACKAGES = {"metrics": datamodules.metrics, "search": datamodules.search}
 
 
 def defaults(item):
@@ -66,9 +67,9 @@ def sections():
     yield from prose(Options)
     yield from members(DataModule)
     public = [
-        (name, getattr(datamodules, name)) for name in datamodules.__all__ if name not in ("metrics", "DataModule")
+        (name, getattr(datamodules, name)) for name in datamodules.__all__ if name not in (*PACKAGES, "DataModule")
     ]
-    public += [(f"metrics.{name}", getattr(datamodules.metrics, name)) for name in datamodules.metrics.__all__]
+    public += [(f"{at}.{name}", getattr(each, name)) for at, each in PACKAGES.items() for name in each.__all__]
     for name, item in sorted(public, key=lambda entry: not entry[0].endswith("DataModule")):
         yield f"## {name}"
         yield from prose(item)

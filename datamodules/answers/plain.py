@@ -52,14 +52,14 @@ def to_plain(value: Any, name: str, unstored: list[str]) -> Any:
     return name_of(value)
 
 
-def place_to_plain(data: Any, unstored: list[str]) -> Any:
+def place_to_plain(data: Any, name: str, unstored: list[str]) -> Any:
     """Where the data is. Samples themselves are never copied into a checkpoint."""
     if isinstance(data, Mapping) and len(data) <= _MOST_SOURCES:
-        return {to_plain(key, "data", unstored): place_to_plain(each, unstored) for key, each in data.items()}
+        return {to_plain(key, name, unstored): place_to_plain(each, name, unstored) for key, each in data.items()}
     few = isinstance(data, list) and len(data) <= _MOST_SOURCES
     if all(isinstance(each, str | os.PathLike | None) for each in (data if few else [data])):
-        return to_plain(data, "data", unstored)
-    unstored.append("data")
+        return to_plain(data, name, unstored)
+    unstored.append(name)
     return f"<{type(data).__name__}>"
 
 

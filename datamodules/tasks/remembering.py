@@ -31,7 +31,7 @@ _OF_MACHINE = _names(
 )
 _OF_CACHE = _names("cache cache_max_side cache_eval")
 _OF_FILES = _names(
-    "root masks layout exclude sharded_stream frame_rate time_unit val_split folds fold group_by sampler"
+    "root masks layout exclude sharded_stream distractors camera_pattern frame_rate time_unit val_split folds fold group_by sampler"
 )
 """Settings that say nothing of other data."""
 _PREPROCESSING = _names(
@@ -82,7 +82,7 @@ class Remembering(Planning, trainer.LightningDataModule):
         known = {"classes": self.given_classes, "storage_options": None}
         given = {name: known[name] if name in known else getattr(self, name) for name in names}
         return {
-            name: place_to_plain(value, unstored) if name == "data" else to_plain(value, name, unstored)
+            name: (place_to_plain if name in ("data", "distractors") else to_plain)(value, name, unstored)
             for name, value in given.items()
         }
 
@@ -168,7 +168,9 @@ class Remembering(Planning, trainer.LightningDataModule):
             _warn_of_lost({name: was for name, was in lost.items() if name not in of_data})
             return cls(**stored | given)
         unstored: list[str] = []
-        moved = place_to_plain(given["data"], unstored) != memory.settings.get("data") or bool(unstored or of_data)
+        moved = place_to_plain(given["data"], "data", unstored) != memory.settings.get("data") or bool(
+            unstored or of_data
+        )
         left = () if not moved else ("masks",) if cls._is_moved(memory, state, stored, given) else _OF_FILES
         idle = ("sampler", "root", "masks", "exclude") if left == _OF_FILES else ()
         _warn_of_lost({name: was for name, was in lost.items() if name not in idle})
@@ -284,7 +286,7 @@ def _own_arguments(kind: Any, hparams: Mapping[str, Any], memory: Memory, given:
         takes_all = inspect.getfullargspec(kind.__init__).varkw
         return {name: value for name, value in hparams.items() if name in named or takes_all}
     named -= {name.partition(".")[0] for name in memory.unstored} | {*_OF_MACHINE}
-    if "data" in given and place_to_plain(given["data"], []) != memory.settings.get("data"):
+    if "data" in given and place_to_plain(given["data"], "data", []) != memory.settings.get("data"):
         named -= set(_OF_FILES)
     own = {name: value for name, value in hparams.items() if name not in fields}
     return {name: from_plain(value) for name, value in (own | memory.settings).items() if name in named}
