@@ -19,7 +19,7 @@ global_batch_size: null
 eval_batch_size: null
 pad_label: null
 image_size: null
-pixels: null  # or {_target_: datamodules.Pixels, channels: 1, range: [0, 4095]}
+pixels: null  # such as {channels: 1, range: [0, 4095]}
 augment: ${augment}
 mixup: ${mixup}
 sampler: ${sampler}

@@ -12,7 +12,8 @@ from omegaconf import DictConfig
 from datamodules.cli.config import build_datamodule
 from datamodules.cli.outputs import output_path, writing
 from datamodules.cli.visiting import distinct_splits, visit
-from datamodules.decoding.media import Media
+from datamodules.decoding.media import Loss, Media
+from datamodules.decoding.pixels import LOSSES
 from datamodules.decoding.watchdog import progress
 from datamodules.errors import MissingFilesError, some
 from datamodules.fields.base import Sample
@@ -35,20 +36,26 @@ def run(config: DictConfig) -> None:
     dm.prepare_data()
     before = read_names(dm.exclude, "exclude", dm.storage_options or {}) if dm.exclude else []
     faults = _missing(dm, before)
-    splits, digests = distinct_splits(dm), {}
+    splits, digests, lost = distinct_splits(dm), {}, defaultdict(list)
     for split in splits:
         pipeline = dm.make_pipeline(split, training=False)
         table, digests[split] = pipeline.table, np.zeros(len(pipeline.table), np.uint64)
         for row, result in enumerate(visit(pipeline, dm.make_shape(training=False), split, _digest)):
             if isinstance(result, Exception):
                 faults[table.path(row)] = str(result)
-            else:
-                digests[split][row] = result
+                continue
+            digests[split][row], loss, count = result
+            for kind in Loss(loss):
+                lost[kind].append(table.path(row))
+            if count and count != dm.num_channels:
+                faults[table.path(row)] = f"it has {count} bands, where the first file has {dm.num_channels}"
     print("\n".join(f"{heading:<9}{text}" for heading, text in dm.read_catalog().understood()))
     _print_classes(dm, splits)
+    for kind, files in lost.items():
+        print(f"\n{len(files):,} of the files, such as {as_line(files[0])}: each {LOSSES[kind]}")
     faults = dict(_duplicates(dm, digests)) | faults
     if not faults:
-        unused = dm.read_catalog().passed_over()
+        unused = dm.read_catalog().passed_over() or lost
         print("Every sample is readable, but see what is unused above." if unused else "No faults.")
         return
     print(f"\n{len(faults):,} {'fault' if len(faults) == 1 else 'faults'}:")
@@ -73,18 +80,21 @@ def _missing(dm: DataModule, excluded: list[str]) -> dict[str, str]:
             dm.exclude = [*excluded, *missing]
 
 
-def _digest(pipeline: Pipeline, sample: Sample) -> int:
-    """Of the pixels, so that every frame is decoded and renamed or retagged copies are found. 0 for other inputs."""
+def _digest(pipeline: Pipeline, sample: Sample) -> tuple[int, int, int | None]:
+    """Of the pixels, so that every frame is decoded and renamed or retagged copies are found. 0 for other inputs.
+
+    With it come what the reading loses, and the bands.
+    """
     for field in pipeline.fields.values():
         if field.column:
             field.load(sample)
     if not isinstance(media := sample.media, Media):
-        return 0
+        return 0, 0, None
     digest = xxhash.xxh3_64(str(media.size).encode())
     for frame in media.frames(range(media.count), media.whole):
-        digest.update(as_rgb(frame).data)
+        digest.update((np.ascontiguousarray(frame) if media.bands else as_rgb(frame)).data)
         progress()
-    return digest.intdigest()
+    return digest.intdigest(), pipeline.recipe.pixels.scaled(media, sample.path).loss, media.bands
 
 
 def _duplicates(dm: DataModule, digests: dict[str, np.ndarray]) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, InstantiationException
 from omegaconf import DictConfig, OmegaConf
+from torch.utils._pytree import tree_map_only
 
 from datamodules.cli.keys import check_keys
 from datamodules.errors import DataModulesError, SettingError, redact, suggest
@@ -19,6 +20,7 @@ from datamodules.sources.names import words
 from datamodules.tasks.base import DataModule
 
 CONFIG_MODULE = "datamodules.conf"
+_KINDS = {"pixels": "Pixels", "windows": "Windows", "masking": "Masking", "views": "Augment"}
 _SECRET_WORDS = re.compile("(api)?key|secret|token|password|credentials")
 
 
@@ -44,6 +46,11 @@ def typed_keys() -> set[str]:
 def plain(config: DictConfig, key: str) -> Any:
     value = OmegaConf.select(config, key)
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def as_config(resolved: Any) -> DictConfig:
+    """From plain values, whose `${` is only text by now."""
+    return OmegaConf.create(tree_map_only(str, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), resolved))
 
 
 def _compose(overrides: list[str]) -> DictConfig:
@@ -94,10 +101,22 @@ def build_datamodule(config: DictConfig) -> DataModule:
             raise SettingError(f"imports names {module!r}: {error}. Run from its folder, or install it.") from None
     if OmegaConf.is_missing(config.datamodule, "data"):
         raise SettingError("Say where the data is, as in datamodule.data=photos/")
-    dm = build(config.datamodule)
+    dm = build(_with_targets(config))
     if dm.seed is None:
         dm.seed = config.seed
     return dm
+
+
+def _with_targets(config: DictConfig) -> DictConfig:
+    """A setting that takes only one class needs no `_target_`, and a reader is named as module.function."""
+    settings = plain(config, "datamodule")
+    for name, kind in _KINDS.items():
+        for each in settings[name] if isinstance(settings.get(name), list) else [settings.get(name)]:
+            if isinstance(each, dict):
+                each.setdefault("_target_", f"datamodules.{kind}")
+    if isinstance(pixels := settings.get("pixels"), dict) and isinstance(pixels.get("reader"), str):
+        pixels["reader"] = {"_target_": "hydra.utils.get_method", "path": pixels["reader"]}
+    return as_config(settings)
 
 
 def as_yaml(config: DictConfig) -> str:

@@ -14,7 +14,7 @@ from torchmetrics import MeanMetric, Metric
 
 from datamodules.batch import Batch
 from datamodules.cli.meters import MultilabelScores, ValueScores
-from datamodules.cli.networks import STACKED_FRAMES, EarlyFusion, Pyramid, count_channels, create_network, pooled
+from datamodules.cli.networks import STACKED_FRAMES, EarlyFusion, Pyramid, create_network, pooled
 from datamodules.cli.own_models import build_own
 from datamodules.errors import SettingError
 from datamodules.metrics import Accuracy, MeanIoU, Predictions, VideoAccuracy
@@ -31,7 +31,7 @@ def count_outputs(dm: DataModule) -> int:
 def build_model(whole: DictConfig, dm: DataModule, num_classes: int | None) -> Any:
     """Without `num_classes`, a pretrained classifier keeps its own."""
     if (config := whole.model).get("_target_"):
-        return build_own(whole, num_classes=num_classes or count_outputs(dm), num_channels=count_channels(dm))
+        return build_own(whole, num_classes=num_classes or count_outputs(dm), num_channels=dm.num_channels)
     if not dm.normalize or dm.collate is not None:
         raise SettingError("The command's models take normalised Batches. Leave `normalize` and `collate` unset.")
     if isinstance(dm, RetrievalDataModule):
@@ -277,8 +277,8 @@ class SimMIM(Reference):
         network = create_network(config, dm, features_only=True, out_indices=(-1,))
         channels, stride = network.feature_info.channels()[-1], network.feature_info.reduction()[-1]
         self.network, self._channels_last = network, getattr(network, "output_fmt", None) == "NHWC"
-        self.decoder = nn.Sequential(nn.Conv2d(channels, count_channels(dm) * stride**2, 1), nn.PixelShuffle(stride))
-        self.token = nn.Parameter(torch.zeros(count_channels(dm), dm.masking.patch_size, dm.masking.patch_size))
+        self.decoder = nn.Sequential(nn.Conv2d(channels, dm.num_channels * stride**2, 1), nn.PixelShuffle(stride))
+        self.token = nn.Parameter(torch.zeros(dm.num_channels, dm.masking.patch_size, dm.masking.patch_size))
 
     def _errors(self, inputs: Tensor, batch: Batch) -> Tensor:
         assert batch.masks is not None

@@ -1,5 +1,6 @@
 """Any timm model, built for the sizes that a DataModule gives."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,49 +11,63 @@ from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
 from datamodules.errors import SettingError, suggest
+from datamodules.pixels.model_configs import model_config
 from datamodules.samplers.nesting import changes_size
+from datamodules.settings import Size, as_size
 from datamodules.tasks.base import DataModule
 
 STACKED_FRAMES = 4
 
 
-def count_channels(dm: DataModule) -> int:
-    return getattr(dm, "num_channels", 3)
-
-
 def create_network(config: DictConfig, dm: DataModule, *, frames: int = 1, **arguments: Any) -> Any:
-    name, arguments["in_chans"] = config.name, frames * count_channels(dm)
+    name, arguments["in_chans"] = config.name, frames * dm.num_channels
     if ":" not in name and not timm.is_model(name):
         raise SettingError(f"model.name={name!r} is not a timm model.{suggest(name, timm.list_models())}")
-    known = None if ":" in name else timm.get_pretrained_cfg(name)
     size, dynamic = dm.make_shape(training=False).size, False
-    if known is not None and known.fixed_input_size:
+    known = model_config(name) if ":" not in name or name.startswith("hf") else {}
+    if known.get("fixed_input_size"):
+        augment = dm.make_augment()
+        size = as_size("eval_size", augment.eval_size or size)
         arguments["img_size"] = size if size[0] != size[1] else size[0]
-        dynamic = (
-            changes_size(dm.sampler) or bool(getattr(dm, "eval_views", None)) or dm.make_augment().crop_mode == "own"
-        )
-    refusal = SettingError(
-        f"model.name={name!r} takes one input size, but the sampler or `eval_views` gives several. "
+        needed = changes_size(dm.sampler) or augment.crop_mode == "own"
+        several = getattr(dm, "eval_views", None) or not isinstance(getattr(dm, "views", 1), int)
+        dynamic = bool(needed or several or augment.size or augment.eval_size)
+    arguments |= OmegaConf.to_object(config.options or OmegaConf.create({}))  # type: ignore[arg-type]
+    network = _create(config, {"dynamic_img_size": True} | arguments) if dynamic else None
+    if network is not None and any(getattr(module, "dynamic_img_size", False) for module in network.modules()):
+        for module in network.modules():
+            if isinstance(module, PatchEmbed) and not module.dynamic_img_pad:
+                module.register_forward_pre_hook(_require_whole_patches)
+        return network
+    if dynamic and needed:
+        _refuse_sizes(name)
+    network = _create(config, arguments)
+    if dynamic:  # the views may well all have the one size
+        network.register_forward_pre_hook(functools.partial(_require_size, name, size))
+    return network
+
+
+def _create(config: DictConfig, arguments: dict[str, Any]) -> Any:
+    try:
+        return timm.create_model(config.name, pretrained=config.pretrained, **arguments)
+    except (TypeError, RuntimeError, OSError) as error:
+        if "dynamic_img_size" in str(error) and "dynamic_img_size" not in (config.options or ()):
+            return None
+        raise SettingError(
+            f"Cannot build model.name={config.name!r}: {error}. Check model.options and model.pretrained."
+        ) from None
+
+
+def _refuse_sizes(name: str) -> None:
+    raise SettingError(
+        f"model.name={name!r} takes one input size, but the sampler, `views` or `eval_views` gives several. "
         "Use a convolutional model or a ViT, or a single size."
     )
-    arguments |= {"dynamic_img_size": True} if dynamic else {}
-    arguments |= OmegaConf.to_object(config.options or OmegaConf.create({}))  # type: ignore[arg-type]
-    try:
-        network = timm.create_model(name, pretrained=config.pretrained, **arguments)
-    except (TypeError, RuntimeError, OSError) as error:
-        if "dynamic_img_size" in str(error):
-            raise refusal from None
-        raise SettingError(
-            f"Cannot build model.name={name!r}: {error}. Check model.options and model.pretrained."
-        ) from None
-    if not dynamic:
-        return network
-    if not any(getattr(module, "dynamic_img_size", False) for module in network.modules()):
-        raise refusal
-    for module in network.modules():
-        if isinstance(module, PatchEmbed) and not module.dynamic_img_pad:
-            module.register_forward_pre_hook(_require_whole_patches)
-    return network
+
+
+def _require_size(name: str, size: Size, network: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    if inputs[0].shape[-2:] != size:
+        _refuse_sizes(name)
 
 
 def pooled(network: Any, inputs: Tensor) -> Tensor:

@@ -6,9 +6,18 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from datamodules.cli.config import CONFIG_MODULE, build, check_arguments, if_known, packaged, plain, typed_keys
+from datamodules.cli.config import (
+    CONFIG_MODULE,
+    as_config,
+    build,
+    check_arguments,
+    if_known,
+    packaged,
+    plain,
+    typed_keys,
+)
 from datamodules.cli.keys import is_read, read_keys
 from datamodules.errors import SettingError
 from datamodules.trainer.namespaces import NAMESPACES
@@ -20,7 +29,7 @@ FROM_DATA = ("num_classes", "num_channels")
 def build_own(config: DictConfig, **facts: int | None) -> Any:
     given = arguments_of(config)
     supplied = if_known(constructor_of(config), **{name: facts[name] for name in FROM_DATA if given.get(name) is None})
-    model = build(OmegaConf.create({"_target_": config.model._target_, **given, **supplied}))
+    model = build(as_config({"_target_": config.model._target_, **given, **supplied}))
     if not isinstance(model, tuple(package.LightningModule for package, _ in NAMESPACES)):
         raise SettingError(
             f"model._target_={config.model._target_} gave a {type(model).__name__}. Name a LightningModule, or a "

@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning import seed_everything
+from pytorch_lightning.utilities import rank_zero_info
 
 from datamodules.cli import slurm
 from datamodules.cli.checkpoints import load_weights, make_entry, recall
@@ -31,6 +32,8 @@ def run(config: DictConfig) -> None:
     model = build_model(config, dm, count_outputs(dm))
     if isinstance(model, Reference):
         model.check_trainable()
+        if ":" in config.model.name and not (checkpoint or config.model.pretrained):
+            rank_zero_info(f"{config.model.name} starts from random weights. For its own, set model.pretrained=true.")
         config.monitor = config.monitor or model.main_score()
         if checkpoint:
             load_weights(config, model, checkpoint)  # for the message, if they do not fit

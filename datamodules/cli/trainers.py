@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from datamodules.cli.config import build, check_arguments, plain
+from datamodules.cli.config import as_config, build, check_arguments, plain
 from datamodules.cli.outputs import run_folder
 from datamodules.errors import SettingError
 from datamodules.trainer.namespaces import NAMESPACES
@@ -31,7 +31,7 @@ def build_trainer(config: DictConfig, model: Any, callbacks: Sequence[Any] = (),
     arguments: dict[str, Any] = {"callbacks": [*_built(given), *callbacks]}
     if "logger" not in settings:
         arguments["logger"] = loggers or False
-    make = build(OmegaConf.create(settings), _partial_=True)  # Hydra would take a dataclass among them apart
+    make = build(as_config(settings), _partial_=True)  # Hydra would take a dataclass among them apart
     check_arguments(make.func, "Trainer", list(settings))
     try:
         return make(**arguments)
@@ -40,7 +40,7 @@ def build_trainer(config: DictConfig, model: Any, callbacks: Sequence[Any] = (),
 
 
 def _built(settings: Iterable[dict[str, Any]]) -> list[Any]:
-    return [build(OmegaConf.create(each)) for each in settings]
+    return [build(as_config(each)) for each in settings]
 
 
 def _objects(value: Any, key: str) -> Iterator[dict[str, Any]]:
