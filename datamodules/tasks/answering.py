@@ -82,8 +82,7 @@ class Answering(Remembering):
             dm.predict(model, trainer).save("predictions.csv")
         """
         check_choice("outputs", outputs, OUTPUTS)
-        catalog, embed = self.read_catalog(), getattr(self, "embed", None)
-        split = split or next(name for name in ("predict", "test", "val", *catalog.splits()) if name in catalog)
+        split, embed = split or self.split_to_predict(), getattr(self, "embed", None)
         trainer = trainer or quiet_trainer(model)
         module, outputs = as_module(model, trainer), outputs or (embed and "features")
         self._check_predicting(split, trainer, ckpt_path, progress)
@@ -103,7 +102,13 @@ class Answering(Remembering):
             pieces = read_pieces(folder) if folder is not None and spawns(trainer) else gatherer.pieces
         if not pieces:
             raise DataError(f"Nothing of the {split} split was predicted. Check the Trainer's limit_predict_batches.")
+        for piece in pieces:  # of spawned ranks and earlier runs too
+            self.bad_files.causes.update(piece["failures"])
         return assemble(self.read_catalog(), split, Meaning(**pieces[-1]["meaning"]), pieces, self.extras)
+
+    def split_to_predict(self) -> str:
+        catalog = self.read_catalog()
+        return next(name for name in ("predict", "test", "val", *catalog.splits()) if name in catalog)
 
     def _check_predicting(self, split: str, trainer: Any, ckpt_path: Any, progress: Any) -> None:
         stream = self.read_catalog().is_stream(split)

@@ -31,7 +31,8 @@ _OF_MACHINE = _names(
 )
 _OF_CACHE = _names("cache cache_max_side cache_eval")
 _OF_FILES = _names(
-    "root masks layout exclude sharded_stream distractors camera_pattern frame_rate time_unit val_split folds fold group_by sampler"
+    """root masks layout exclude sharded_stream distractors camera_pattern frame_rate time_unit val_split folds fold
+    group_by sampler"""
 )
 """Settings that say nothing of other data."""
 _PREPROCESSING = _names(

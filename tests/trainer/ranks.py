@@ -61,6 +61,21 @@ class Counter(Recorder):
         return self.weight.sum()
 
 
+class Interrupted(Recorder):
+    def predict_step(self, batch, batch_idx):
+        self.evaluated += batch.indices[batch.valid].tolist()
+        return batch.inputs.flatten(1)[:, :3]
+
+
+def predicted(devices):
+    """Two steps, and then the rest."""
+    dm = d.ClassificationDataModule({"val": "bad"}, batch_size=1, image_size=8, num_workers=0)
+    for limit in (2, None):
+        runner, model = trainer(devices=devices, limit_predict_batches=limit), Interrupted()
+        table = dm.predict(model, runner, outputs="features", progress=f"progress{devices}")
+    return table.to_arrow().to_pydict(), model.evaluated
+
+
 def stand_ins(media, rank):
     results = {}
     for name, data, size in (
@@ -70,6 +85,7 @@ def stand_ins(media, rank):
     ):
         model, dm = Logger(), d.ClassificationDataModule({"val": data}, batch_size=size, image_size=8, num_workers=0)
         results[name] = trainer(devices=2).validate(model, dm, verbose=False)[0], model.failures
+    results["table"] = predicted(2)
     other = d.ClassificationDataModule({"val": "bad"}, exclude=["a/0.jpg", "a/7.jpg"], image_size=8, num_workers=0)
     results["other"] = len(kit.epoch(other.val_dataloader())), other.failures
     model = Counter()

@@ -40,6 +40,10 @@ def test_two_processes_agree_with_one(media):
         assert flat(evaluated[1] if "full_batch" in case else joined(evaluated)) == flat(alone[case][1]), case
         torch.testing.assert_close(scores, (alone[case][2],) * 2, rtol=0, atol=0)
 
+    with pytest.warns(match="Cannot read|no sample"):
+        table, _ = ranks.predicted(1)
+    assert (first["table"], second["table"]) == ((table, [4, 6]), (table, [5]))
+
     whole = alone["whole"]
     for name, done in (("whole", 0), ("on1/step-2", 2), ("on1/epoch-3", 3), ("on2/step-4", 4)):
         assert joined([first[name], second[name]]) == whole[done:], name
