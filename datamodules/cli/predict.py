@@ -37,7 +37,10 @@ def run(config: DictConfig) -> None:
         check_choice("split", config.split, (None, *catalog.splits()))
         split, trainer = config.split or dm.split_to_predict(), trainer or build_trainer(own, model)
         rank_zero_info(f"Predicting the {split} split" + (f" with {redact(checkpoint)}" if checkpoint else ""))
-        outputs, kept = "features" if features else config.get("outputs"), None if catalog.is_stream(split) else progress
+        outputs, kept = (
+            "features" if features else config.get("outputs"),
+            None if catalog.is_stream(split) else progress,
+        )
         tables.append(dm.predict(model, trainer, split=split, outputs=outputs, progress=kept))
     if trainer is not None and trainer.is_global_zero:
         _write(tables[0] if len(tables) == 1 else PredictionTable.mean(tables), path, len(tables))
@@ -75,5 +78,7 @@ def _gives_features(config: DictConfig, dm: DataModule, model: Any) -> bool:
 def _write(table: PredictionTable, path: Path, models: int) -> None:
     table.save(path)
     missing = int((~table.readable).sum())
-    notes = [f", the mean of {models} models"] * (models > 1) + [f"; {missing:,} have an `error` and no answer"] * bool(missing)
+    notes = [f", the mean of {models} models"] * (models > 1) + [f"; {missing:,} have an `error` and no answer"] * bool(
+        missing
+    )
     print(f"Wrote {path}: {len(table):,} rows{''.join(notes)}")

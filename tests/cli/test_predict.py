@@ -11,11 +11,9 @@ from commands import QUICK
 import datamodules as d
 import kit
 from datamodules.answers.gathering import Gatherer
-from datamodules.cli.checkpoints import restore
-from datamodules.cli.config import compose_config
 from datamodules.synthetic import write_video
 
-TINY = ("model.name=test_resnet", "datamodule.image_size=32", "datamodule.batch_size=4", "trainer.max_steps=2")
+TINY = ("datamodule.batch_size=4", "trainer.max_steps=2")
 
 
 @pytest.mark.filterwarnings("default::datamodules.DataWarning")
@@ -39,7 +37,11 @@ def test_folds_are_averaged_over_unlabelled_files_on_two_processes(run, images):
         expected += network(inputs).softmax(1).detach().numpy() / 2
     table = pd.read_csv("mean.csv")
     assert np.allclose(table.filter(like="probability").iloc[[0, 2]], expected, atol=1e-6)
-    assert list(table.prediction.fillna("")) == [kit.CLASSES[expected[0].argmax()], "", kit.CLASSES[expected[1].argmax()]]
+    assert list(table.prediction.fillna("")) == [
+        kit.CLASSES[expected[0].argmax()],
+        "",
+        kit.CLASSES[expected[1].argmax()],
+    ]
 
     run(*predict, f"ckpt_path={paths[1]}", "features=true", "output=features.npz")
     features = network.forward_features(inputs).mean((2, 3)).detach()
@@ -50,7 +52,15 @@ def test_folds_are_averaged_over_unlabelled_files_on_two_processes(run, images):
 
 
 def test_scores_along_videos_go_on_after_an_interruption(run, videos, monkeypatch):
-    run("train", "datamodule=video", f"datamodule.data={videos}", "datamodule.num_frames=4", *QUICK, *TINY, "hydra.run.dir=run")
+    run(
+        "train",
+        "datamodule=video",
+        f"datamodule.data={videos}",
+        "datamodule.num_frames=4",
+        *QUICK,
+        *TINY,
+        "hydra.run.dir=run",
+    )
     Path("long").mkdir()
     for name, count in (("a", 100), ("b", 45)):
         write_video(f"long/{name}.mp4", (kit.picture(frame // 10, 32, 48) for frame in range(count)))
@@ -73,4 +83,6 @@ def test_scores_along_videos_go_on_after_an_interruption(run, videos, monkeypatc
     assert steps[:5] == [[0, 1], [2, 3], [4, 5], [4, 5], [6, 7]]
     assert Path("resumed.csv").read_text() == Path("whole.csv").read_text()
     table = pd.read_csv("whole.csv")
-    assert list(table.start[:3]) == [0, 0.5, 1] and np.allclose(table.end - table.start, 1) and table.path.nunique() == 2
+    assert (
+        list(table.start[:3]) == [0, 0.5, 1] and np.allclose(table.end - table.start, 1) and table.path.nunique() == 2
+    )
