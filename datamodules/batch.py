@@ -43,7 +43,8 @@ class Batch:
         valid: False for padding rows.
         source: The training source that a `ChainSampler` drew from.
         mix_weights: Under Mixup, the share of each row that is its own sample.
-        masks: With `masking`, `[B, H / patch, W / patch]`; 1 marks a hidden patch.
+        masks: With `masking`, `[B, H / patch, W / patch]`, or for clips `[B, T / patch_frames, H / patch, W / patch]`;
+            1 marks a hidden patch.
         cameras: For re-identification data, each image's camera.
         extras: The columns in `extras`, and a task's further fields, by name.
         times: With `windows`, `[B, 2]` float32: each row's start and end in seconds; NaN for padding.

@@ -1,6 +1,7 @@
 """Small generated datasets for the demo, the notebooks and the tests: `python -m datamodules.synthetic images DIR`."""
 
 import argparse
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterable
@@ -13,7 +14,7 @@ from PIL import Image, ImageDraw
 
 from datamodules.seeds import generator
 
-__all__ = ["images", "masks", "products", "videos"]
+__all__ = ["images", "long_videos", "masks", "products", "videos"]
 
 SHAPES = {"circle": 64, "hexagon": 6, "square": 4, "triangle": 3}
 COLOURS = {"blue": (50, 90, 230), "green": (40, 190, 70), "red": (225, 50, 45)}
@@ -90,6 +91,28 @@ def videos(folder: PathLike, per_class: int = 32) -> Path:
     return _made(folder, fill)
 
 
+def long_videos(folder: PathLike, count: int = 4, seconds: int = 30) -> Path:
+    """MP4s of a texture that now rests and now drifts as in `videos`, and `segments.csv`, which says when."""
+
+    def fill(root: Path) -> None:
+        root.mkdir()
+        rows = ["video,label,start,end"]
+        for number in range(count):
+            rng, steps, start = generator("film", number), np.zeros((24 * seconds, 2), int), 0
+            for name in itertools.cycle(rng.permutation(list(MOTIONS)).tolist()):
+                if (start := start + int(rng.integers(24, 60))) >= len(steps) - 24:
+                    break
+                end = min(start + int(rng.integers(48, 96)), len(steps))
+                steps[start:end] = np.array(MOTIONS[name]) * rng.integers(1, 3)
+                rows.append(f"{number:02}.mp4,{name},{start / 24:.2f},{end / 24:.2f}")
+                start = end
+            texture = _texture(rng, 64, 64, 255)
+            write_video(root / f"{number:02}.mp4", (np.roll(texture, shift, (0, 1)) for shift in steps.cumsum(0)))
+        (root / "segments.csv").write_text("\n".join([*rows, ""]))
+
+    return _made(folder, fill)
+
+
 def write_video(path: PathLike, frames: Iterable[np.ndarray]) -> None:
     with av.open(os.fspath(path), "w") as container:
         stream = container.add_stream("libx264", rate=24, options={"crf": "18", "threads": "1"})
@@ -140,7 +163,7 @@ def _save(picture: Image.Image, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    kinds = {"images": images, "videos": videos, "products": products, "masks": masks}
+    kinds = {"images": images, "videos": videos, "long_videos": long_videos, "products": products, "masks": masks}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("folder")

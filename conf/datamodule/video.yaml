@@ -13,6 +13,10 @@ eval_clips: 1
 eval_crops: 1
 axes: CTHW
 no_flip: []
-windows: null  # such as {_target_: datamodules.Windows, seconds: 2, hop: 1}
+flip_labels: false
+views: 1
+masking: null
+slowfast_alpha: null
+windows: null  # such as {seconds: 2, hop: 1}
 frame_rate: null
 time_unit: null

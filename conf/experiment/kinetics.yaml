@@ -1,5 +1,5 @@
 # @package _global_
-# 16 frames at stride 4, scored on 5 clips by 3 crops.
+# MViT's augmentation on 16 frames at stride 4, scored on 5 clips by 3 crops. For SlowFast's, see slowfast.yaml.
 defaults:
   - override /datamodule: video
   - override /augment: randaugment

@@ -10,16 +10,20 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from datamodules.cache.videos import open_video
 from datamodules.decoding.frames import FrameFolder, Numbered, frame_names, frames_between
 from datamodules.decoding.media import Box, Media
 from datamodules.decoding.video import Video
-from datamodules.errors import MediaError, SettingError, some
+from datamodules.errors import MediaError, SettingError
 from datamodules.fields.base import Sample
 from datamodules.fields.image import Image, Source
 from datamodules.fields.timing import is_folder
 from datamodules.pixels.clips import ClipSampling
+from datamodules.pixels.flips import Flips
+from datamodules.pixels.multiview import Views
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.views import View
 from datamodules.sources.samples import Samples
@@ -34,29 +38,42 @@ class Clip(Image):
     """
     Args:
         crops: They are taken along the longer side in evaluation.
-        no_flip: The classes whose meaning a flip would change.
         root: The cache folder.
+        alpha: For SlowFast, how many times fewer frames its slow pathway has.
     """
 
     video = True
+    _changed: dict[object, Any]
+    """By a class's name and by its index: what a flip makes of it, or None if it is not to be flipped."""
+    _listings: dict[str, Sequence[str]]
 
     def __init__(
-        self, sampling: ClipSampling, crops: int, no_flip: Sequence[str], root: Path, *, time_second: bool
+        self,
+        sampling: ClipSampling,
+        views: Views,
+        flips: Flips,
+        *,
+        crops: int,
+        root: Path,
+        alpha: int | None,
+        time_second: bool,
     ) -> None:
-        super().__init__()
-        self.sampling, self.crops, self.no_flip, self.time_second = sampling, crops, no_flip, time_second
-        self.root = root
-        self._unflipped: set[object] = set()
-        self._listings: dict[str, Sequence[str]] = {}
+        super().__init__(views)
+        self.sampling, self.flips, self.crops, self.root = sampling, flips, crops, root
+        self.alpha, self.time_second = alpha, time_second
 
     def bound(self, recipe: Recipe) -> Self:
-        if unknown := [name for name in self.no_flip if name not in recipe.classes]:
-            raise SettingError(f"no_flip names {some(unknown)}. The classes are {some(recipe.classes)}.")
         if recipe.transform is not None and self.crops > 1 and not recipe.training:
             raise SettingError("eval_crops=3 is part of `augment`, which `transform` replaces. Set eval_crops=1.")
-        other = super().bound(recipe)
+        other, changed = super().bound(recipe), self.flips.by_class(recipe.classes)
+        # A sample has one label, so it can follow only one view, and only a flip from left to right.
+        (augment, _), *more = self.views.recipes(recipe)
+        if more or augment.vflip or augment.quarter_turns or any(hook.with_label for hook in recipe.hooks):
+            changed = dict.fromkeys(changed)
+        position = {name: at for at, name in enumerate(recipe.classes)}
+        other._changed = {position[name]: position.get(to or "") for name, to in changed.items()}
+        other._changed.update(changed)
         other._listings = {}
-        other._unflipped = {*self.no_flip, *map(recipe.classes.index, self.no_flip)}
         return other
 
     def source(self, store: Store, key: str, table: Samples | None = None, row: int = 0) -> Source:
@@ -102,7 +119,30 @@ class Clip(Image):
         return self.sampling.draw(sample.media, shape.frames, shape.clips, rng if self.recipe.training else None)
 
     def may_flip(self, sample: Sample) -> bool:
-        return self._unflipped.isdisjoint(np.ravel(sample.label).tolist())
+        changes = [self._changed[label] for label in np.ravel(sample.label).tolist() if label in self._changed]
+        return not changes or (None not in changes and sample.shape.clips == 1)
+
+    def render(self, samples: list[Sample]) -> list[list[Any]]:
+        outputs = super().render(samples)
+        for sample in samples if self._changed else ():
+            if sample.views and ("hflip",) in sample.views[0].moves:
+                labels = np.ravel(sample.label).tolist()
+                if any(self._changed.get(label) is not None for label in labels):
+                    swapped = [self._changed.get(label, label) for label in labels]
+                    sample.label = swapped if np.ndim(sample.label) else swapped[0]
+        return outputs
+
+    def finish(self, joined: Any) -> Any:
+        fast, axis = super().finish(joined), 1 if self.time_second else 2
+        if self.alpha is None:
+            return fast
+        if not isinstance(fast, Tensor) or fast.ndim != 5:
+            raise SettingError("`slowfast_alpha` needs clips, but the transform or dataset gave something else.")
+        count = fast.shape[axis]
+        slow = fast.index_select(axis, torch.linspace(0, count - 1, max(count // self.alpha, 1)).long().to(fast.device))
+        if not fast.is_contiguous():
+            slow = slow.movedim(3 - axis, -1).contiguous().movedim(-1, 3 - axis)
+        return [slow, fast]
 
     def evaluation_views(self, sample: Sample, box: Box) -> list[View]:
         places = (0.5,) if self.crops == 1 else (0, 0.5, 1)

@@ -36,12 +36,17 @@ def draw_batch(pipeline: Pipeline, batch: Batch, limit: int) -> Figure:
         if batch.masks is not None and not video and view.shape == views[0].shape:
             patch = len(pixels) // batch.masks.shape[1]
             pixels[batch.masks[row].cpu().numpy().repeat(patch, 0).repeat(patch, 1) > 0] //= 4
+        elif batch.masks is not None and view.shape == views[0].shape:
+            frames = view.shape[1 if pipeline.image.time_second else 2]
+            tubes = np.hstack([batch.masks[row, 0].cpu().numpy()] * min(frames, _COLUMNS))
+            pixels[tubes.repeat(len(pixels) // len(tubes), 0).repeat(len(pixels) // len(tubes), 1) > 0] //= 4
         if masked:
             axes.imshow(np.hstack([pixels, _overlaid(pixels, batch.targets[row].cpu().numpy(), len(names))]))
             continue
         axes.imshow(pixels)
         lines = _labels(batch, row, names) + _extras(batch, row)
-        caption(axes, [" + ".join(lines)], width=100) if video else caption(axes, lines)
+        when = "" if batch.times is None or not batch.valid[row] else "{:g} to {:g} s: ".format(*batch.times[row])
+        caption(axes, [when + " + ".join(lines)], width=100) if video else caption(axes, lines)
     if not video and (bands := shown_bands(len(views[0][0]))):
         text = (
             f"Of {len(views[0][0])} channels, {bands} are shown as red, green and blue, each stretched to full contrast"

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +11,13 @@ from datamodules.cache.files import cache_root
 from datamodules.errors import SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.clip import Clip
+from datamodules.fields.labels import HiddenTubes
 from datamodules.fields.timing import Times
+from datamodules.pixels.augment import Augment
 from datamodules.pixels.clips import ClipSampling
+from datamodules.pixels.flips import Flips
+from datamodules.pixels.masks import Masking
+from datamodules.pixels.multiview import Views
 from datamodules.samplers.plan import Shape
 from datamodules.settings import check_choice, check_count, check_number, check_type, describe, settings, snapshot
 from datamodules.sources import splitting
@@ -48,7 +53,15 @@ class VideoDataModule(DataModule):
         eval_clips: Evenly spaced clips from each video in evaluation.
         eval_crops: 1 for the centre, or 3 for both ends and the centre of the longer side.
         axes: "CTHW", or "TCHW" for time second.
-        no_flip: Classes that are never flipped, because they depend on direction.
+        no_flip: Classes that are never flipped, because they depend on direction. Nor are those with "left" or "right"
+            in their name, unless `flip_labels` says what they become.
+        flip_labels: A flip swaps these pairs of classes, given as a mapping. True pairs the names that differ only by
+            "left" and "right".
+        views: The views of each training clip: how many `augment` draws, a list with an `Augment` for each, or a
+            preset's name. All show the same frames. With more than one, inputs are a list.
+        masking: Adds VideoMAE's tube masks to every batch.
+        slowfast_alpha: Makes the inputs SlowFast's `[slow, fast]`, where the slow pathway has this many times fewer
+            frames.
         windows: Makes every window of every video a sample, with `batch.times`.
         frame_rate: For folders of frames, how many were extracted for each second. Anything in seconds needs it.
         time_unit: Of a table's starts and ends: "seconds", "milliseconds", "microseconds", "minutes" or "frames". By
@@ -68,12 +81,20 @@ class VideoDataModule(DataModule):
     eval_crops: int = 1
     axes: str = "CTHW"
     no_flip: Sequence[str] = ()
+    flip_labels: bool | Mapping[str, str] = False
+    views: int | str | Sequence[Augment] = 1
+    masking: Masking | None = None
+    slowfast_alpha: int | None = None
     windows: Windows | None = None
     frame_rate: float | None = None
     time_unit: str | None = None
 
     def check_settings(self) -> None:
+        self.image_size = Views(self.views, self.image_size).image_size_with(self.augment)
+        if isinstance(given := vars(self)["windows"], Mapping):  # as a config gives them
+            self.windows = Windows(**{"seconds": None} | dict(given))
         check_type("windows", self.windows, Windows)
+        check_type("masking", self.masking, Masking)
         super().check_settings()
         for name in ("num_frames", "train_clips", "eval_clips"):
             check_count(name, getattr(self, name))
@@ -95,8 +116,19 @@ class VideoDataModule(DataModule):
                 f"num_frames={self.num_frames} at fps={self.fps} do not fit in a window of {self.windows.seconds} s. "
                 "Leave `fps` unset to spread the frames over the window, or lengthen it."
             )
+        if not isinstance(self.flip_labels, bool | Mapping):
+            raise SettingError(f"flip_labels={self.flip_labels!r} must be True, False or a mapping between classes.")
+        check_count("slowfast_alpha", self.slowfast_alpha, optional=True)
+        if self.slowfast_alpha and (self.num_frames % self.slowfast_alpha or self.views != 1):
+            raise SettingError(
+                f"slowfast_alpha={self.slowfast_alpha} must divide num_frames={self.num_frames}, and takes one view. "
+                "Change one of them."
+            )
         if self.decode == "device":
             raise SettingError("decode='device' is for JPEG images. Leave it unset for video.")
+
+    def needs_labels(self) -> bool:
+        return super().needs_labels() and self.masking is None and self.views == 1
 
     def make_request(self) -> Request:
         request, windows = super().make_request(), describe(self.windows) if self.windows else ""
@@ -134,9 +166,19 @@ class VideoDataModule(DataModule):
         evaluated = self.num_frames, self.eval_clips
         sampling = ClipSampling(self.frame_stride or 4, self.fps, spread, self.short_videos, evaluated)
         no_flip = [self.no_flip] if isinstance(self.no_flip, str) else list(map(str, self.no_flip))
-        root = cache_root(self.cache_dir)
-        clip = Clip(sampling, self.eval_crops, no_flip, root, time_second=self.axes == "TCHW")
-        return super().make_fields() | {"inputs": clip, "times": Times(snapshot(self.windows), self.frame_rate, root)}
+        root, views = cache_root(self.cache_dir), Views(self.views, self.image_size)
+        clip = Clip(
+            sampling,
+            views,
+            Flips(no_flip, self.flip_labels),
+            crops=self.eval_crops,
+            root=root,
+            alpha=self.slowfast_alpha,
+            time_second=self.axes == "TCHW",
+        )
+        hidden = {"masks": HiddenTubes(snapshot(self.masking))} if self.masking else {}
+        times = Times(snapshot(self.windows), self.frame_rate, root)
+        return super().make_fields() | {"inputs": clip, "times": times} | hidden
 
 
 def _recording(path: str) -> str:
