@@ -4,7 +4,7 @@ import random
 
 import timm.data
 import torch
-from PIL import Image
+from PIL import Image, ImageFilter
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
@@ -37,6 +37,24 @@ def timm_loader(folder, training, prefetcher=False, device="cpu", workers=WORKER
         device=torch.device(device),
     )
     return lambda: (mixup(x, y)[0] if mixup and not prefetcher else x for x, y in loader)
+
+
+def dino(folder):
+    """The ten crops on Pillow images, with Pillow's blur, which is quicker than torchvision's."""
+
+    def blurred(image):
+        return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))
+
+    def view(size, scale, blur, solarize=0):
+        crop = v1.RandomResizedCrop(size, scale, interpolation=v1.InterpolationMode.BICUBIC)
+        colour = v1.RandomApply([v1.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8), v1.RandomGrayscale(0.2)
+        last = v1.RandomApply([blurred], blur), v1.RandomSolarize(128, solarize), v1.ToTensor(), NORMALIZE
+        return v1.Compose([crop, v1.RandomHorizontalFlip(), *colour, *last])
+
+    views = [view(SIZE, (0.4, 1), 1), view(SIZE, (0.4, 1), 0.1, 0.2), *[view(96, (0.05, 0.4), 0.5)] * 8]
+    dataset = ImageFolder(folder, lambda image: [each(image) for each in views])
+    loader = torch.utils.data.DataLoader(dataset, BATCH, True, num_workers=WORKERS, persistent_workers=True)
+    return lambda: (inputs[-1] for inputs, _ in loader)
 
 
 def dali(folder):

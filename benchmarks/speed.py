@@ -28,6 +28,7 @@ TARGETS = {
     "small_evaluation": ("32 px arrays, evaluation", "torchvision", 6),
     "small_transform": ("32 px arrays, your own transform", "torchvision", 0.9),
     "large": ("Full recipe, 12 MP photos", "timm", 4),
+    "dino": ("DINO's ten crops, JPEG folder", "torchvision", 2.5),
     "ucf101": ("UCF101 clips", "decord", 2.5),
     "h264": ("H.264 clips", "TorchCodec", 1),
     "h264_raw": ("H.264 clips, raw cache", "TorchCodec", 4),
@@ -101,6 +102,10 @@ def measure(row, data, scratch):
     if kind == "large":
         folder = harness.linked(large_photos(photos, scratch), 128, scratch / "data")
         return compare(ours(folder, decode="reduced", **RECIPE), faster_timm(folder, True))
+    if kind == "dino":
+        folder = harness.linked(photos, 6 * peers.BATCH, scratch / "data")
+        views = ours(folder, views="dino")
+        return compare(lambda: (inputs[-1] for inputs in views()), peers.dino(folder))
     folder = harness.linked(photos, 24 * peers.BATCH, scratch / "data")
     if kind == "recipe":
         return compare(ours(folder, **RECIPE, **cached), faster_timm(folder, True))

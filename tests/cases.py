@@ -44,11 +44,19 @@ SAMPLERS = {
     "custom": RareFirst(),
     "variable_sequence": d.VariableSequenceSampler(**SCALES, clips=(1, 2)),
 }
+BANDS = d.Pixels(channels="all", range=(0, 4095))
+TURNS = d.Augment(quarter_turns=True, rotate=180, color_jitter=(0.4, 0.4, 0), erase_prob=0.5)
 TASKS = {
     "classification": d.ClassificationDataModule,
     "video": d.VideoDataModule,
     "retrieval": d.RetrievalDataModule,
     "segmentation": d.SegmentationDataModule,
+}
+KINDS = {
+    "classification+bands": {"pixels": BANDS, "augment": TURNS},
+    "segmentation+bands": {"pixels": BANDS, "augment": TURNS},
+    "classification+views": {"views": "dino", "eval_views": ["resize", "two_flip"], "augment": None, "mixup": None},
+    "video+windows": {"windows": d.Windows(seconds=0.2, hop=0.1), "frame_stride": 1},
 }
 CASES = [
     *(f"{task}-{name}" for task in TASKS for name in SAMPLERS if task == "video" or name != "variable_sequence"),
@@ -58,12 +66,19 @@ CASES = [
         for name in ("default", "multi_scale")
         for cache in ("raw", "compact")
     ),
+    *(f"{kind}-{name}" for kind in KINDS for name in ("default", "multi_scale-raw")),
 ]
 
 
+def folder(case):
+    return {"video": "videos", "video+windows": "videos"}.get(
+        case.split("-")[0], "bands" if "+bands" in case else "images"
+    )
+
+
 def build(case, media, **settings):
-    task, name, *cache = case.split("-")
-    root, sampler = Path(media) / ("videos" if task == "video" else "images"), SAMPLERS[name]
+    kind, name, *cache = case.split("-")
+    task, root, sampler = kind.partition("+")[0], Path(media, folder(case)), SAMPLERS[name]
     train = {"a": root / "train", "b": root / "val"} if isinstance(sampler, d.ChainSampler) else root / "train"
     options = {
         "global_batch_size": 8,
@@ -78,6 +93,7 @@ def build(case, media, **settings):
         options |= {"num_frames": 3, "frame_stride": 2, "eval_clips": 2}
     if task == "segmentation":
         options |= {"masks": Path(media, "masks"), "mixup": d.Mixup(mixup_alpha=0, cutmix_alpha=1.0)}
+    options |= KINDS.get(kind, {})
     if cache:
         options |= {"cache": cache[0], "cache_dir": Path("cache").absolute(), "cache_eval": True}
     return TASKS[task]({"train": train, "val": root / "val", "test": root / "val"}, **options | settings)
@@ -103,6 +119,7 @@ class Recording:
             with open(f"{self.journal}{self.global_rank}", "a") as file:
                 print(json.dumps(self.trained[-1]), file=file)
         x, _ = batch
+        x = x[0] if isinstance(x, list) else x
         return (self.weight - x.float().mean()).square().sum()
 
     def validation_step(self, batch, index, dataloader_idx=0):

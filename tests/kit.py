@@ -10,6 +10,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import tifffile
 import torch
 from PIL import Image
 
@@ -60,6 +61,14 @@ def make_media(root):
                 save(root / "images" / split / name / f"{number}.jpg", picture(seed, 40 + seed % 23, 70 - seed % 19))
                 size = 40 + seed % 23, 70 - seed % 19
                 save(root / "masks" / split / name / f"{number}.png", regions(seed, *size, CLASSES.index(name)))
+                bands = np.dstack([picture(seed + more, *size) for more in (0, 100)])[..., :5].astype(np.uint16) * 16
+                (root / "bands" / split / name).mkdir(parents=True, exist_ok=True)
+                tifffile.imwrite(
+                    root / "bands" / split / name / f"{number}.tif",
+                    bands,
+                    planarconfig="contig",
+                    photometric="minisblack",
+                )
                 still = picture(seed, 32, 48)
                 frames = (np.roll(still, time, 1) for time in range(8 + seed % 3))
                 write_video(root / "videos" / split / name / f"{number}.mp4", frames)

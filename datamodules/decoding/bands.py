@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -158,7 +159,10 @@ def tiff_facts(data: bytes) -> TiffFacts:
 
 def _read_tiff(data: bytes) -> np.ndarray:
     with _first_series(data) as (series, shape, axis):
+        page = series.keyframe
+        if max(map(operator.add, page.dataoffsets, page.databytecounts), default=0) > len(data):
+            raise MediaError("the TIFF is truncated")
         values = np.moveaxis(series.asarray(maxworkers=1).reshape(shape), axis, 2)
-        transposed, rows, columns = TURNS.get(series.keyframe.tags.valueof("Orientation"), (0, 0, 0))
+        transposed, rows, columns = TURNS.get(page.tags.valueof("Orientation"), (0, 0, 0))
     values = _numbers(values)
     return (values.swapaxes(0, 1) if transposed else values)[:: 1 - 2 * rows, :: 1 - 2 * columns]

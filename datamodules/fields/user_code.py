@@ -1,6 +1,7 @@
 """Runs the user's transform and added steps on one sample."""
 
 import functools
+import operator
 import random
 from collections.abc import Callable
 from typing import Any
@@ -130,11 +131,11 @@ class UserCode:
             return value
         # Every view starts from the sample's own label, so that a change is not made once for each.
         label = self._labels_given.setdefault(id(hook), sample.label)
-        value, sample.label = self._caller(hook.function, hook.function, (value, label), sample.seed)
+        value, sample.label = self._caller(hook.function, operator.call, (value, label), sample.seed)
         return value
 
     def _run(self, function: Any, value: Any, seed: int) -> Any:
-        return self._caller(function, lambda given: foreign.call(function, given, seed), (value,), seed)
+        return self._caller(function, foreign.call, (value, seed), seed)
 
 
 def _check_timm_can_resize(source: Size, size: Size, crop_mode: str | None) -> None:

@@ -2,62 +2,64 @@
 
 import contextlib
 import copy
+import pickle
 import random
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from PIL import Image
 from torch.utils._pytree import tree_leaves
 
 from datamodules.callables import reachable
-from datamodules.seeds import derive, kept_globals
+from datamodules.seeds import derive, kept_globals, seed_globals
 
 _KINDS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 _GLOBAL = random.seed.__self__, np.random.rand.__self__, torch.default_generator  # type: ignore[attr-defined]
-_CHECKED_CALLS = 3
+_TRIALS = 3
 
 
 class Caller:
-    """Calls the user's functions under a seed, and tries the first calls twice to see that they follow it."""
+    """Calls the user's functions under a seed. A copy of each is first tried twice, to see that it follows one."""
 
     def __init__(self, notices: dict[object, str]) -> None:
         self._notices = notices
         self._generators: dict[int, list[Any]] = {}
-        self._calls: Counter[int] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Caller, (self._notices,)  # another process has other generators
 
     def __call__(self, function: Any, run: Callable[..., Any], given: tuple[Any, ...], seed: int) -> Any:
-        """`run` calls `function`, which may change what it is `given`."""
-        key = id(function)
-        self._calls[key] += 1
-        if self._calls[key] > _CHECKED_CALLS:
-            with _seeded(self._generators[key], seed):
-                return run(*given)
-        # It may make its generators in its first call, so they are looked for after one.
-        with kept_globals(), _seeded(self._find(function), seed):
-            trial = run(*copy.deepcopy(given))
-        if len(self._generators[key]) != len(self._find(function)):
-            with kept_globals(), _seeded(self._generators[key], seed):
-                trial = run(*copy.deepcopy(given))
-        with _seeded(self._generators[key], seed):
-            result = run(*given)
-        if _pixels_in(trial) != _pixels_in(result):
-            self._notices[key] = (
+        """`run` takes the function and what it is `given`, which it may change."""
+        if id(function) not in self._generators:
+            with kept_globals():
+                self._try(function, lambda each: run(each, *copy.deepcopy(given)))
+            self._generators[id(function)] = _generators_in(function)
+        with _seeded(self._generators[id(function)], seed):
+            return run(function, *given)
+
+    def _try(self, function: Any, run: Callable[[Any], Any]) -> None:
+        try:  # on a copy, as the function may count or record its calls
+            twin = pickle.loads(cloudpickle.dumps(function))
+            run(twin)
+        except Exception:  # the real call reports whatever is the function's own fault
+            return
+        if len(generators := _generators_in(twin)) > len(_generators_in(function)):
+            run(function)  # it makes them in its first call
+
+        def result(seed: int) -> list[bytes]:
+            seed_globals(seed)
+            with _seeded(generators, seed):
+                return _pixels_in(run(twin))
+
+        if any(result(seed) != result(seed) for seed in range(_TRIALS)):
+            self._notices[id(function)] = (
                 f"The transform {getattr(function, '__name__', type(function).__name__)} gave two results for one "
                 "image and seed, so batches will not repeat. Let it draw from `random`, `numpy.random` or `torch`, or "
                 "from a generator or pipeline that it keeps, and not from one that it makes in each call."
             )
-        return result
-
-    def _find(self, function: Any) -> list[Any]:
-        # Albumentations makes new generators whenever it is seeded, which `foreign.call` does if it can see it.
-        found = self._generators[id(function)] = [] if is_albumentations(function) else _generators_in(function)
-        return found
 
 
 def is_albumentations(value: Any) -> bool:
@@ -66,6 +68,8 @@ def is_albumentations(value: Any) -> bool:
 
 def _generators_in(function: Any) -> list[Any]:
     """Those inside it, such as an Albumentations pipeline's in a lambda or a class."""
+    if is_albumentations(function):  # `foreign.call` seeds it, which replaces its generators
+        return []
     own = (
         each for each in reachable(function) if isinstance(each, _KINDS) and not isinstance(each, random.SystemRandom)
     )

@@ -29,8 +29,9 @@ def test_batches_are_model_ready_and_the_same_under_a_trainer(case, media):
     batch = next(iter(dm.train_dataloader()))
     x, y = batch
     assert x is batch[0] is batch.inputs and y is batch.targets
-    assert x.dtype == torch.float32 and x.shape[1] == 3 and x.ndim == (5 if case.startswith("video") else 4)
-    assert x.min() < 0 < x.max()
+    for view in x if "+views" in case else [x]:
+        assert view.dtype == torch.float32 and view.ndim == (5 if case.startswith("video") else 4)
+        assert view.shape[1] == dm.num_channels == (5 if "+bands" in case else 3) and view.min() < 0 < view.max()
     if case.startswith("segmentation"):
         assert y.dtype == torch.int64 and y.shape == x[:, 0].shape and set(y.unique().tolist()) <= {0, 1, 2, 3, 255}
     else:
@@ -69,14 +70,15 @@ def test_resume_is_exact_and_length_is_honest(case, media):
         assert kit.epoch(resumed) == seen[done : (done // length + 1) * length]
     dm.add_transform(lambda pixels: opened.append(1) or pixels, position="cropped")
     resumed.load_state_dict(states[-2])
-    assert len(list(resumed)) == 1 and len(opened) == len(seen[-1])
+    assert len(list(resumed)) == 1 and len(opened) == len(seen[-1]) * (10 if "+views" in case else 1)
 
 
 @pytest.mark.filterwarnings("ignore:A device had no sample")
 def test_evaluation_sees_each_sample_once(case, media):
     alone = sorted(row for step in kit.epoch(cases.build(case, media).val_dataloader()) for row in step)
-    assert Counter(index for index, _ in alone) == dict.fromkeys(range(11), 2 if case.startswith("video") else 1)
-    for devices in (3, 13):
+    count = len(cases.build(case, media).paths("val")) if "+windows" in case else 11
+    assert Counter(index for index, _ in alone) == dict.fromkeys(range(count), 2 if case.startswith("video") else 1)
+    for devices in (3, count + 2):
         loaders = [kit.as_rank(cases.build(case, media), rank, devices).val_dataloader() for rank in range(devices)]
         parts = [list(loader) for loader in loaders]
         assert len({*map(len, parts), *map(len, loaders)}) == 1
@@ -91,20 +93,22 @@ def test_evaluation_sees_each_sample_once(case, media):
 
 
 def test_bad_media_is_named_and_replaced(case, media, tmp_path):
-    kind = "videos" if case.startswith("video") else "images"
+    kind = cases.folder(case)
     shutil.copytree(media / kind, tmp_path / kind)
     shutil.copytree(media / "masks", tmp_path / "masks")
     clean = cases.build(case, tmp_path)
     planned = list(clean.train_dataloader())
     row = next(int(index) for batch in planned for index in batch.indices if index < 29)
     bad = clean.paths("train")[row]
+    dm, rows = cases.build(case, tmp_path), torch.tensor([path == bad for path in clean.paths("train")])
+    if "+windows" in case:  # a video that has no length would be one window, in another plan
+        dm.paths("val")
     os.truncate(bad, os.path.getsize(bad) // 2)
-    dm = cases.build(case, tmp_path)
     with pytest.warns(d.DataWarning, match=f"Cannot read {bad}: .*[Tt]runcated"):
         batches = list(dm.train_dataloader())
     assert list(dm.failures) == [bad]
     for batch, plan in zip(batches, planned, strict=True):
-        assert torch.equal(batch.indices != plan.indices, plan.indices == row)
+        assert torch.equal(batch.indices != plan.indices, rows[plan.indices])
         assert torch.equal(batch.labels, plan.labels) or (case.startswith("segmentation") and row in plan.indices)
     with pytest.raises(d.DataModulesError, match=bad):
         list(cases.build(case, tmp_path, on_error="raise").train_dataloader())
@@ -115,7 +119,9 @@ def test_bad_media_is_named_and_replaced(case, media, tmp_path):
             with pytest.raises(d.DataModulesError, match=dm.paths("val")[4]):
                 list(dm.val_dataloader())
         else:
-            assert {index for step in kit.epoch(dm.val_dataloader()) for index, _ in step} == set(range(11)) - {4}
+            assert {index for step in kit.epoch(dm.val_dataloader()) for index, _ in step} == {
+                at for at, path in enumerate(dm.paths("val")) if path != dm.paths("val")[4]
+            }
             assert dm.paths("val")[4] in dm.failures
 
 

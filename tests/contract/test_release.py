@@ -14,7 +14,7 @@ import kit
 RELEASE = "ceab2f0"
 # That release cannot open videos with PyAV 19.
 TASKS = ("classification", "retrieval", *(["video"] if int(av.__version__.split(".")[0]) < 19 else []))
-CASES = [case for case in cases.CASES if case.startswith(TASKS)]
+CASES = [case for case in cases.CASES if case.split("-")[0] in TASKS]
 
 
 def test_its_batches_checkpoints_states_and_caches_stay_good(media):

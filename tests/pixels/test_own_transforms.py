@@ -86,8 +86,7 @@ def test_hooks_run_in_place_and_order_even_when_added_late(images):
     ):
         dm.add_transform(lambda x, name=name: calls.append((name, np.shape(x))) or x, position=position, index=index)
     next(iter(train))
-    assert [name for name, _ in calls] == list("aabbccdd") * 3 + list("abcd") * 5  # the first are tried twice
-    calls = calls[-4:]
+    assert [name for name, _ in calls] == list("abcd") * 8
     assert calls[0][1][0] >= 40 and [shape for _, shape in calls[1:4]] == [(16, 16, 3), (16, 16, 3), (3, 16, 16)]
 
 
