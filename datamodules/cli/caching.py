@@ -83,11 +83,13 @@ def _records(config: DictConfig) -> list[Path]:
 def _chosen(config: DictConfig) -> list[tuple[Path, dict[str, Any]]]:
     settings = config.datamodule
     data = None if OmegaConf.is_missing(settings, "data") else build_datamodule(config).read_catalog().location()
+    editions = f"{data} (8-bit channels ", f"{data} (stored channels "  # as `Pixels` names them
     stored = stored_caches(cache_root(settings.cache_dir))
     return [
         (folder, about)
         for folder, about in stored
-        if data in (None, about["data"]) and settings.cache in (None, about["mode"])
+        if (data is None or about["data"] == data or about["data"].startswith(editions))
+        and settings.cache in (None, about["mode"])
     ]
 
 

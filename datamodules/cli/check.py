@@ -9,8 +9,9 @@ import numpy as np
 import xxhash
 from omegaconf import DictConfig
 
+from datamodules.answers.files import writing
 from datamodules.cli.config import build_datamodule
-from datamodules.cli.outputs import output_path, writing
+from datamodules.cli.outputs import output_path
 from datamodules.cli.visiting import distinct_splits, visit
 from datamodules.decoding.media import Loss, Media
 from datamodules.decoding.pixels import LOSSES
@@ -105,7 +106,8 @@ def _duplicates(dm: DataModule, digests: dict[str, np.ndarray]) -> Iterator[tupl
         table = dm.read_catalog().table(split)
         for row in np.flatnonzero(np.isin(found, values[1:][counts[1:] > 1])).tolist() if split != "predict" else ():
             labels = frozenset(table.names[label] for label in np.ravel(table.labels[row]) if label >= 0)
-            groups[found[row]].append((split, labels, table.path(row)))
+            if "start" not in table.columns or all(table.path(row) != copy[2] for copy in groups[found[row]]):
+                groups[found[row]].append((split, labels, table.path(row)))  # a still video's parts are all alike
     for copies in groups.values():
         kept = min(copies, key=lambda copy: ("test", "val", "train").index(copy[0]))
         by_labels = {copy[1]: copy for copy in copies if copy[1]}

@@ -1,19 +1,19 @@
 """A checkpoint remembers which model it is and how that sees the data, so `ckpt_path` alone is enough to use it."""
 
+import dataclasses
 import inspect
-import os
-import pickle
+from collections.abc import Collection
 from typing import Any
 
-import fsspec
-import torch
+from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from datamodules.cli.config import build_datamodule, is_secret, packaged, plain, typed_keys
 from datamodules.cli.models import Reference, Regressor, Segmenter, build_model, count_outputs
 from datamodules.cli.own_models import FROM_DATA, arguments_of, chosen_keys, constructor_of
-from datamodules.errors import DataError, DataNotFoundError, SettingError, redact
+from datamodules.errors import DataError, SettingError, redact
 from datamodules.tasks.base import DataModule
+from datamodules.trainer.checkpoints import read_checkpoint
 
 KEY = "datamodules_command"
 VERSION = 1
@@ -27,12 +27,10 @@ _REMEMBERED = (
 )
 
 
-def make_entry(config: DictConfig, dm: DataModule) -> dict[str, Any]:
+def make_entry(config: DictConfig) -> dict[str, Any]:
     """What `recall` needs."""
-    catalog, settings = dm.read_catalog(), {key: plain(config, key) for key in _REMEMBERED}
+    settings = {key: plain(config, key) for key in _REMEMBERED}
     entry = {"version": VERSION, "task": config.datamodule._target_, "settings": settings}
-    if catalog.target == "value":
-        entry["values"] = catalog.value_names or ["value"]
     if config.model.get("_target_"):
         arguments = {name: value for name, value in arguments_of(config).items() if _is_public(name, value)}
         entry |= {"model": config.model._target_, "arguments": arguments}
@@ -50,10 +48,9 @@ def restore(config: DictConfig) -> tuple[DataModule, Any]:
     if not checkpoint and not config.model.get("pretrained"):
         raise SettingError("There are no weights to evaluate. Give ckpt_path=FILE, or model.pretrained=true.")
     dm = recalled_data(config, checkpoint)
-    model = build_model(config, dm, None if dm.open_classes or not checkpoint else _saved_outputs(dm, checkpoint))
+    model = build_model(config, dm, None if dm.open_classes or not checkpoint else _saved_outputs(dm))
     if checkpoint:
         load_weights(config, model, checkpoint)
-        model.value_names = checkpoint.get(KEY, {}).get("values")
     elif isinstance(model, Segmenter | Regressor):
         raise SettingError(
             f"The pretrained {config.model.name} only classifies. Train it first, and give ckpt_path=FILE."
@@ -66,20 +63,34 @@ def restore(config: DictConfig) -> tuple[DataModule, Any]:
     return dm, model
 
 
-def recalled_data(config: DictConfig, checkpoint: dict[str, Any]) -> DataModule:
+def recalled_data(config: DictConfig, checkpoint: dict[str, Any], keep: Collection[str] = ()) -> DataModule:
+    """With the checkpoint's targets and preprocessing, where the user has not chosen others."""
     dm = build_datamodule(config)
-    saved = checkpoint.get(type(dm).__qualname__, {}).get("classes")
-    if saved and not dm.open_classes and dm.given_classes is None:
-        dm.classes = saved
-    if checkpoint.get(KEY, {}).get("values"):
-        dm.target = "value"
+    if checkpoint:
+        dm.recall(checkpoint, {*keep, *_chosen_settings(config)})
     dm.prepare_data()
     return dm
 
 
-def _saved_outputs(dm: DataModule, checkpoint: dict[str, Any]) -> int | None:
-    saved = checkpoint.get(type(dm).__qualname__, {}).get("classes") or checkpoint.get(KEY, {}).get("values")
-    return len(saved or ()) or count_outputs(dm) or None
+def _chosen_settings(config: DictConfig) -> set[str]:
+    """By their names in the DataModule, such as `image_size` and `augment.mean`."""
+    kind, typed, chosen = get_class(config.datamodule._target_), typed_keys(), set()
+    usual = {each.name: each.default for each in dataclasses.fields(kind)}
+    for name, value in plain(config, "datamodule").items():
+        if name != "augment" and isinstance(value, dict):
+            chosen |= {f"pixels.{part}" for part in value} if name == "pixels" else {name}
+        elif name != "augment" and (value != usual.get(name) or f"datamodule.{name}" in typed):
+            chosen.add(name)
+    given = plain(config, "datamodule.augment") or {}
+    return chosen | {
+        f"augment.{name}" for name, value in given.items() if value is not None or f"augment.{name}" in typed
+    }
+
+
+def _saved_outputs(dm: DataModule) -> int | None:
+    memory = dm.remembered
+    count = memory and (max(len(memory.values), 1) if memory.target == "value" else len(memory.classes))
+    return count or count_outputs(dm) or None
 
 
 def load_weights(config: DictConfig, model: Any, checkpoint: dict[str, Any]) -> None:
@@ -92,19 +103,6 @@ def load_weights(config: DictConfig, model: Any, checkpoint: dict[str, Any]) -> 
             f"The weights in {config.ckpt_path} do not fit {config.model.get('_target_') or config.model.name}: "
             f"{str(error).splitlines()[1].strip()[:200]} Use the model and classes that it was trained with."
         ) from None
-
-
-def read_checkpoint(path: str | os.PathLike) -> dict[str, Any]:
-    try:
-        with fsspec.open(os.path.expanduser(path)) as file:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, IsADirectoryError):
-        raise DataNotFoundError(f"ckpt_path={path} is not a file. Give a .ckpt file.") from None
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
-        checkpoint = None
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise DataError(f"ckpt_path={path} is not a Lightning checkpoint of plain values. Give one that `train` wrote.")
-    return checkpoint
 
 
 def recall(config: DictConfig) -> dict[str, Any]:

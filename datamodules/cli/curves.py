@@ -10,7 +10,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
-from datamodules.cli.outputs import writing
+from datamodules.answers.files import writing
 
 
 class Curves(Logger):

@@ -74,13 +74,15 @@ def main() -> None:
     except SystemExit as exit:
         # Hydra says how to add a key that it does not know, which is seldom what was meant.
         if unknown := re.match(r"Could not override '([\w.]+)'", str(exit.__context__)):
-            groups = (f"datamodule={task}" for task in ("classification", "segmentation", "video", "retrieval"))
-            known = [key for group in groups for key in all_keys(packaged(group, "mixup=mixup", "sampler=multi_scale"))]
-            print(
-                nearest(unknown[1], set(known) - {unknown[1]}).strip() if unknown[1] not in known else "",
-                file=sys.stderr,
-            )
+            _offer_key(unknown[1])
         raise
+
+
+def _offer_key(name: str) -> None:
+    tasks = (f"datamodule={task}" for task in ("classification", "segmentation", "video", "retrieval"))
+    known = {key for task in tasks for key in all_keys(packaged(task, "mixup=mixup", "sampler=multi_scale"))}
+    if name not in known and name.count(".") < 2:  # deeper keys, as in datamodule.pixels, do have to be added
+        print(nearest(name, known).strip(), file=sys.stderr)
 
 
 def _usage() -> str:

@@ -17,7 +17,7 @@ from datamodules.cli.meters import MultilabelScores, ValueScores
 from datamodules.cli.networks import STACKED_FRAMES, EarlyFusion, Pyramid, create_network, pooled
 from datamodules.cli.own_models import build_own
 from datamodules.errors import SettingError
-from datamodules.metrics import Accuracy, MeanIoU, Predictions, VideoAccuracy
+from datamodules.metrics import Accuracy, MeanIoU, VideoAccuracy
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.retrieval import RetrievalDataModule
 from datamodules.tasks.segmentation import SegmentationDataModule
@@ -56,7 +56,8 @@ class Reference(LightningModule):
     def __init__(self, config: DictConfig, dm: DataModule) -> None:
         super().__init__()
         self.config, self.dm, self.split = config, dm, "val"
-        self.kept: Predictions | None = None
+        self.refine: list[str] = []
+        self.kept: Metric | None = None
         """Set to gather what `measure` gives for every sample."""
         self._meters: dict[int, dict[str, Metric]] = {}
 
@@ -168,12 +169,10 @@ class Classifier(Reference):
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
         several = self.dm.read_catalog().target == "multilabel"
-        views = torch.stack([self(view).float() for view in _views(batch)])
-        probabilities = (views.sigmoid() if several else views.softmax(2)).mean(0)
+        views = [self(view).float() for view in _views(batch)]
+        probabilities = torch.stack([view.sigmoid() if several else view.softmax(1) for view in views]).mean(0)
         for name, meter in meters.items():
-            meter.update(
-                probabilities if name == "mAP" else views[0] if len(views) == 1 else probabilities.log(), batch
-            )
+            meter.update(probabilities if name == "mAP" else views if len(views) > 1 else views[0], batch)
         return probabilities
 
 
@@ -259,14 +258,29 @@ class Embedder(Reference):
         positives = (batch.labels[:, None] == batch.labels) & ~itself
         return -((scores * positives).sum(1) / positives.sum(1).clamp(min=1)).mean()
 
+    def note(self) -> str:
+        scored = self.split != "predict" and self.split in self.dm.read_catalog()
+        return self.dm.describe_scores(self.split, refine=self.refine) if scored else ""
+
     def meters(self) -> dict[str, Metric]:
-        return {} if self.split == "predict" else {"mAP": self.dm.metric(self.split)}
+        return {} if self.split == "predict" else {"mAP": self.dm.metric(self.split, refine=self.refine, model=self)}
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
         embeddings = self.dm.embed(self, batch)
         for meter in meters.values():
             meter.update(embeddings, batch)
         return embeddings
+
+
+class OwnEmbedder(Embedder):
+    """Scores the embeddings of the user's own model."""
+
+    def __init__(self, network: nn.Module, dm: RetrievalDataModule) -> None:
+        Reference.__init__(self, DictConfig({}), dm)
+        self.network = network
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs).float()
 
 
 class SimMIM(Reference):

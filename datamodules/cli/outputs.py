@@ -1,17 +1,13 @@
 """Where the commands write."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from torch.utils._pytree import tree_leaves
 
-from datamodules.cache.files import replacing
-from datamodules.errors import SettingError, StorageError
+from datamodules.errors import SettingError
 
 
 def run_folder() -> Path:
@@ -30,14 +26,3 @@ def output_path(config: DictConfig, default: str, suffixes: tuple[str, ...]) -> 
     ):
         raise SettingError(f"output={config.output} is one of the data's own files. Choose another name.")
     return path
-
-
-@contextlib.contextmanager
-def writing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
-    """An output, which appears whole or not at all."""
-    text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
-    try:
-        with replacing(path, mode, **text) as file:
-            yield file
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

@@ -1,12 +1,12 @@
 """`datamodules preview`."""
 
-import numpy as np
 import torch
 from matplotlib.figure import Figure
 from omegaconf import DictConfig
 
+from datamodules.answers.files import writing
 from datamodules.cli.checkpoints import recall, recalled_data, restore
-from datamodules.cli.outputs import output_path, writing
+from datamodules.cli.outputs import output_path
 from datamodules.errors import SettingError
 from datamodules.settings import check_choice
 from datamodules.tasks.retrieval import RetrievalDataModule
@@ -23,7 +23,7 @@ def run(config: DictConfig) -> None:
     if plot == "results" and not can_rank:
         raise SettingError("plot=results needs datamodule=retrieval, and ckpt_path=FILE or model.pretrained=true.")
     if isinstance(dm, RetrievalDataModule) and plot == "results":
-        figure = _ranked(dm, restore(config)[1])
+        figure = _ranked(dm, restore(config)[1], list(config.refine))
     else:
         figure = (
             dm.show_batch(config.split)
@@ -37,12 +37,6 @@ def run(config: DictConfig) -> None:
     print(f"Wrote {path}")
 
 
-@torch.inference_mode()
-def _ranked(dm: RetrievalDataModule, model: torch.nn.Module) -> Figure:
+def _ranked(dm: RetrievalDataModule, model: torch.nn.Module, refine: list[str]) -> Figure:
     dm.device = dm.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    model.to(dm.device).eval()
-    embeddings = torch.cat([dm.embed(model, batch)[batch.valid].cpu() for batch in dm.test_dataloader()])
-    query, gallery = (
-        embeddings[np.flatnonzero(dm.read_catalog().table("test").column(role))] for role in ("query", "gallery")
-    )
-    return dm.show_results(query, gallery)
+    return dm.show_results(*dm.split_roles(dm.embed_split(model.to(dm.device), "test")), refine=refine)

@@ -7,10 +7,11 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from datamodules.cli.checkpoints import KEY, read_checkpoint
-from datamodules.cli.outputs import writing
+from datamodules.answers.files import writing
+from datamodules.cli.checkpoints import KEY
 from datamodules.cli.scores import Scores
 from datamodules.errors import DataError, warn
+from datamodules.trainer.checkpoints import read_checkpoint
 from datamodules.trainer.namespaces import NAMESPACES
 
 LAST, BEST = "checkpoints/last.ckpt", "checkpoints/best.ckpt"

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from datamodules.cli.outputs import writing
+from datamodules.answers.files import writing
 from datamodules.errors import SettingError, suggest
 from datamodules.settings import check_choice
 from datamodules.trainer.namespaces import Callback
@@ -56,7 +56,7 @@ class Scores(Callback):
     on_test_end = on_validation_end
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if not trainer.is_global_zero or not self.latest:
+        if not trainer.is_global_zero or not self.latest or stage == "predict":
             return
         lines = [f"{name}: {value:{'.4g' if abs(value) < 1000 else '.0f'}}" for name, value in self.latest.items()]
         print("\n".join([self._note, *lines]).strip(), flush=True)

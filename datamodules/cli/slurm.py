@@ -15,11 +15,13 @@ from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf, read_write
 from pytorch_lightning.utilities import rank_zero_info
 
-from datamodules.cli.checkpoints import KEY, read_checkpoint
+from datamodules.answers.files import writing
+from datamodules.cli.checkpoints import KEY
 from datamodules.cli.config import plain
-from datamodules.cli.outputs import run_folder, writing
+from datamodules.cli.outputs import run_folder
 from datamodules.cli.saving import LAST, Saver
 from datamodules.errors import warn
+from datamodules.trainer.checkpoints import read_checkpoint
 from datamodules.trainer.namespaces import Callback
 
 REQUEUED = 75

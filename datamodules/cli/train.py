@@ -8,12 +8,13 @@ from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning import seed_everything
 from pytorch_lightning.utilities import rank_zero_info
 
+from datamodules.answers.files import writing
 from datamodules.cli import slurm
-from datamodules.cli.checkpoints import load_weights, make_entry, recall
-from datamodules.cli.config import as_yaml, build_datamodule, if_known
+from datamodules.cli.checkpoints import load_weights, make_entry, recall, recalled_data
+from datamodules.cli.config import as_yaml, if_known
 from datamodules.cli.curves import Curves
 from datamodules.cli.models import Reference, build_model, count_outputs
-from datamodules.cli.outputs import run_folder, writing
+from datamodules.cli.outputs import run_folder
 from datamodules.cli.saving import Saver
 from datamodules.cli.scores import Scores
 from datamodules.cli.trainers import build_trainer
@@ -26,8 +27,7 @@ def run(config: DictConfig) -> None:
     slurm.return_to_run(config, note := slurm.folder_note(config))
     checkpoint = recall(config)
     seed_everything(config.seed, **if_known(seed_everything, verbose=False))
-    dm = build_datamodule(config)
-    dm.prepare_data()
+    dm = recalled_data(config, checkpoint, keep=("classes", "target"))  # a resume checks those itself
     dm.read_catalog().table("train")
     model = build_model(config, dm, count_outputs(dm))
     if isinstance(model, Reference):
@@ -42,7 +42,7 @@ def run(config: DictConfig) -> None:
     folder = run_folder()
     scores = Scores(folder, config.monitor, config.monitor_mode, model.note() if isinstance(model, Reference) else "")
     config.monitor_mode = scores.mode
-    saver = Saver(folder, make_entry(config, dm) | {"job": slurm.job_id()}, scores, config.save_every)
+    saver = Saver(folder, make_entry(config) | {"job": slurm.job_id()}, scores, config.save_every)
     saves = config.trainer.get("enable_checkpointing", True) and not config.trainer.get("fast_dev_run")
     curves = Curves(folder, resumed=config.ckpt_path is not None)
     trainer = build_trainer(config, model, [scores, saver] if saves else [scores], curves)

@@ -28,8 +28,9 @@ def test_an_own_model_is_trained_and_evaluated_but_never_named_by_its_checkpoint
 
     assert "name that class yourself" in run("evaluate", *common, LAST, fails=True)
     assert "++model.activation=" in run("evaluate", *common, LAST, OWN, fails=True)
-    run("evaluate", *common, LAST, OWN, "+model.activation=Tanh", "hydra.run.dir=again")
-    assert scores("again") == scores("run")
+    run("evaluate", *common, LAST, OWN, "+model.activation=Tanh", "output=val.csv", "hydra.run.dir=again")
+    assert scores("again") == scores("run") and len(pd.read_csv("val.csv")) == 11
+    assert pd.read_csv("again/classes.csv").samples.tolist() == [3, 3, 3, 2]
 
 
 def test_settings_in_a_checkpoint_run_no_code(run, common):
@@ -101,7 +102,7 @@ def slurm(monkeypatch):
         monkeypatch.setenv(f"SLURM_{name}", str(value))
 
 
-@pytest.mark.parametrize("when", ["step:4"])
+@pytest.mark.parametrize("when", ["step:4", "step:5"])
 def test_a_requeued_job_goes_on_by_itself(run, common, slurm, monkeypatch, when):
     common = "train", *common, OWN, "trainer.max_epochs=3", "datamodule.num_workers=1", "datamodule.eval_batch_size=4"
     run(*common, "hydra.run.dir=whole")

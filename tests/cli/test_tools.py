@@ -3,7 +3,9 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from commands import QUICK, saved, scores
 from PIL import Image
 
 import datamodules as d
@@ -97,3 +99,24 @@ def test_bench_prints_overrides_that_work(run, images):
 def test_preview_writes_a_picture(run, images, plot):
     run("preview", f"datamodule.data={images}", "datamodule.batch_size=4", f"plot={plot}", "output=a.png")
     assert len(Image.open("a.png").getcolors(2**24)) > 50
+
+
+def test_deep_pixels_from_check_to_evaluation(run):
+    rng = np.random.default_rng(0)
+    for number in range(12):
+        kit.save(f"grey/{'ab'[number % 2]}/{number}.png", rng.integers(0, 4096, (20, 20), np.uint16))
+        Path(f"bands/{'ab'[number % 2]}").mkdir(parents=True, exist_ok=True)
+        np.save(f"bands/{'ab'[number % 2]}/{number}.npy", rng.integers(0, 4096, (20, 20, 5), np.uint16))
+    assert re.search("12 of the files.*16 bits", run("check", "datamodule.data=grey"))
+    data = "datamodule.data=bands", "datamodule.val_split=0.3", "datamodule.batch_size=4", *QUICK[2:]
+    pixels, reader = "datamodule.pixels={channels:all,range:[0,4095]}", "+datamodule.pixels.reader=numpy.load"
+    assert "12 files" in run("cache", *data, pixels, "datamodule.cache=raw", "datamodule.cache_dir=cache")
+    views = "datamodule.views=[{size:32},{size:16}]", "datamodule.eval_views=[resize,two_flip]"
+    run("train", *data, pixels, reader, *views, "model.name=test_vit", QUICK[1], "hydra.run.dir=run")
+    assert saved("run")["state_dict"]["network.patch_embed.proj.weight"].shape[1] == 5
+    evaluate = "evaluate", *data, "ckpt_path=run/checkpoints/best.ckpt", "hydra.run.dir=again"
+    assert "holds no code" in run(*evaluate, fails=True)
+    run(*evaluate, reader)
+    assert scores("again") == scores("run")
+    np.save("bands/b/odd.npy", np.ones((20, 20, 4), np.uint16))
+    assert "odd.npy: it has 4 bands" in run("check", *data, pixels, fails=True)

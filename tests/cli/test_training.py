@@ -33,7 +33,10 @@ def test_train_learns_and_evaluate_agrees_on_two_processes(run):
     assert np.mean([label == predicted for _, label, predicted in one[1:]]) == pytest.approx(
         scores("one")["val/accuracy"]
     )
-    assert "Warning" not in output
+    truth, predicted = zip(*(row[1:] for row in one[1:]))
+    counts = pd.read_csv("two/confusion.csv", index_col=0)
+    assert (counts.to_numpy() == metrics.confusion_matrix(truth, predicted, labels=list(counts.index))).all()
+    assert "Warning" not in output and Path("two/mistakes.png").exists()
 
 
 def test_video_learns_motion(run):
@@ -75,6 +78,7 @@ def test_retrieval_saves_embeddings(run, images):
     run("evaluate", *common, "ckpt_path=run/checkpoints/last.ckpt", "output=e.npz", "hydra.run.dir=scored")
     stored = np.load("e.npz")
     assert len(stored["embeddings"]) == 11 and stored["paths"].tolist() == sorted(map(str, images.glob("val/*/*")))
+    assert "protocol=class" in Path("scored/scores.txt").read_text()
     assert scores("scored")["test/mAP"] == scores("run")["val/mAP"]
     run("preview", *common, "ckpt_path=run/checkpoints/last.ckpt", "output=results.png")
     assert Path("results.png").stat().st_size > 10_000
@@ -193,6 +197,7 @@ def test_a_small_model_segments_the_generated_shapes(run):
     assert score >= 0.8
     run("evaluate", "datamodule=segmentation", data, "ckpt_path=run/checkpoints/last.ckpt", "hydra.run.dir=again")
     assert json.loads(Path("again/scores.json").read_text())["val/mean_iou"] == pytest.approx(score, abs=1e-3)
+    assert pd.read_csv("again/classes.csv").iou.mean() == pytest.approx(score, abs=1e-3)
     kit.save("shapes/masks/val/0001.png", kit.regions(0, 9, 9))
     Path("shapes/masks/val/0002.png").unlink()
     output = run("check", *common, "output=bad.txt", fails=True)
@@ -218,7 +223,7 @@ def test_regression_over_folds_and_then_on_new_files(run):
     weights = "ckpt_path=runs/0/checkpoints/last.ckpt"
     run("evaluate", *common, *data, weights, "output=val.csv")
     table = pd.read_csv("val.csv")
-    assert list(table) == ["path", "brightness", "predicted brightness", "patient"] and len(table) == 24
+    assert list(table) == ["path", "brightness", "predicted brightness", "patient", "error"] and len(table) == 24
     assert (table.brightness - table["predicted brightness"]).abs().mean() == pytest.approx(errors[0], abs=0.01)
     kit.save("new/a.jpg", kit.picture(0, 32, 32) // 4 + 96)
     run("evaluate", *common, "datamodule.data=new", weights, "output=new.csv")
