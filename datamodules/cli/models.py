@@ -39,6 +39,11 @@ def build_model(whole: DictConfig, dm: DataModule, num_classes: int | None) -> A
     if isinstance(dm, SegmentationDataModule):
         return Segmenter(config, dm, num_classes or dm.num_classes)
     if "masks" in dm.make_fields():
+        if dm.make_request().video:
+            raise SettingError(
+                "The built-in model cannot learn from tube masks. Give your own as model._target_, or leave `masking` "
+                "unset."
+            )
         return SimMIM(config, dm)
     return (Regressor if dm.read_catalog().target == "value" else Classifier)(config, dm, num_classes)
 
