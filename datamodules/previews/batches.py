@@ -1,6 +1,7 @@
 """A batch as the model gets it: a grid of images, or a filmstrip for each clip."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ def draw_batch(pipeline: Pipeline, batch: Batch, limit: int) -> Figure:
     inches = (6.4, 1.1) if video else (3.2, 1.7) if masked else (1.6, 1.95 + 0.15 * min(len(batch.extras), 3))
     figure, grid = tiles(math.ceil(len(shown) / columns), columns, *inches)
     for axes, (row, view) in zip(grid.flat, shown):
-        pixels = visible(pipeline, view[row])
+        pixels = visible(pipeline, view[row], view)
         if batch.masks is not None and not video and view.shape == views[0].shape:
             patch = len(pixels) // batch.masks.shape[1]
             pixels[batch.masks[row].cpu().numpy().repeat(patch, 0).repeat(patch, 1) > 0] //= 4
@@ -93,8 +94,11 @@ def _spelt(value: object) -> str:
     return some([f"{number:.4g}" if value.is_floating_point() else number for number in value.flatten().tolist()], 4)
 
 
-def visible(pipeline: Pipeline, sample: Tensor) -> np.ndarray:
-    """One input as `[H, W, 3]` uint8, with up to eight of a clip's frames side by side."""
+def visible(pipeline: Pipeline, sample: Tensor, among: Any = None) -> np.ndarray:
+    """One input as `[H, W, 3]` uint8, with up to eight of a clip's frames side by side.
+
+    Bands are stretched to the values that they have `among` a batch, so that its images can be compared.
+    """
     layout, finish = pipeline.image.stacker.layout, pipeline.image.stacker.normalizing
     if not isinstance(sample, Tensor) or sample.ndim != 3 + layout.video:
         raise SettingError(
@@ -104,17 +108,17 @@ def visible(pipeline: Pipeline, sample: Tensor) -> np.ndarray:
     frames = frames[None] if not layout.video else frames if layout.time_second else frames.transpose(0, 1)
     frames = frames[torch.linspace(0, len(frames) - 1, min(len(frames), _COLUMNS)).round().long()]
     pixels = torch.cat(list(frames), dim=2).permute(1, 2, 0)
-    if pixels.is_floating_point() and pipeline.recipe.transform is not None:
+    if (bands := shown_bands(pixels.shape[2])) is not None:
+        values = among[:_MOST_TILES].movedim(1, -1).cpu() if isinstance(among, Tensor) and not layout.video else pixels
+        low, high = torch.from_numpy(np.percentile(values[..., bands].flatten(0, -2).float(), [1, 99], axis=0))
+        pixels = (pixels[..., bands] - low) * 255 / (high - low + 1e-6)
+    elif pixels.is_floating_point() and pipeline.recipe.transform is not None:
         pixels = (pixels - pixels.min()) * 255 / (pixels.max() - pixels.min() + 1e-6)  # its normalisation is unknown
     elif pixels.is_floating_point():
         finish = finish.for_channels(pixels.shape[2])
         pixels = (
             pixels if finish.unnormalized else pixels * torch.tensor(finish.std) + torch.tensor(finish.mean)
         ) * 255
-    if (bands := shown_bands(pixels.shape[2])) is not None:
-        pixels = pixels[..., bands].float()
-        low, high = np.percentile(pixels.flatten(0, 1), [1, 99], axis=0)
-        pixels = (pixels - torch.from_numpy(low)) * torch.from_numpy(255 / np.maximum(high - low, 1e-6))
     pixels = pixels.float().round().clamp(0, 255).byte().expand(-1, -1, 3)
     return (pixels.flip(2) if finish.bgr else pixels).contiguous().numpy()
 
