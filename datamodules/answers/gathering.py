@@ -3,7 +3,7 @@
 import copy
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -133,12 +133,3 @@ def read_pieces(folder: Path) -> list[Piece]:
         if pieces[-1].get("version") != VERSION:
             raise DataError(f"{path} has format version {pieces[-1].get('version')!r}. Upgrade datamodules.")
     return pieces
-
-
-def forward_step(
-    model: Callable[[Any], Any], embed: Any, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0
-) -> Any:
-    """The `predict_step` of a model that has none."""
-    if embed is not None:
-        return embed(model, batch)
-    return [model(view) for view in batch.inputs] if isinstance(batch.inputs, list) else model(batch.inputs)

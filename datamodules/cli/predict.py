@@ -1,7 +1,6 @@
 """`datamodules predict`."""
 
 import copy
-import functools
 import glob
 import os
 import shutil
@@ -11,31 +10,29 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning.utilities import rank_zero_info
 
-from datamodules.answers.gathering import forward_step
 from datamodules.answers.table import SUFFIXES, PredictionTable
 from datamodules.cli.checkpoints import restore
 from datamodules.cli.models import Segmenter, SimMIM
 from datamodules.cli.outputs import output_path
 from datamodules.cli.trainers import build_trainer
-from datamodules.errors import DataNotFoundError, SettingError, redact
+from datamodules.errors import DataModulesError, DataNotFoundError, SettingError, redact
 from datamodules.settings import check_choice
 from datamodules.tasks.base import DataModule
+from datamodules.tasks.remembering import lacks_labels
 
 
 def run(config: DictConfig) -> None:
     """Write a table of predictions, or features=true, from ckpt_path=FILE; several files are averaged."""
     checkpoints, tables, trainer = _checkpoints(config.ckpt_path), [], None
     for checkpoint in checkpoints:
-        own = copy.deepcopy(config)
-        own.ckpt_path = checkpoint
-        dm, model = restore(own)
+        dm, model = _restored(config, checkpoint)
         features = _gives_features(config, dm, model)
         if features and len(checkpoints) > 1:
             raise SettingError("Different models' features cannot be averaged. Give one file as ckpt_path.")
         path = output_path(config, "features.npz" if features else "predictions.csv", SUFFIXES)
         progress, catalog = path.with_name(f".{path.name}.progress"), dm.read_catalog()
         check_choice("split", config.split, (None, *catalog.splits()))
-        split, trainer = config.split or dm.split_to_predict(), trainer or build_trainer(own, model)
+        split, trainer = config.split or dm.split_to_predict(), trainer or build_trainer(config, model)
         rank_zero_info(f"Predicting the {split} split" + (f" with {redact(checkpoint)}" if checkpoint else ""))
         outputs, kept = (
             "features" if features else config.get("outputs"),
@@ -61,6 +58,20 @@ def _checkpoints(given: Any) -> list[Any]:
     return list(dict.fromkeys(found)) or [None]
 
 
+def _restored(config: DictConfig, checkpoint: str | None) -> tuple[DataModule, Any]:
+    own = copy.deepcopy(config)
+    own.ckpt_path = checkpoint
+    try:
+        dm, model = restore(own)
+        dm.read_catalog()
+    except DataModulesError as error:
+        if OmegaConf.is_missing(config.datamodule, "data") or not lacks_labels(error, config.datamodule.data):
+            raise
+        config.datamodule.data = {"predict": config.datamodule.data}
+        return _restored(config, checkpoint)
+    return dm, model
+
+
 def _gives_features(config: DictConfig, dm: DataModule, model: Any) -> bool:
     """If they are not what the model gives anyway, it is made to."""
     if dm.open_classes:
@@ -71,7 +82,7 @@ def _gives_features(config: DictConfig, dm: DataModule, model: Any) -> bool:
         return False
     if not callable(getattr(model, "features", None)):
         raise SettingError(f"features=true needs {type(model).__name__} to have a method `features(inputs)`.")
-    model.predict_step = functools.partial(forward_step, model.features, None)
+    model.predict_step = dm.forward_step(model.features)
     return True
 
 

@@ -13,11 +13,12 @@ import xxhash
 from torch import Tensor
 
 from datamodules.answers.assembling import assemble
-from datamodules.answers.gathering import Gatherer, forward_step, read_pieces
+from datamodules.answers.gathering import Gatherer, read_pieces
 from datamodules.answers.meaning import OUTPUTS, Meaning
 from datamodules.answers.memory import Memory
 from datamodules.answers.serving import EvaluationTransform
 from datamodules.answers.table import PredictionTable
+from datamodules.batch import Batch
 from datamodules.errors import DataError, DataNotFoundError, SettingError
 from datamodules.loading.loader import EvaluationLoader
 from datamodules.samplers.feeds import Feed
@@ -82,9 +83,8 @@ class Answering(Remembering):
             dm.predict(model, trainer).save("predictions.csv")
         """
         check_choice("outputs", outputs, OUTPUTS)
-        split, embed = split or self.split_to_predict(), getattr(self, "embed", None)
-        trainer = trainer or quiet_trainer(model)
-        module, outputs = as_module(model, trainer), outputs or (embed and "features")
+        split, trainer = split or self.split_to_predict(), trainer or quiet_trainer(model)
+        module, outputs = as_module(model, trainer), outputs or ("features" if hasattr(self, "embed") else None)
         self._check_predicting(split, trainer, ckpt_path, progress)
         with contextlib.ExitStack() as stack:
             folder = None if progress is None else Path(progress).expanduser() / self._job(module, split, outputs)
@@ -95,7 +95,7 @@ class Answering(Remembering):
             own = {"remembered": Memory.of(known)} if known else {}
             stack.enter_context(_with(self, _gatherer=gatherer, predict_dataloader=self._gathered_loader, **own))
             if not predicts_itself(module):
-                stack.enter_context(_with(module, predict_step=functools.partial(forward_step, model, embed)))
+                stack.enter_context(_with(module, predict_step=self.forward_step(model)))
             stack.callback(lambda: trainer.callbacks.remove(gatherer))
             trainer.callbacks.append(gatherer)
             trainer.predict(module, datamodule=self, return_predictions=False, ckpt_path=ckpt_path)
@@ -105,6 +105,11 @@ class Answering(Remembering):
         for piece in pieces:  # of spawned ranks and earlier runs too
             self.bad_files.causes.update(piece["failures"])
         return assemble(self.read_catalog(), split, Meaning(**pieces[-1]["meaning"]), pieces, self.extras)
+
+    def forward_step(self, model: Callable[[Any], Any]) -> Callable[..., Any]:
+        # The `predict_step` for a model that has none. SlowFast's two pathways are one input, and not two views.
+        run = getattr(self, "embed", _on_all if getattr(self, "slowfast_alpha", None) else _on_each_view)
+        return functools.partial(_step, run, model)
 
     def split_to_predict(self) -> str:
         catalog = self.read_catalog()
@@ -174,6 +179,18 @@ class Answering(Remembering):
 
         pipeline = self.make_pipeline(table.split, training=False)
         return draw_mistakes(table, pipeline, self.make_shape(training=False), limit)
+
+
+def _step(run: Callable[[Any, Batch], Any], model: Any, batch: Batch, batch_idx: int = 0) -> Any:
+    return run(model, batch)
+
+
+def _on_all(model: Any, batch: Batch) -> Any:
+    return model(batch.inputs)
+
+
+def _on_each_view(model: Any, batch: Batch) -> Any:
+    return [model(view) for view in batch.inputs] if isinstance(batch.inputs, list) else model(batch.inputs)
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ _OF_FILES = _names(
 )
 """Settings that say nothing of other data."""
 _PREPROCESSING = _names(
-    "normalize num_frames axes eval_views combine normalize_views gem_power ignore_index mask_values"
+    "normalize num_frames axes slowfast_alpha eval_views combine normalize_views gem_power ignore_index mask_values"
 )
 _OF_EVALUATION = _names("interpolation mean std crop_pct crop_mode eval_short_side")
 """An Augment's settings that are not for training alone."""
@@ -175,7 +175,12 @@ class Remembering(Planning, trainer.LightningDataModule):
         left = () if not moved else ("masks",) if cls._is_moved(memory, state, stored, given) else _OF_FILES
         idle = ("sampler", "root", "masks", "exclude") if left == _OF_FILES else ()
         _warn_of_lost({name: was for name, was in lost.items() if name not in idle})
-        return cls(**{name: value for name, value in stored.items() if name not in left} | given)
+        made = cls(**{name: value for name, value in stored.items() if name not in left} | given)
+        try:
+            made.read_catalog()
+        except DataModulesError as error:  # any other shows when the data is used
+            made.data = {"predict": made.data} if lacks_labels(error, made.data) else made.data
+        return made
 
     @classmethod
     def _is_moved(cls, memory: Memory, state: State, stored: dict[str, Any], given: dict[str, Any]) -> bool:
@@ -249,6 +254,12 @@ class Remembering(Planning, trainer.LightningDataModule):
                 f"The model was trained with other preprocessing: {'; '.join(changed)}. If that is not meant, use "
                 f"{type(self).__name__}.load_from_checkpoint(path, data=...), and give it any callables again."
             )
+
+
+def lacks_labels(error: Exception, data: Any) -> bool:
+    """Whether the data was refused for a lack of labels or masks, which a trained model can do without."""
+    fixes = "data={'predict': ", "columns={'label': None}"
+    return any(fix in str(error) for fix in fixes) and not isinstance(data, Mapping)
 
 
 def _short_side(augment: Augment, size: tuple[int, int]) -> int | None:

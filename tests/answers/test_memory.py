@@ -63,6 +63,8 @@ def test_the_training_data_keeps_its_fold_and_position_wherever_it_is(images):
     assert other.folds is None and len(other.paths("train")) == 26
     with pytest.raises(d.SettingError, match="Give `data` to `load_from_checkpoint`"):
         load().paths("val")
+    frame[["file", "patient"]].to_csv("test.csv", index=False)
+    assert len(load(data="test.csv", root=images).paths("predict")) == 29
     assert load(data=frame, fold=2).paths("val") == Images(frame, **settings | {"fold": 2}).paths("val")
     assert load(data=frame, val_split=0.2, global_batch_size=6).folds is None
 

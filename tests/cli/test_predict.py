@@ -43,7 +43,8 @@ def test_folds_are_averaged_over_unlabelled_files_on_two_processes(run, images):
         kit.CLASSES[expected[1].argmax()],
     ]
 
-    run(*predict, f"ckpt_path={paths[1]}", "features=true", "output=features.npz")
+    Path("new.csv").write_text("file,seen\n" + "".join(f"new/{at}.jpg,{2020 + at}\n" for at in range(3)))
+    run(*predict, "datamodule.data=new.csv", f"ckpt_path={paths[1]}", "features=true", "output=features.npz")
     features = network.forward_features(inputs).mean((2, 3)).detach()
     assert np.allclose(np.load("features.npz")["embeddings"][[0, 2]], features, atol=1e-5)
     assert "cannot be averaged" in run(*predict, f"ckpt_path=[{','.join(paths)}]", "features=true", fails=True)

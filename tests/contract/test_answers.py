@@ -34,11 +34,15 @@ VARIANTS = {
         "classification-default",
         {"augment": None, "pixels": d.Pixels(channels=[2, 0], range="image", reader=doubled)},
     ),
-    "views": ("classification-default", {"augment": None, "views": [d.Augment(**ODD), d.Augment(size=8)]}),
+    "views": (
+        "classification-default",
+        {"augment": None, "mixup": None, "views": [d.Augment(**ODD), d.Augment(size=8)]},
+    ),
     "eval_views": ("classification-default", {"eval_views": ["shorter_side:24", "ten_crop"]}),
     "bgr": ("retrieval-default", {"eval_views": ["resize:20x12", "bgr"]}),
     "short_side": ("video-default", {"augment": d.Augment(short_side=(26, 30), eval_size=24), "eval_crops": 3}),
     "one_clip": ("video-default", {"frame_stride": None, "fps": 8, "eval_clips": 1, "axes": "TCHW"}),
+    "slowfast": ("video-default", {"num_frames": 4, "slowfast_alpha": 2}),
     "windows": ("video-default", {"frame_stride": None, "windows": d.Windows(seconds=0.2, hop=0.15, background=None)}),
 }
 
@@ -49,6 +53,7 @@ class Corner(cases.pl.LightningModule):
         self.weight = torch.nn.Parameter(torch.ones(()))
 
     def forward(self, inputs):
+        inputs = inputs[1] if isinstance(inputs, list) else inputs  # SlowFast's
         return inputs.flatten(1)[:, 40:80:10].float() * self.weight / 3
 
     def training_step(self, batch, index):
@@ -80,7 +85,8 @@ def test_a_checkpoint_gives_the_same_inputs_for_new_files_serving_and_tables(var
             type(dm).load_from_checkpoint("model.ckpt", data="new")
     same = type(dm).load_from_checkpoint("model.ckpt", **again)
     assert kit.rows(next(iter(same.val_dataloader()))) == kit.rows(batch) and same.classes == dm.classes
-    new, recalled = type(dm).load_from_checkpoint("model.ckpt", data="new", **again), type(dm)("new", **again)
+    new = type(dm).load_from_checkpoint("model.ckpt", data="new", **again)
+    recalled = type(dm)({"predict": "new"}, **again)
     torch.testing.assert_close(next(iter(new.predict_dataloader())).inputs, batch.inputs, rtol=0, atol=0)
     if variant != "cached":  # a lossy cache is part of neither
         for name in ("eval_batch_size", "eval_clips", "eval_crops"):
@@ -97,7 +103,7 @@ def test_a_checkpoint_gives_the_same_inputs_for_new_files_serving_and_tables(var
             torch.testing.assert_close(views_of(serve(form)), expected, rtol=0, atol=0)
 
     table = new.predict(model, cases.trainer())
-    scores = [model(view).detach() for view in views_of(batch.inputs)]
+    scores = [model(view).detach() for view in ([batch.inputs] if variant == "slowfast" else views_of(batch.inputs))]
     scores = torch.stack([each.softmax(1) for each in scores] if table.classes else scores).mean(0)
     assert list(table["path"]) == list(new.paths("predict"))
     assert table.classes == ([] if case.startswith(("retrieval", "segmentation")) else kit.CLASSES)
