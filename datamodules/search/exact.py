@@ -131,11 +131,12 @@ class Best:
 
     def add(self, rows: slice, start: int, tile: Tensor) -> None:
         """Ties are in order if each row's tiles come in order."""
-        top = self.values.shape[1]
-        values, at = _rivals(tile, self.values[rows, -1:], 8 * top) or _highest(tile, top)
-        values, order = torch.cat([self.values[rows], values], 1).sort(dim=1, descending=True, stable=True)
-        self.positions[rows] = torch.cat([self.positions[rows], at + start], 1).gather(1, order[:, :top])
-        self.values[rows] = values[:, :top]
+        top, chosen = self.values.shape[1], torch.arange(rows.start, rows.stop, device=tile.device)
+        some, values, at = _rivals(tile, self.values[rows, -1:], 8 * top) or (slice(None), *_highest(tile, top))
+        chosen = chosen[some]
+        values, order = torch.cat([self.values[chosen], values], 1).sort(dim=1, descending=True, stable=True)
+        self.positions[chosen] = torch.cat([self.positions[chosen], at + start], 1).gather(1, order[:, :top])
+        self.values[chosen] = values[:, :top]
 
 
 def _highest(tile: Tensor, top: int) -> tuple[Tensor, Tensor]:
@@ -145,20 +146,24 @@ def _highest(tile: Tensor, top: int) -> tuple[Tensor, Tensor]:
     return values, at
 
 
-def _rivals(tile: Tensor, floors: Tensor, most: int) -> tuple[Tensor, Tensor] | None:
-    """Each row's values above its floor, if those are few. On a CPU, finding them is several times as fast as topk."""
+def _rivals(tile: Tensor, floors: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The rows with values above their floors, and those values with their places, if they are few.
+
+    On a CPU, finding them is several times as fast as topk.
+    """
     if tile.device.type != "cpu" or floors.isinf().any():
         return None
     values = tile.numpy()
-    above = values > floors.numpy()
+    above = values > floors.contiguous().numpy()
     if np.count_nonzero(above) > most * len(tile) // 4:
         return None
     layout: Any = "C" if above.flags.c_contiguous else "F"
     rows, columns = np.unravel_index(np.flatnonzero(above.ravel(layout)), above.shape, layout)
-    order, counts = np.argsort(rows, kind="stable"), np.bincount(rows, minlength=len(tile))
-    if counts.max() > most:
+    rows, columns = np.divmod(np.sort(rows * tile.shape[1] + columns), tile.shape[1])
+    some, counts = np.unique(rows, return_counts=True)
+    if (width := counts.max(initial=0)) > most:
         return None
-    rows, columns, used = rows[order], columns[order], np.arange(counts.max()) < counts[:, None]
+    used = np.arange(width) < counts[:, None]
     found, at = np.full(used.shape, -np.inf, np.float32), np.zeros(used.shape, np.int64)
     found[used], at[used] = values[rows, columns], columns
-    return torch.from_numpy(found), torch.from_numpy(at)
+    return torch.from_numpy(some), torch.from_numpy(found), torch.from_numpy(at)

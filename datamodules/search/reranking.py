@@ -111,33 +111,37 @@ class Reranked(Comparison):
 
     def _encoded(self, nearest: np.ndarray, distances: np.ndarray, k1: int) -> _Lists:
         """Each point as weights on its mutual neighbours, and on theirs where over two thirds of those are its own."""
-        count, farthest = len(nearest), self._farthest.cpu().numpy()
+        count, farthest, blocks = len(nearest), self._farthest.cpu().numpy(), []
         close, closer = _mutual(nearest[:, : k1 + 1]), _mutual(nearest[:, : round(k1 / 2) + 1])
-        blocks = []
-        for span in spans(count, _BLOCK_ENTRIES // (close.shape[1] * closer.shape[1])):
+        height = max(_BLOCK_ENTRIES // max(close.shape[1] * closer.shape[1], count // 4), 1)
+        member = np.zeros((min(height, count), count), bool)
+        for span in spans(count, height):
             rows, places = np.nonzero(close[span] >= 0)
-            members, rows = close[span][rows, places], rows + span.start
-            own, theirs = np.sort(rows * count + members), closer[members]
-            offered, real = rows[:, None] * count + theirs, theirs >= 0
-            shared = _places(own, offered)[1] & real
-            agreed = 3 * shared.sum(1) > 2 * real.sum(1)
-            pairs = np.union1d(own, offered[agreed[:, None] & real & ~shared])
+            own = close[span][rows, places]
+            member[rows, own] = True
+            theirs, real = closer[own], closer[own] >= 0
+            agreed = 3 * (member[rows[:, None], theirs] & real).sum(1) > 2 * real.sum(1)
+            at, places = np.nonzero(real & agreed[:, None])
+            member[rows[at], theirs[at, places]] = True
+            pairs = np.flatnonzero(member)
+            member.flat[pairs] = False
             rows, columns = np.divmod(pairs, count)
-            listed = (np.arange(span.start, span.stop)[:, None] * count + nearest[span]).ravel()
-            order = np.argsort(listed)
-            at, known = _places(listed[order], pairs)
-            lengths = distances[span].ravel()[order[at]]
-            lengths[~known] = self._between(rows[~known], columns[~known])
-            weights = np.exp(-lengths / farthest[rows])
-            blocks.append((pairs, weights / np.bincount(rows - span.start, weights)[rows - span.start]))
+            listed = nearest[span][rows] == columns[:, None]
+            lengths, new = distances[span][rows, listed.argmax(1)], ~listed.any(1)
+            lengths[new] = self._between(rows[new] + span.start, columns[new])
+            weights = np.exp(-lengths / farthest[span][rows])
+            blocks.append((pairs + span.start * count, weights / np.bincount(rows, weights)[rows]))
         return _joined(blocks, count)
 
     def _between(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        found, pair = np.empty(len(rows), np.float32), (rows, columns)
-        for span in spans(len(rows), _BLOCK_ENTRIES // 16 // self._points.shape[1]):
-            left, right = (self._points.index_select(0, torch.from_numpy(at[span]).to(self.device)) for at in pair)
-            found[span] = left.sub_(right).square_().sum(1).cpu().numpy()
-        return found
+        """The squared distances of some pairs. `rows` ascends."""
+        left, right = (torch.from_numpy(at).to(self.device) for at in (rows, columns))
+        products, (distinct, counts) = self._points.new_empty(len(rows)), np.unique(rows, return_counts=True)
+        for row, others, out in zip(distinct.tolist(), *(each.split(counts.tolist()) for each in (right, products))):
+            torch.mv(self._points.index_select(0, others), self._points[row], out=out)
+        if self._space.euclidean:
+            products = 2 * products - self._squares[left] - self._squares[right]
+        return self._squared(products).cpu().numpy()
 
     def tiles(self, *, whole_rows: bool, chosen: Tensor | None = None) -> Iterator[Tile]:
         queries = torch.arange(self.queries) if chosen is None else chosen
@@ -166,17 +170,12 @@ class Reranked(Comparison):
         return np.bincount(holders.columns[at], smaller, self.gallery)
 
 
-def _places(ascending: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each wanted value is, and whether it is there at all."""
-    at = np.searchsorted(ascending, wanted).clip(max=len(ascending) - 1)
-    return at, ascending[at] == wanted
-
-
 def _mutual(nearest: np.ndarray) -> np.ndarray:
     """The lists, with -1 for each neighbour that does not list the point in return."""
     rows = np.arange(len(nearest))[:, None]
-    pairs = (rows * len(nearest) + np.sort(nearest)).ravel()
-    return np.where(_places(pairs, nearest * len(nearest) + rows)[1], nearest, -1)
+    pairs = np.minimum(rows, nearest) * len(nearest) + np.maximum(rows, nearest)
+    _, slots, counts = np.unique(pairs.ravel(), return_inverse=True, return_counts=True)
+    return np.where((counts[slots].reshape(pairs.shape) == 2) | (rows == nearest), nearest, -1)
 
 
 def _joined(blocks: list[tuple[np.ndarray, np.ndarray]], count: int) -> _Lists:
