@@ -32,7 +32,7 @@ class Length(NamedTuple):
 
 
 class _Known(NamedTuple):
-    index: Index
+    found: Index
     content: Extent | None
     """The file itself, if it was read whole."""
     cost: int
@@ -85,7 +85,7 @@ def _decoder(store: Store, key: str, root: Path | None, stretch: Segment | None,
     with _turns.setdefault(hash(identity) % 1024, threading.Lock()):
         if known := _known.pop(identity, None):
             _known[identity] = known
-            return Decoder(known.content or extent, known.index)
+            return Decoder(known.content or extent, known.found)
         content = None if extent.read and extent.size > SMALL_BYTES else in_memory(store.read(key))
         stored = StoredIndex(root, identity) if root and not content else None
         decoder = _indexed(content or extent, stored, stretch)

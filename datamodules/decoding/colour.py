@@ -6,7 +6,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 
 from datamodules.errors import MediaError
 from datamodules.settings import Size
@@ -16,10 +16,15 @@ WHITE_NITS = 203
 PEAK_NITS = 1000
 _PQ, _HLG = 16, 18
 _FULL_RANGE = 2
-_YCGCO, _CONSTANT, _DERIVED, _DERIVED_CONSTANT, _ICTCP, _YCGCO_EVEN, _YCGCO_ODD = 8, 10, 12, 13, 14, 16, 17
+_CONSTANT, _DERIVED, _DERIVED_CONSTANT, _ICTCP = 10, 12, 13, 14
 _KNOWN_TO_FFMPEG = (0, 1, 2, 4, 5, 6, 7, 9)
-_RESERVED = 3
-_MATRIX_OF_PRIMARIES = {1: "ITU709", 4: "FCC", 6: "SMPTE240M", 7: "SMPTE240M", 9: "BT2020"}
+_YCGCO = {8: 0, 16: 2, 17: 1}
+"""The reversible kinds have doubled chroma, and RGB with this many bits fewer than they store."""
+_WEIGHTS = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087)} | dict.fromkeys((3, 5, 6), (0.299, 0.114))
+_WEIGHTS |= dict.fromkeys((2, 9), (0.2627, 0.0593)) | {-12: (0.2290, 0.0793)}
+"""Of red and blue in luma. HDR that names no matrix has BT.2020's, and -12 stands for Display P3's."""
+_MATRICES_OF_PRIMARIES = {(_DERIVED, p): m for p, m in [(1, 1), (4, 4), (6, 7), (7, 7), (9, 9), (12, -12)]}
+_MATRICES_OF_PRIMARIES[_DERIVED_CONSTANT, 9] = _CONSTANT
 _LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
 _TO_BT709 = {
     9: np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32),
@@ -34,58 +39,68 @@ _TO_ICTCP = {
 _M1, _M2, _C1, _C2, _C3 = 2610 / 16384, 2523 / 32, 3424 / 4096, 2413 / 128, 2392 / 128
 _A, _B, _C = 0.17883277, 0.28466892, 0.55991073
 _TOP = 65535
-_EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_BAND_PIXELS = 2**15
+"""So few that the steps of tone mapping stay in the CPU's cache."""
 
 
 class Colours:
     def __init__(self) -> None:
-        self._reformat = functools.partial(VideoReformatter().reformat, threads=1)
+        self._reformat: Callable[..., Any] = functools.partial(VideoReformatter().reformat, threads=1)
 
     def rgb(self, frame: Any, size: Size, part: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """The `part` of a frame at this size. It is cut before any work that FFmpeg cannot do."""
-        matrix, curve = frame.colorspace, frame.color_trc
-        named = _MATRIX_OF_PRIMARIES.get(frame.color_primaries) if matrix == _DERIVED else None
-        named = "DEFAULT" if matrix == _RESERVED or (frame.format.is_rgb and matrix not in _KNOWN_TO_FFMPEG) else named
-        if named or matrix in _KNOWN_TO_FFMPEG:
-            kind = "rgb48le" if curve in _TO_ICTCP else "rgba"
-            exact = {"interpolation": _EXACT} if curve in _TO_ICTCP else {}
-            pixels = self._reformat(frame, *size[::-1], kind, src_colorspace=named, **exact).to_ndarray()
-            if curve not in _TO_ICTCP:
-                return part(pixels)
-            return _tone_mapped(_light(curve)[part(pixels)], curve, frame.color_primaries)
-        planes = self._reformat(frame, *size[::-1], "yuv444p16le", src_colorspace="DEFAULT", dst_colorspace="DEFAULT")
-        rows = (np.frombuffer(plane, "<u2").reshape(-1, plane.line_size // 2) for plane in planes.planes)
-        codes = part(np.dstack([plane[: size[0], : size[1]] for plane in rows]))
-        signal = _signal(codes.astype(np.float32), frame).clip(0, 1)
+        matrix, curve = 0 if frame.format.is_rgb else frame.colorspace, frame.color_trc
+        if curve not in _TO_ICTCP and matrix in _KNOWN_TO_FFMPEG:
+            return part(self._reformat(frame, *size[::-1], "rgba").to_ndarray())
+        if frame.format.is_rgb:
+            signal = part(self._reformat(frame, *size[::-1], "rgb48le").to_ndarray())
+        else:  # FFmpeg's own 16-bit RGB is a little dark, which HDR's steep curves would magnify
+            planes = self._reformat(frame, *size[::-1], "yuv444p16le", src_colorspace=1, dst_colorspace=1).planes
+            rows = (np.frombuffer(plane, "<u2").reshape(-1, plane.line_size // 2) for plane in planes)
+            signal = _signal(cv2.merge([part(plane[: size[0], : size[1]]) for plane in rows]), frame)
         if curve not in _TO_ICTCP:
-            return (signal * 255 + 0.5).astype(np.uint8)
-        light = _light(curve)[(signal * _TOP + 0.5).astype(np.uint16)]
-        light = cv2.transform(light, np.linalg.inv(_TO_LMS)).clip(0) if matrix == _ICTCP else light
-        return _tone_mapped(light, curve, frame.color_primaries)
+            return cv2.convertScaleAbs(signal, alpha=255 / _TOP)
+        out = np.empty(signal.shape, np.uint8)
+        for top in range(0, len(out), step := max(_BAND_PIXELS // out.shape[1], 1)):
+            light = _light(curve).take(signal[top : top + step])
+            light = cv2.transform(light, np.linalg.inv(_TO_LMS)).clip(0) if matrix == _ICTCP else light
+            out[top : top + step] = _tone_mapped(light, curve, frame.color_primaries)
+        return out
 
 
 def _signal(codes: np.ndarray, frame: Any) -> np.ndarray:
-    """R'G'B' from 0 to 1, or L'M'S' for ICtCp, for the matrices that FFmpeg refuses."""
-    matrix, bits, full = frame.colorspace, frame.format.components[0].bits, frame.color_range == _FULL_RANGE
-    codes = codes / 2 ** (16 - bits) - np.array([0, 1, 1], np.float32) * 2 ** (bits - 1)
-    if matrix in (_YCGCO, _YCGCO_EVEN, _YCGCO_ODD):
-        # The reversible kinds have doubled chroma, and RGB with two bits or one bit fewer than they store.
-        bits, half = (bits, 1) if matrix == _YCGCO else (bits - 2 + (matrix == _YCGCO_ODD), 0.5)
-        rgb = cv2.transform(codes, np.array([[1, -half, half], [1, half, 0], [1, -half, -half]], np.float32))
-        return rgb / (2**bits - 1) if full else (rgb / 2 ** (bits - 8) - 16) / 219
-    if full:
-        codes /= 2**bits - 1
+    """From three 16-bit planes to 16-bit R'G'B', or L'M'S' for ICtCp."""
+    matrix, primaries, bits = frame.colorspace, frame.color_primaries, frame.format.components[0].bits
+    if matrix in (_DERIVED, _DERIVED_CONSTANT):
+        matrix = _MATRICES_OF_PRIMARIES.get((matrix, primaries), matrix)
+    full, zero = frame.color_range == _FULL_RANGE, np.array([4096, 32768, 32768])
+    zero[0] *= not full
+    spans = np.full(3, 65536 - 2 ** (16 - bits)) if full else 256 * np.array([219, 224, 224])
+    if matrix in _YCGCO:
+        fewer = _YCGCO[matrix]
+        half, zero[0] = 0.5 if fewer else 1, zero[0] >> fewer
+        spans = np.full(3, 2 ** (16 - fewer) - 2 ** (16 - bits) if full else spans[0] >> fewer)
+        to_rgb = np.array([[1, -half, half], [1, half, 0], [1, -half, -half]])
+    elif matrix in _WEIGHTS:
+        red, blue = _WEIGHTS[matrix]
+        luma = np.array([red, 1 - red - blue, blue])
+        to_rgb = np.linalg.inv([luma, ([0, 0, 1] - luma) / (2 - 2 * blue), ([1, 0, 0] - luma) / (2 - 2 * red)])
+    elif matrix == _ICTCP and frame.color_trc in _TO_ICTCP:
+        to_rgb = np.linalg.inv(_TO_ICTCP[frame.color_trc])
+    elif matrix == _CONSTANT and frame.color_trc not in _TO_ICTCP:
+        rgb = _from_constant_luminance(*np.moveaxis(((codes - zero) / spans).astype(np.float32), 2, 0))
+        return (rgb.clip(0, 1) * _TOP + 0.5).astype(np.uint16)
     else:
-        codes = (codes / 2 ** (bits - 8) - np.array([16, 0, 0], np.float32)) / np.array([219, 224, 224], np.float32)
-    if matrix == _ICTCP and frame.color_trc in _TO_ICTCP:
-        return cv2.transform(codes, np.linalg.inv(_TO_ICTCP[frame.color_trc]))
-    constant = matrix == _CONSTANT or (matrix == _DERIVED_CONSTANT and frame.color_primaries == 9)
-    if not constant or frame.color_trc in _TO_ICTCP:
         raise MediaError(
-            f"its colour matrix ({matrix} in H.273, with the primaries {frame.color_primaries} and the transfer "
+            f"its colour matrix ({frame.colorspace} in H.273, with the primaries {primaries} and the transfer "
             f"{frame.color_trc}) is not supported; convert it to BT.709"
         )
-    luma, cb, cr = np.moveaxis(codes, 2, 0)  # BT.2020's constant luminance, in which green follows from linear light
+    to_rgb = to_rgb * _TOP / spans
+    return cv2.transform(codes, np.column_stack([to_rgb, -to_rgb @ zero]))
+
+
+def _from_constant_luminance(luma: np.ndarray, cb: np.ndarray, cr: np.ndarray) -> np.ndarray:
+    """BT.2020's, in which green follows from linear light."""
     blue, red = luma + cb * np.where(cb <= 0, 1.9404, 1.5816), luma + cr * np.where(cr <= 0, 1.7184, 0.9936)
     y, b, r = (np.where(v < 0.081, v / 4.5, ((v.clip(0) + 0.099) / 1.099) ** (1 / 0.45)) for v in (luma, blue, red))
     g = ((y - _LUMINANCE[0] * r - _LUMINANCE[2] * b) / _LUMINANCE[1]).clip(0)
@@ -128,16 +143,10 @@ def _codes() -> np.ndarray:
 
 
 def _tone_mapped(light: np.ndarray, curve: int, primaries: int) -> np.ndarray:
-    out = np.empty(light.shape, np.uint8)
-    rows = max(2**15 // light.shape[1], 1)  # so that the steps stay in the CPU's cache
-    for top in range(0, len(light), rows):
-        band = np.ascontiguousarray(light[top : top + rows])
-        brightest = np.maximum(np.maximum(band[..., 0], band[..., 1]), band[..., 2])
-        gain = cv2.transform(band, _LUMINANCE[None]) ** np.float32(0.2) if curve == _HLG else np.float32(1)
-        # One gain for the three channels keeps the hue. What lies past the peak is brought down to it.
-        brightest *= gain
-        gain = gain * _gains()[(np.minimum(brightest, 1) * _TOP + 0.5).astype(np.uint16)] / np.maximum(brightest, 1)
-        band = cv2.multiply(band, cv2.merge([gain] * 3))
-        band = band if primaries == 1 else cv2.transform(band, _TO_BT709.get(primaries, _TO_BT709[9]))
-        out[top : top + rows] = _codes().take((np.sqrt(band.clip(0, 1)) * _TOP).astype(np.uint16))
-    return out
+    """One gain for the three channels keeps the hue. What lies past the peak is brought down to it."""
+    gain = cv2.transform(light, _LUMINANCE[None]) ** np.float32(0.2) if curve == _HLG else np.float32(1)
+    brightest = gain * functools.reduce(np.maximum, cv2.split(light))
+    gain = gain * _gains().take((np.minimum(brightest, 1) * _TOP + 0.5).astype(np.uint16)) / np.maximum(brightest, 1)
+    light = light * cv2.merge([gain] * 3)
+    light = light if primaries == 1 else cv2.transform(light, _TO_BT709.get(primaries, _TO_BT709[9]))
+    return _codes().take((np.sqrt(light.clip(0, 1)) * _TOP).astype(np.uint16))

@@ -14,7 +14,7 @@ from datamodules.decoding.blocks import Blocks
 from datamodules.decoding.mp4 import Table, read_table
 from datamodules.decoding.packets import Packets, TablePackets
 from datamodules.decoding.picture import Picture, measure
-from datamodules.decoding.timeline import LONG, Timeline, from_avi_index, scan, scan_stretch
+from datamodules.decoding.timeline import LONG, Timeline, field_ticks, from_avi_index, scan, scan_stretch
 from datamodules.errors import MediaError
 from datamodules.exhaustion import check_machine
 from datamodules.sources.stores import Extent
@@ -24,7 +24,11 @@ _DECODING_BYTES = 2**28
 _REFRESHES = 3
 """An intra-refresh stream renews a strip of the picture in each frame, and its keyframes only begin such a sweep. One
 sweep should do, but encoders let stale pixels leak across the strip, and FFmpeg then passes the frames as good."""
+_LEADING_FRAMES = 3
+"""In AVI, a keyframe is stamped as it is stored, which is before some B-frames that need the keyframe before it."""
 _NEAR_SECONDS = 2
+_Begun = tuple[Packets, Iterator[Any], Picture, int | None]
+"""An open file, all its packets, and the picture and the timestamp of its first frame."""
 
 
 class Index(NamedTuple):
@@ -44,9 +48,9 @@ class Decoder:
     def __init__(self, extent: Extent, index: Index | None = None) -> None:
         self._extent, self._blocks = extent, Blocks(extent)
         self._packets: Packets | None = None
-        self._unread: Iterator[Any] | None = None
+        self._begun: _Begun | None = None
         self._run: Iterator[tuple[int, Any]] | None = None
-        self._reached = self._sound_from = -math.inf
+        self._reached = self._given = self._sound_from = -math.inf
         self._needed: Collection[int] = ()
         self._kept: dict[int, Any] = {}
         self._is_spoilt = False
@@ -72,7 +76,7 @@ class Decoder:
             raise MediaError(f"it is damaged, truncated or not a video ({error.strerror})") from None
 
     def close(self) -> None:
-        self._run, self._unread, self._kept = None, None, {}
+        self._run, self._begun, self._kept = None, None, {}
         if self._packets is not None:
             self._packets.close()
             self._packets = None
@@ -81,45 +85,45 @@ class Decoder:
         """Go by the container's own index, if that says enough for the whole file or for these seconds of it."""
         with self._named_faults():
             if found := read_table(self._blocks):
-                packets, frame = self._begin(found[0])
-                self.index = Index(found[1].starting_at(frame.pts), measure(frame, packets.stream), found[0])
-                return self.index
-            packets, frame = self._begin()
-            timeline, container, stream = None, packets.container, packets.stream
+                table, timeline = found
+                packets, _, picture, first = self._begin(table)
+                if not (picture.interlaced and (np.diff(timeline.stamps) < field_ticks(packets.stream)).any()):
+                    self.index = Index(timeline.starting_at(first), picture, table)
+                    return self.index
+            self._begun = packets, _, picture, first = self._begin()
+            container, stream, listed = packets.container, packets.stream, None
             if whole := container.format.name == "avi":
-                timeline = from_avi_index(stream, self._blocks.size)
-            elif stretch and frame.pts is not None and container.format.name.startswith(("matroska", "mov")):
-                self._unread = None
+                listed = from_avi_index(stream, self._blocks.size)
+            elif stretch and first is not None and container.format.name.startswith(("matroska", "mov")):
+                self._begun = None
                 with contextlib.suppress(av.FFmpegError):
-                    timeline = scan_stretch(container, stream, frame.pts, *stretch)
-            if timeline is not None:
-                self.index = Index(timeline, measure(frame, stream), whole=whole)
-            return timeline and self.index
+                    listed = scan_stretch(container, stream, first, *stretch, picture.interlaced)
+            if listed is not None:
+                self.index = Index(listed, picture, whole=whole)
+            return listed and self.index
 
     def scan(self) -> Index:
         """Read the whole file."""
         with self._named_faults():
-            packets, frame = (self._packets, self._first) if self._packets and self._unread else self._begin()
-            assert self._unread is not None
-            timeline = scan(packets.container, packets.stream, self._unread, self._blocks)
-            self._unread, self.index = None, Index(timeline.starting_at(frame.pts), measure(frame, packets.stream))
+            (packets, unread, picture, first), self._begun = self._begun or self._begin(), None
+            timeline = scan(packets.container, packets.stream, unread, self._blocks, picture.interlaced)
+            self.index = Index(timeline.starting_at(first), picture)
         return self.index
 
     def _open(self, table: Table | None) -> Packets:
-        self.close()
         self._packets = Packets(self._blocks) if table is None else TablePackets(self._blocks, table)
         return self._packets
 
-    def _begin(self, table: Table | None = None) -> tuple[Packets, Any]:
+    def _begin(self, table: Table | None = None) -> _Begun:
         """Open the file and decode its first frame, as only a frame shows how the picture is turned."""
-        packets, used = self._open(table), []
+        self.close()
+        packets, used = self._open(table), list[Any]()
         rest, codec = packets.first(), packets.stream.codec_context
         for packet in itertools.islice(rest, LONG):
             if used or table or packet.is_keyframe or not packet.size:
                 used.append(packet)
-                for self._first in codec.decode(packet):
-                    self._unread = itertools.chain(used, rest)
-                    return packets, self._first
+                for frame in codec.decode(packet):
+                    return packets, itertools.chain(used, rest), measure(frame, packets.stream), frame.pts
         raise MediaError("none of its frames can be decoded")
 
     def labels(self, indices: Sequence[int]) -> list[int]:
@@ -155,9 +159,10 @@ class Decoder:
     def _fetch(self, label: int, goal: int) -> Any:
         timeline, packets = self.index.timeline, self._packets or self._open(self.index.table)
         packets.expect(goal)
-        key = 0 if timeline.known_by == "count" else timeline.key_before(label)
+        leading = _LEADING_FRAMES if timeline.known_by == "delay" else 0
+        key = 0 if timeline.known_by == "count" else timeline.key_before(label - leading)
         start = max(key - self._back, 0)
-        goes_on = self._run and self._reached < label and (start == 0 or timeline.keys[start] <= self._reached)
+        goes_on = self._run and self._reached < label and (start == 0 or timeline.keys[start] <= self._given)
         if goes_on and (frame := self._advance(label)) is not None:
             return frame
         while True:
@@ -205,9 +210,11 @@ class Decoder:
         """Frames with their labels. Those that are not needed, and that none depends on, are skipped."""
         timeline, codec = self.index.timeline, packets.stream.codec_context
         stamps, by_stamp, counts = timeline.stamps, timeline.known_by == "stamp", timeline.known_by == "count"
-        skips, at, last = by_stamp and codec.name == "h264" and codec.field_order <= 1, -1, None
+        skips, at, last = by_stamp and codec.name == "h264" and not self.index.picture.interlaced, -1, None
+        self._given = -math.inf
         for packet in stream:
             self._blocks.check()
+            self._given = max(self._given, (packet.pts if by_stamp else packet.dts) or self._given)
             if skips:
                 codec.skip_frame = "DEFAULT" if packet.pts in self._needed else "NONREF"
             for frame in codec.decode(packet):
@@ -219,11 +226,11 @@ class Decoder:
                 if not counts and packet.dts is not None:
                     place = max(place, int(stamps.searchsorted(packet.dts)) - codec.reorder_depth)
                 # A placeholder packet may give no frame, and then the one before it stays on screen.
-                for gap in range(at + 1, min(place, len(stamps))) if last else ():
+                for gap in range(at + 1 if last else place, min(place, len(stamps))):
                     yield int(stamps[gap]), last
                 at, last = place, frame
                 if at < len(stamps):
                     yield at if counts else int(stamps[at]), frame
         self._blocks.check()
-        for gap in range(at + 1, len(stamps)) if last else ():
+        for gap in range(at + 1, len(stamps) if last else 0):
             yield gap if counts else int(stamps[gap]), last

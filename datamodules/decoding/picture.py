@@ -8,6 +8,8 @@ import numpy as np
 from datamodules.decoding.media import check_pixels
 from datamodules.settings import Size
 
+_PROGRESSIVE = 1
+
 
 class Picture(NamedTuple):
     """A frame is scaled to `stored`, turned left `turns` times, and then `mirrored`. `size` has square pixels."""
@@ -16,6 +18,7 @@ class Picture(NamedTuple):
     size: Size
     turns: int
     mirrored: bool
+    interlaced: bool
 
     def upright(self, pixels: np.ndarray) -> np.ndarray:
         pixels = np.rot90(pixels, self.turns)
@@ -32,4 +35,5 @@ def measure(frame: Any, stream: Any) -> Picture:
     turns, aspect = round(degrees / 90) % 4, stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio
     size = frame.height, max(round(frame.width * (aspect or 1)), 1)
     check_pixels(size)
-    return Picture((frame.height, frame.width), size[::-1] if turns % 2 else size, turns, mirrored)
+    interlaced = frame.interlaced_frame or stream.codec_context.field_order > _PROGRESSIVE
+    return Picture((frame.height, frame.width), size[::-1] if turns % 2 else size, turns, mirrored, interlaced)

@@ -17,7 +17,6 @@ LONG = 3000
 """The frames past which it costs too much to start from the beginning of a file."""
 _PLACEHOLDER_BYTES = 8
 _DEEPEST_REORDERING = 16
-_PROGRESSIVE = 1
 _EARLIER_KEYS = 32
 _ENDING_SECONDS = 2
 _KEY_SECONDS = 60
@@ -79,25 +78,25 @@ def end_of(stamps: np.ndarray, last_duration: int) -> int:
     return int(stamps[-1]) + (last_duration if last_duration > 1 else before)
 
 
-def _duration(stream: Any, packet: Any) -> int:
-    """0 where it is unknown, or may be that of a field."""
-    return (packet.duration or 0) if stream.codec_context.field_order <= _PROGRESSIVE else 0
+def field_ticks(stream: Any) -> float:
+    """H.264 from camcorders and television may have a packet for each field. Such a one lasts less than this."""
+    codec = stream.codec_context
+    return 0.75 / float(codec.framerate * stream.time_base) if codec.name == "h264" and codec.framerate else 0
 
 
-def _frames(stream: Any, packets: Iterable[Any]) -> Iterator[Any]:
-    """A packet for each frame. Interlaced H.264, as from camcorders and television, may have one for each field."""
-    codec, waiting = stream.codec_context, False
-    interlaced = codec.name == "h264" and codec.field_order > _PROGRESSIVE and codec.framerate
-    frame = float(1 / (codec.framerate * stream.time_base)) if interlaced else 0
+def _frames(stream: Any, packets: Iterable[Any], interlaced: bool) -> Iterator[Any]:
+    """A packet for each frame."""
+    limit, waiting = field_ticks(stream) if interlaced else 0, False
     for packet in packets:
         if packet.size:
-            is_field = 0 < (packet.duration or 0) < 0.75 * frame
+            if is_field := 0 < (packet.duration or 0) < limit:
+                packet.duration *= 2
             if not (is_field and waiting):
                 yield packet
             waiting = is_field and not waiting
 
 
-def scan(container: Any, stream: Any, packets: Iterable[Any], blocks: Blocks) -> Timeline:
+def scan(container: Any, stream: Any, packets: Iterable[Any], blocks: Blocks, interlaced: bool) -> Timeline:
     """`packets` are all of the stream's."""
     stamps, places, keys, seeks = array("q"), array("q"), array("q"), array("q")
     avi = container.format.name == "avi"
@@ -105,7 +104,7 @@ def scan(container: Any, stream: Any, packets: Iterable[Any], blocks: Blocks) ->
     counted = avi and bool(stream.codec_context.has_b_frames)
     count = end = place = 0
     last = (-math.inf, 0)
-    for count, packet in enumerate(_frames(stream, packets), 1):
+    for count, packet in enumerate(_frames(stream, packets, interlaced), 1):
         check_frames(count)
         if losses is not None:
             losses.follow(place := packet.pos or place)
@@ -123,7 +122,7 @@ def scan(container: Any, stream: Any, packets: Iterable[Any], blocks: Blocks) ->
         if keys and not packet.is_discard and not (avi and packet.size == 1):
             stamps.append(stamp)
             places.append(place)
-            last = max(last, (stamp, _duration(stream, packet)))
+            last = max(last, (stamp, packet.duration or 0))
     blocks.check()
     shown = np.sort(stamps)
     if not stamps or not len(shown := shown[shown >= keys[0]]):  # earlier ones depend on frames that were cut off
@@ -147,7 +146,9 @@ def _damaged(stamps: np.ndarray, places: np.ndarray, timeline: Timeline, losses:
         if first >= 0:
             key = timeline.seeks.searchsorted(places[first], "right")
             stop = timeline.keys[key] if key < len(timeline.keys) else timeline.end
-            spans.append((stamps[first : first + _DEEPEST_REORDERING + 1].min(), max(stop - 1, stamps[first])))
+            # A frame may be gone altogether, and have been shown just before those that are left.
+            spoilt = timeline.stamps.searchsorted(stamps[first : first + _DEEPEST_REORDERING + 1].min())
+            spans.append((timeline.stamps[max(spoilt - 1, 0)] + bool(spoilt), max(stop - 1, stamps[first])))
     return np.array(spans, np.int64).reshape(-1, 2)
 
 
@@ -184,7 +185,9 @@ def from_avi_index(stream: Any, file_size: int) -> Timeline | None:
     return Timeline(np.array(stamps), starts, starts, float(stream.time_base), stamps[0], stamps[-1] + 1, "delay")
 
 
-def scan_stretch(container: Any, stream: Any, origin: int, start: float, end: float) -> Timeline | None:
+def scan_stretch(
+    container: Any, stream: Any, origin: int, start: float, end: float, interlaced: bool
+) -> Timeline | None:
     """The frames from `start` to `end` seconds, in a long file whose index lists only keyframes or only their order."""
     tick, entries, length = float(stream.time_base), stream.index_entries, (container.duration or 0) / av.time_base
     if length < 2 * _KEY_SECONDS:
@@ -196,14 +199,14 @@ def scan_stretch(container: Any, stream: Any, origin: int, start: float, end: fl
             return None
     container.seek(min(first, origin + int(length / tick)), stream=stream)
     stamps, keys, beyond, last = [], [], 0, (-math.inf, 0)
-    for packet in _frames(stream, container.demux(stream)):
+    for packet in _frames(stream, container.demux(stream), interlaced):
         if packet.pts is None or packet.is_corrupt or packet.is_discard:
             return None
         if packet.is_keyframe:
             keys.append((packet.pts, packet.pts if packet.dts is None else packet.dts))
         if keys and packet.pts >= keys[0][0]:
             stamps.append(packet.pts)
-            last = max(last, (packet.pts, _duration(stream, packet)))
+            last = max(last, (packet.pts, packet.duration or 0))
         if (beyond := beyond + 1 if packet.pts >= stop else 0) > _DEEPEST_REORDERING:
             break
     shown = np.sort(stamps)

@@ -69,7 +69,9 @@ class Video(Media):
         if first >= stop:
             raise MediaError(f"it has no frames from {start} {unit} to {end} {unit}; it is {length:.1f} {unit} long")
         stamps, damaged = timeline.stamps[first:stop], timeline.damaged
-        if len(hit := damaged[(damaged[:, 0] <= stamps[-1]) & (damaged[:, 1] >= stamps[0])]):
+        since = timeline.origin if self._in_frames else stamps[0]  # frames cannot be counted past a loss
+        until = timeline.stamps[stop] if stop < total else timeline.end
+        if len(hit := damaged[(damaged[:, 0] < until) & (damaged[:, 1] >= since)]):
             raise MediaError(
                 "it is damaged: packets of its transport stream are lost, which spoils the frames from "
                 f"{max(timeline.seconds(hit[0, 0]), 0):.2f} s to {timeline.seconds(hit[0, 1]):.2f} s"

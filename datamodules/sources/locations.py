@@ -17,7 +17,7 @@ from datamodules.sources.cameras import with_cameras
 from datamodules.sources.companions import other_versions, without_companions
 from datamodules.sources.folders import read_tree, scan
 from datamodules.sources.label_files import unlisted, with_label_files
-from datamodules.sources.leftovers import skipped_media, unread_files
+from datamodules.sources.leftovers import has_gifs_for_frames, skipped_media, unread_files, without_previews
 from datamodules.sources.linking import MASK, read_with_masks
 from datamodules.sources.lists.reading import SUFFIXES, read_list
 from datamodules.sources.names import is_container, suffix
@@ -146,8 +146,11 @@ def _read_folder(store: Store, request: Request) -> Found:
 
 
 def _read_files(store: Store, listing: dict[str, list[str]], request: Request) -> Found:
+    listing, previews = without_previews(store, listing, request)
+    if has_gifs_for_frames(store, listing, request):
+        request = replace(request, gifs=False)
     frames = request.video and not any(map(request.is_media, _names(listing)))
-    skipped = skipped_media(store, listing, request, frames=frames)
+    skipped = skipped_media(store, listing, request, frames=frames) + previews
     listing, companions = without_companions(store, listing, request)
     skipped += other_versions(store, listing, request)
     if isinstance(store, Archive) and (found := read_webdataset(store, listing, request)) is not None:

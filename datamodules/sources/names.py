@@ -7,7 +7,11 @@ IMAGE_SUFFIXES = (
     *("jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "avif", "ppm", "pgm", "pbm"),
     *("heic", "heif"),
 )
-VIDEO_SUFFIXES = ("mp4", "m4v", "mov", "avi", "mkv", "webm", "mpg", "mpeg", "flv", "wmv", "ts", "3gp", "ogv")
+VIDEO_SUFFIXES = (
+    *("mp4", "m4v", "mov", "avi", "mkv", "webm", "mpg", "mpeg", "flv", "wmv", "ts", "3gp", "ogv", "gif", "mts", "m2ts"),
+    *("m2t", "mxf", "ivf", "vob", "m2v", "3g2", "asf", "f4v", "qt", "divx", "dv", "y4m", "rm", "rmvb", "ogm", "nut"),
+    *("h264", "h265", "hevc"),
+)
 MEDIA_SUFFIXES = IMAGE_SUFFIXES + VIDEO_SUFFIXES
 MEDIA_ENDING = rf"""\.(?i:{"|".join(MEDIA_SUFFIXES)})(?:\?[^\s,;|"'?]+)?"""
 """A pattern. It takes in the query of a signed URL."""

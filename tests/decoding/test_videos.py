@@ -10,13 +10,13 @@ import av
 import numpy as np
 import pytest
 import torch
+from filming import B_FRAMES, clips, numbered, numbers, write
 
 import datamodules as d
 import kit
 from datamodules.decoding.media import Box
 from datamodules.decoding.video import Video
 
-B_FRAMES = {"x264-params": "keyint=12:bframes=3:b-adapt=0:scenecut=0"}
 UNEVEN = np.cumsum([0] + [40, 40, 120, 20, 80, 40, 200] * 9)[:60].tolist()
 ENCODINGS = {
     "b_frames.mp4": {"options": B_FRAMES},
@@ -30,41 +30,24 @@ ENCODINGS = {
     "b_frames.avi": {"codec": "mpeg4", "options": {"g": "12", "bf": "2"}},
     "h264.avi": {"options": B_FRAMES},
     "b_frames.mpg": {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}},
+    "hevc.mp4": {"codec": "libx265", "options": {"x265-params": "keyint=12:log-level=0", "preset": "ultrafast"}},
+    "prores.mov": {"codec": "prores", "pixels": "yuv422p10le"},
+    "animated.gif": {"codec": "gif", "pixels": "rgb8"},
+    "camcorder.MTS": {"options": B_FRAMES},
+    "blu_ray.m2ts": {"options": B_FRAMES},
+    "tape.m2t": {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}},
+    "broadcast.mxf": {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}},
+    "vp8.ivf": {"codec": "libvpx", "options": {"g": "15", "deadline": "realtime"}},
+    "vp9.ivf": {"codec": "libvpx-vp9", "options": {"g": "15", "deadline": "realtime"}, "stamps": UNEVEN},
+    "disc.vob": {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}},
+    "raw.m2v": {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}},
+    "raw.h264": {"options": B_FRAMES},
+    "raw.y4m": {"codec": "wrapped_avframe"},
+    "real.rm": {"codec": "rv20", "options": {"g": "12"}},
+    "windows.asf": {"codec": "wmv2", "options": {"g": "12"}},
+    "flash.flv": {"options": B_FRAMES},
+    "lossless.nut": {"codec": "ffv1"},
 }
-
-
-def numbered(number):
-    bits = np.array([number >> bit & 1 for bit in range(8)], np.uint8) * 175 + 40
-    return np.broadcast_to(bits.repeat(8)[None, :, None], (64, 64, 3)).copy()
-
-
-def numbers(frames):
-    """Of `[..., H, W, 3]` frames."""
-    return ((np.asarray(frames)[..., 32, 4::8, 0] > 128) @ (1 << np.arange(8))).tolist()
-
-
-def write(path, count=60, codec="libx264", options=None, stamps=None, pixels="yuv420p", prepare=None):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, 25, options, width=64, height=64, pix_fmt=pixels)
-        if stamps:
-            stream.codec_context.time_base = Fraction(1, 1000)
-        if prepare:
-            prepare(stream)
-        for number in range(count):
-            frame = av.VideoFrame.from_ndarray(numbered(number), "rgb24")
-            if stamps:
-                frame.pts, frame.time_base = stamps[number], Fraction(1, 1000)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return path
-
-
-def clips(data, split="test", **options):
-    augment = d.Augment(crop="center", crop_pct=1, hflip=0)
-    settings = {"image_size": 64, "normalize": False, "num_workers": 0, "batch_size": 1, "num_frames": 4}
-    dm = d.VideoDataModule({split: data}, augment=augment, **settings | options)
-    return numbers(kit.inputs(getattr(dm, f"{split}_dataloader")()).permute(0, 2, 3, 4, 1))
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
@@ -75,6 +58,7 @@ def test_exactly_the_frames_asked_for(tmp_path, name):
         assert video.count == 60
         for wanted in ([0], [59], [11, 12, 13], range(60), *(np.unique(rng.integers(60, size=5)) for _ in range(12))):
             assert numbers(list(video.frames(list(wanted), video.whole))) == list(wanted)
+    assert clips(tmp_path, frame_stride=5) == [[22, 27, 32, 37]]
 
 
 @pytest.mark.parametrize(
