@@ -163,6 +163,7 @@ def _save(picture: Image.Image, path: Path) -> None:
 
 
 if __name__ == "__main__":
+    kinds: dict[str, Callable[[str], Path]]
     kinds = {"images": images, "videos": videos, "long_videos": long_videos, "products": products, "masks": masks}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)

@@ -94,6 +94,10 @@ class Request:
         return "videos" if self.video else "images"
 
     @property
+    def sample_noun(self) -> str:
+        return "windows" if self.windows else self.noun
+
+    @property
     def retrieval(self) -> bool:
         return "query" in self.splits
 

@@ -1,7 +1,6 @@
 """Cuts videos into windows, and labels each from the segments that it overlaps."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -134,13 +133,12 @@ def cut(table: Samples, windows: Windows) -> Samples:
         )
     # For numbers to regress, each row is a kind of its own.
     kinds = table.labels if table.values is None else np.where(known, np.arange(len(table)), UNLABELLED)
-    kinds, times, found, done = kinds.reshape(len(table), -1), [], [np.zeros((0, 3))], 0
+    kinds, times, found, done = kinds.reshape(len(table), -1), [], [], 0
     for rows in videos:
         times.append(bounds(windows, lengths[rows[0]]))
         spans = np.stack(_spans(table, rows, np.nan_to_num(lengths[rows[0]], nan=math.inf)), axis=1)
-        for kind in np.setdiff1d(kinds[rows], [UNLABELLED]).tolist():
-            taking, covered = _coverage(times[-1], spans[(kinds[rows] == kind).any(1)], windows.min_overlap)
-            found.append(np.stack([done + taking, -covered.round(6), np.full(len(taking), kind)], axis=1))
+        found.append(_coverage(times[-1], _merged(kinds[rows], spans), windows.min_overlap))
+        found[-1][:, 0] += done
         done += len(times[-1])
     labels, counts = _ranked(np.concatenate(found), done), list(map(len, times))
     start, end = np.concatenate(times).T
@@ -159,29 +157,33 @@ def cut(table: Samples, windows: Windows) -> Samples:
     return replace(result, labels=labels if table.labels.ndim == 2 else labels[:, 0]).noting(Note("read", text))
 
 
-def _coverage(times: np.ndarray, spans: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
-    """The windows that take the class of these segments, and the seconds of each that they cover."""
-    starts, ends = times.T
-    covered, holds = np.zeros(len(times)), np.zeros(len(times), bool)
-    for start, end in _merged(spans):
-        end = max(end, start + _TINY / 2)  # an instant belongs to the windows that it lies in
-        near = slice(ends.searchsorted(start + _TINY / 10), starts.searchsorted(end - _TINY / 10))
-        overlap = np.minimum(ends[near], end) - np.maximum(starts[near], start)
-        covered[near] += overlap
-        holds[near] |= overlap >= share * (end - start) - _TINY
-    taking = np.flatnonzero(holds | ((covered > 0) & (covered >= share * (ends - starts) - _TINY)))
-    return taking, covered[taking]
+def _coverage(times: np.ndarray, segments: np.ndarray, share: float) -> np.ndarray:
+    """A row of (window, less the seconds covered, class) for each class that a window takes."""
+    (starts, ends), (kind, start, end) = times.T, segments.T
+    end = np.maximum(end, start + _TINY / 2)  # an instant belongs to the windows that it lies in
+    first = ends.searchsorted(start + _TINY / 10)
+    counts = np.maximum(starts.searchsorted(end - _TINY / 10) - first, 0)
+    segment = np.arange(len(segments)).repeat(counts)
+    window = np.arange(len(segment)) + (first + counts - counts.cumsum())[segment]
+    overlap = np.minimum(ends[window], end[segment]) - np.maximum(starts[window], start[segment])
+    pairs, pair = np.unique(kind[segment].astype(np.int64) * len(times) + window, return_inverse=True)
+    covered = np.bincount(pair, overlap)
+    holds = np.bincount(pair, overlap >= share * (end - start)[segment] - _TINY) > 0
+    kind, window = np.divmod(pairs, len(times))
+    takes = holds | (covered >= share * (ends - starts)[window] - _TINY)
+    return np.stack([window, -covered.round(6), kind], axis=1)[takes]
 
 
-def _merged(spans: np.ndarray) -> Iterator[list[float]]:
-    current: list[float] = []
-    for start, end in sorted(spans[spans[:, 0] <= spans[:, 1]].tolist()):
-        if current and start < current[1]:
-            current[1] = max(current[1], end)
-            continue
-        yield from [current] * bool(current)
-        current = [start, end]
-    yield from [current] * bool(current)
+def _merged(kinds: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Rows of (class, start, end), in which a class's segments no longer overlap."""
+    rows, places = np.nonzero((kinds != UNLABELLED) & (spans[:, :1] <= spans[:, 1:]))
+    merged: list[list[float]] = []
+    for kind, start, end in sorted(np.column_stack([kinds[rows, places], spans[rows]]).tolist()):
+        if merged and kind == merged[-1][0] and start < merged[-1][2]:
+            merged[-1][2] = max(merged[-1][2], end)
+        else:
+            merged.append([kind, start, end])
+    return np.array(merged).reshape(-1, 3)
 
 
 def _ranked(found: np.ndarray, count: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -92,7 +93,7 @@ class VideoDataModule(DataModule):
     def check_settings(self) -> None:
         self.image_size = Views(self.views, self.image_size).image_size_with(self.augment)
         if isinstance(given := vars(self)["windows"], Mapping):  # as a config gives them
-            self.windows = Windows(**{"seconds": None} | dict(given))
+            self.windows = Windows(**dict[str, Any](seconds=None) | dict(given))
         check_type("windows", self.windows, Windows)
         check_type("masking", self.masking, Masking)
         super().check_settings()

@@ -62,6 +62,8 @@ def labels(dm, split="val"):
         ("start_sec,duration_ms", "1.2,800", {}),
         ("from,to", "00:00:01.20,00:00:02.00", {}),
         ("start,end", "0 days 00:00:01.200000,0 days 00:00:02", {}),
+        ("start_us,end_us", "1200000,2000000", {}),
+        ("start_min,end_min", "0.02,0.0333", {}),
         ("start_frame,end_frame", "30,50", {}),
         ("start_frame,num_frames", "30,20", {}),
         ("start,end", "30,50", {"time_unit": "frames"}),

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import datamodules as d
 import kit
 from datamodules import Windows
+from datamodules.decoding.decoder import Decoder
 from datamodules.sources.samples import from_names
 from datamodules.sources.stores import LocalFiles
 from datamodules.sources.windows import bounds, cut
@@ -84,6 +85,14 @@ def test_every_window_once_on_any_number_of_devices(film, devices):
             seen += [(dm.paths("predict")[row][-5], start, clip[0]) for row, start, clip in rows if row >= 0]
     firsts = [(at / 2, (25 * at + 1) // 2 + clip) for at in range(9) for clip in (0, 23)]
     assert sorted(seen) == [(name, *first) for name in "ab" for first in firsts]
+
+
+@pytest.mark.parametrize("options", [{}, {"eval_crops": 3, "eval_clips": 2}, {"cache": "raw", "cache_dir": "cache"}])
+def test_evaluation_decodes_each_stretch_once(film, monkeypatch, options):
+    decode, decoded = Decoder._decode, []
+    monkeypatch.setattr(Decoder, "_decode", lambda *args: (decoded.append(each[0]) or each for each in decode(*args)))
+    list(counting.module(film, windows=Windows(seconds=2, hop=0.2), **options).predict_dataloader())
+    assert len(decoded) == len(set(decoded)) > 40
 
 
 def test_training_draws_within_each_window(film):
