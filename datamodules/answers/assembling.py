@@ -82,9 +82,9 @@ def _streamed(table: Samples, labels: list[Any]) -> np.ndarray:
 
 def _truth(table: Samples, labels: np.ndarray, meaning: Meaning) -> tuple[pa.Array | None, np.ndarray | None]:
     """The labels as text, and as positions among the model's classes, which may be numbered otherwise."""
-    labels = labels.reshape(len(labels), -1)
     if not (labels >= 0).any():
         return None, None
+    labels = labels.reshape(len(labels), -1)
     names = table.names or meaning.names or list(map(str, range(labels.max() + 1)))
     texts = _texts("|".join(names[each] for each in row if each >= 0) or None for row in labels.tolist())
     if meaning.target not in ("class", "multilabel"):
@@ -94,7 +94,7 @@ def _truth(table: Samples, labels: np.ndarray, meaning: Meaning) -> tuple[pa.Arr
 
 
 def _values(table: Samples, values: np.ndarray, meaning: Meaning) -> np.ndarray | None:
-    values = values.reshape(len(values), -1)
+    values = values[:, None] if values.ndim == 1 else values
     if meaning.target != "value" or np.isnan(values).all() or values.shape[1] != len(meaning.names):
         return None
     if sorted(table.value_names) == sorted(meaning.names):

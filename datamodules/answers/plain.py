@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import os
+import re
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +19,8 @@ from datamodules.settings import KINDS
 KIND = "_kind"
 _MOST_ITEMS = 10_000
 _MOST_SOURCES = 64
+_SECRET = re.compile(r"(?<![a-z])(token|secret|password|credentials?|(api|access)_?key)(?![a-z])", re.I)
+"""In the name of a setting of the user's own task."""
 
 
 def to_plain(value: Any, name: str, unstored: list[str]) -> Any:
@@ -29,8 +32,9 @@ def to_plain(value: Any, name: str, unstored: list[str]) -> Any:
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, str | os.PathLike):
         text = str.__str__(os.fsdecode(value))
-        unstored += [name] * (redact(text) != text)
-        return redact(text)
+        public = "<hidden>" if _SECRET.search(name) else redact(text)
+        unstored += [name] * (public != text)
+        return public
     if KINDS.get(type(value).__name__) is type(value):
         given = _as_given(value) if isinstance(value, Augment) else vars_of(value)
         parts = {key: to_plain(part, f"{name}.{key}", unstored) for key, part in given.items()}

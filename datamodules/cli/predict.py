@@ -63,12 +63,12 @@ def _restored(config: DictConfig, checkpoint: str | None) -> tuple[DataModule, A
     own.ckpt_path = checkpoint
     try:
         dm, model = restore(own)
-        dm.read_catalog()
     except DataModulesError as error:
         if OmegaConf.is_missing(config.datamodule, "data") or not lacks_labels(error, config.datamodule.data):
             raise
         config.datamodule.data = {"predict": config.datamodule.data}
         return _restored(config, checkpoint)
+    dm.data = {"predict": dm.data} if dm.is_unlabelled() else dm.data
     return dm, model
 
 

@@ -73,5 +73,5 @@ def draw_mistakes(table: PredictionTable, pipeline: Pipeline, shape: Shape, limi
         if pipeline.image.video:
             caption(axes, ["; ".join(lines), place[-100:]], width=100)
         else:
-            caption(axes, [*lines, place if len(place) <= 26 else f"…{place[-25:]}"])
+            caption(axes, [*lines, place if len(place) <= 21 else f"…{place[-20:]}"])
     return figure

@@ -116,6 +116,7 @@ class Answering(Remembering):
         return next(name for name in ("predict", "test", "val", *catalog.splits()) if name in catalog)
 
     def _check_predicting(self, split: str, trainer: Any, ckpt_path: Any, progress: Any) -> None:
+        check_choice("split", split, self.make_request().splits)
         stream = self.read_catalog().is_stream(split)
         if for_split(self.collate, "val" if split == "train" else split) is not None:
             raise SettingError("`predict` needs Batches, which know their files. Leave `collate` unset for this split.")
@@ -158,14 +159,14 @@ class Answering(Remembering):
         feed, gatherer = super().make_evaluation_feed(split, name), self._gatherer
         return gatherer.remaining(feed) if gatherer is not None and gatherer.split == split else feed
 
-    def make_table(self, split: str, indices: Tensor, outputs: Tensor, kind: str | None = None) -> PredictionTable:
-        # For probabilities or values that were gathered some other way, as by `metrics.Predictions`.
-        meaning = Meaning.of(self.read_catalog(), self.find_memory(), kind or "probabilities")
+    def make_table(self, split: str, indices: Tensor, outputs: Tensor, labels: Tensor | None = None) -> PredictionTable:
+        # For outputs that were gathered some other way, as by `metrics.Predictions`. Only a stream needs `labels`.
+        catalog = self.read_catalog()
+        meaning = Meaning.of(catalog, self.find_memory(), "features" if hasattr(self, "embed") else "probabilities")
         rows = meaning.read(outputs, torch.ones(len(outputs), dtype=torch.bool))
-        piece = {"indices": indices.cpu(), "tried": indices, "outputs": rows, "further": {}}
-        return assemble(
-            self.read_catalog(), split, meaning, [piece | {"failures": self.bad_files.of_all_ranks()}], self.extras
-        )
+        piece = {"indices": indices.cpu(), "tried": indices, "outputs": rows, "failures": self.bad_files.of_all_ranks()}
+        further = {} if labels is None else {"": labels.tolist()}
+        return assemble(catalog, split, meaning, [piece | {"further": further}], self.extras)
 
     def plot_confusion(self, table: PredictionTable) -> "Figure":
         """Plot how each class's samples were predicted. Of many classes, it shows those that are confused most."""

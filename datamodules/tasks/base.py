@@ -279,7 +279,7 @@ class DataModule(Answering):
         tables = {
             split: self.labelled_table(split) for split in request.splits if split in catalog and split not in hidden
         }
-        return draw_classes(tables, lambda: self.make_course().feed(), request.noun)
+        return draw_classes(tables, lambda: self.make_course().feed(), request.sample_noun)
 
     def plot_schedule(self, epochs: int = 3) -> "Figure":
         """Plot the resolution and global batch size of each training step."""

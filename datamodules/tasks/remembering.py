@@ -1,6 +1,7 @@
 """What a DataModule leaves in a checkpoint, and takes from one."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import warnings
@@ -176,10 +177,8 @@ class Remembering(Planning, trainer.LightningDataModule):
         idle = ("sampler", "root", "masks", "exclude") if left == _OF_FILES else ()
         _warn_of_lost({name: was for name, was in lost.items() if name not in idle})
         made = cls(**{name: value for name, value in stored.items() if name not in left} | given)
-        try:
-            made.read_catalog()
-        except DataModulesError as error:  # any other shows when the data is used
-            made.data = {"predict": made.data} if lacks_labels(error, made.data) else made.data
+        if left == _OF_FILES and "classes" not in given and made.is_unlabelled():
+            made.data = {"predict": made.data}
         return made
 
     @classmethod
@@ -192,6 +191,21 @@ class Remembering(Planning, trainer.LightningDataModule):
         with contextlib.suppress(DataModulesError), warnings.catch_warnings(action="ignore"):
             return cls(**chosen).was_trained_on(state)
         return False
+
+    def is_unlabelled(self) -> bool:
+        # Whether `data` is only files to predict, though it reads as training data: it lacks labels or masks, or its
+        # folders are none of the classes. Any other fault shows when it is used.
+        try:
+            catalog = self.read_catalog()
+        except DataModulesError as error:
+            return lacks_labels(error, self.data)
+        if catalog.splits() != ["train"] or not catalog.given or isinstance(self.data, Mapping):
+            return False
+        with contextlib.suppress(DataModulesError):
+            catalog.table("train")
+            return False
+        (unnamed := copy.copy(self)).classes = None  # type: ignore[assignment]
+        return set(unnamed.classes).isdisjoint(catalog.classes)
 
     def was_trained_on(self, state: State) -> bool:
         catalog = self.read_catalog()

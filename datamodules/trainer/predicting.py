@@ -20,7 +20,7 @@ def quiet_trainer(model: Any) -> Any:
 def as_module(model: Any, trainer: Any) -> Any:
     if (namespace := _namespace_of(trainer, "Trainer")) is None or not isinstance(model, nn.Module):
         raise SettingError(
-            f"`predict` takes a model and a Trainer, not {type(model).__name__} and {type(trainer).__name__}."
+            f"`predict` takes an nn.Module and a Trainer, not {type(model).__name__} and {type(trainer).__name__}."
         )
     if _namespace_of(model, "LightningModule"):
         return model

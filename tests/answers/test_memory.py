@@ -1,5 +1,6 @@
 """What a checkpoint remembers, and serving from it."""
 
+import dataclasses
 import io
 import pickle
 import shutil
@@ -46,6 +47,9 @@ def test_new_files_get_the_classes_and_pixels_of_training(images, weights_only):
     new = load(data=flat(images / "val"))
     assert new.classes == kit.CLASSES and new.exclude is None
     assert torch.equal(kit.inputs(new.predict_dataloader()), kit.inputs(dm.val_dataloader()))
+    for day in ("monday", "tuesday"):
+        shutil.copytree(images / "val/cat", f"days/{day}")
+    assert len(load(data="days").paths("predict")) == 6 and load(data="days", classes=None).num_classes == 2
     shutil.copytree(images / "val/cat", "cats/val/cat")
     assert {int(y) for _, labels in load(data="cats").val_dataloader() for y in labels} == {2}
 
@@ -77,9 +81,14 @@ def test_the_training_data_keeps_its_fold_and_position_wherever_it_is(images):
 
 
 def test_hparams_are_plain_current_and_without_credentials():
-    dm = Images(
+    @dataclasses.dataclass(kw_only=True, eq=False)
+    class Own(Images):
+        hub_token: str = ""
+
+    dm = Own(
         {"train": "s3://me:hunter2@bucket/a", "val": ["https://example.org/1.jpg?token=hunter2"]},
         root={"train": Path("/a"), "val": "https://me:hunter2@example.org/"},
+        hub_token="hunter2",
         storage_options={"client_kwargs": {"x": "hunter2"}},
         augment=d.Augment(hflip=np.float32(0.25)),
         sampler=d.MultiScaleSampler(d.RepeatedSampler(repeats=2)),

@@ -1,5 +1,6 @@
 """The first release, taken from the git history and run, against today's code."""
 
+import dataclasses
 import shutil
 import subprocess
 from pathlib import Path
@@ -41,5 +42,9 @@ def test_its_batches_checkpoints_states_and_caches_stay_good(media):
             model = cases.Recorder()
             cases.trainer(max_epochs=2).fit(model, cases.build(case, media), ckpt_path=path)
             assert model.trained == trained[done:], path
+        for path, done in list(checkpoints.items())[:1]:
+            settings = {each.name: getattr(dm, each.name) for each in dataclasses.fields(dm)}
+            loaded = type(dm).load_from_checkpoint(path, **settings)
+            assert kit.epoch(loaded.train_dataloader()) == trained[done : len(loader)], path
     assert {path: path.stat().st_mtime_ns for path in Path("cache").glob("*/??/*")} == entries
     assert not list(Path("cache").glob("*/*.pack"))

@@ -5,7 +5,14 @@ import pytest
 import kit
 
 # Each notebook ends with a `score`. Chance is 1/6 for classification and 1/4 for video.
-LEAST_SCORES = {"classification": 0.45, "video": 0.8, "retrieval": 0.6, "samplers_and_resume": 1}
+LEAST_SCORES = {
+    "classification": 0.45,
+    "video": 0.8,
+    "retrieval": 0.6,
+    "samplers_and_resume": 1,
+    "pixels_and_views": 0.6,
+    "submission": 0.45,
+}
 
 
 @pytest.mark.parametrize("path", sorted(kit.REPOSITORY.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
