@@ -57,6 +57,23 @@ def dino(folder):
     return lambda: (inputs[-1] for inputs, _ in loader)
 
 
+def _encoded(item):
+    return {"image": Image.open(item[0]), "label": item[1]}  # litData keeps a JPEG's own bytes
+
+
+def litdata(folder, path):
+    """Its own chunks on the local disk. It decodes them to tensors, which torchvision resizes most quickly."""
+    import litdata
+
+    samples = ImageFolder(folder).samples
+    litdata.optimize(_encoded, samples, output_dir=str(path), chunk_bytes="16MB", num_workers=1, start_method="fork")
+    crop = v2.RandomResizedCrop(SIZE, interpolation=v2.InterpolationMode.BICUBIC)
+    transform = v2.Compose([v2.ToImage(), v2.RGB(), crop, v2.RandomHorizontalFlip()])
+    dataset = litdata.StreamingDataset(str(path), shuffle=True, transform=lambda item: transform(item["image"]))
+    loader = litdata.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=WORKERS, persistent_workers=True)
+    return lambda: iter(loader)
+
+
 def dali(folder):
     from nvidia.dali import fn, pipeline_def, types
 

@@ -21,6 +21,7 @@ TARGETS = {
     "recipe": ("Full recipe, JPEG folder", "timm", 3.2),
     "evaluation": ("Evaluation, JPEG folder", "timm", 2.9),
     "crop": ("Crop and flip, JPEG folder", "DALI on the CPU", 1.8),
+    "chunks": ("Crop and flip, JPEG folder", "litData, local chunks", 1),
     "crop_raw": ("Crop and flip, raw cache", "FFCV, raw", 2.7),
     "crop_compact": ("Crop and flip, compact cache", "FFCV, JPEG 90", 2.5),
     "recipe_raw": ("Full recipe, raw cache", "timm", 8),
@@ -111,6 +112,8 @@ def measure(row, data, scratch):
         return compare(ours(folder, **RECIPE, **cached), faster_timm(folder, True))
     if kind == "evaluation":
         return compare(ours(folder, "val"), faster_timm(folder, False))
+    if kind == "chunks":
+        return compare(ours(folder, **UINT8), peers.litdata(folder, scratch / "chunks"))
     if not cache:
         return compare(ours(folder, **UINT8), peers.dali(folder))
     peer, payload = peers.ffcv(folder, scratch / "data.beton", "raw" if cache == "raw" else "jpg")
