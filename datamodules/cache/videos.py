@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from datamodules.cache.video_indexes import StoredIndex
-from datamodules.decoding.blocks import in_memory
+from datamodules.decoding.blocks import SMALL_BYTES, in_memory
 from datamodules.decoding.decoder import Decoder, Index
 from datamodules.decoding.media import Media
 from datamodules.decoding.timeline import LONG
 from datamodules.decoding.video import Segment, Video
 from datamodules.sources.stores import Extent, Store
 
-SMALL_BYTES = 2**21
-"""A file up to this size is read whole."""
 REMEMBERED_BYTES = 2**26
 _LONGEST_STRETCH = 30
 """A clip is drawn from a segment, so past these seconds it costs less to index the whole file once."""

@@ -6,6 +6,8 @@ from datamodules.decoding.watchdog import progress
 from datamodules.errors import MediaError
 from datamodules.sources.stores import Extent
 
+SMALL_BYTES = 2**21
+"""A file up to this size is read whole."""
 _LARGEST_REQUEST = 2**23
 _HELD_BYTES = 2**25
 
@@ -19,9 +21,12 @@ class Blocks:
 
     def __init__(self, extent: Extent) -> None:
         assert extent.read is not None
-        self.size, self._fetch = extent.size, extent.read
+        self.size, self.remote, self._fetch = extent.size, extent.remote, extent.read
+        self.goal = 0
+        """About how far FFmpeg is going to read, if that is known."""
         # A run of reads is taken to go on. Where a request costs little, it is not worth bytes that may be wasted.
         self._least, self._share = (2**18, 2) if extent.remote else (2**15, 8)
+        self._least = self.size if self.size <= SMALL_BYTES else self._least
         self._held: dict[int, bytes] = {}
         self._at = self._run_start = self._run_stop = 0
         self._fault: BaseException | None = None
@@ -52,8 +57,9 @@ class Blocks:
 
     def read(self, size: int) -> bytes:
         """FFmpeg would take a fault for the file's end, or for damage. So it is kept for `check`."""
+        until = self.goal if self._least < self.goal - self._at <= _LARGEST_REQUEST else 0
         try:
-            data = b"" if self._fault else self.take(self._at, self._at + size)
+            data = b"" if self._fault else self.take(self._at, self._at + size, until)
         except BaseException as fault:
             self._fault, data = fault, b""
         self._at += len(data)

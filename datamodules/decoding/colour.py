@@ -49,11 +49,11 @@ class Colours:
 
     def rgb(self, frame: Any, size: Size, part: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """The `part` of a frame at this size. It is cut before any work that FFmpeg cannot do."""
-        matrix, curve = 0 if frame.format.is_rgb else frame.colorspace, frame.color_trc
+        matrix, curve = frame.colorspace, frame.color_trc
         if curve not in _TO_ICTCP and matrix in _KNOWN_TO_FFMPEG:
             return part(self._reformat(frame, *size[::-1], "rgba").to_ndarray())
         if frame.format.is_rgb:
-            signal = part(self._reformat(frame, *size[::-1], "rgb48le").to_ndarray())
+            signal = part(self._reformat(frame, *size[::-1], "rgb48le", src_colorspace=1).to_ndarray())
         else:  # FFmpeg's own 16-bit RGB is a little dark, which HDR's steep curves would magnify
             planes = self._reformat(frame, *size[::-1], "yuv444p16le", src_colorspace=1, dst_colorspace=1).planes
             rows = (np.frombuffer(plane, "<u2").reshape(-1, plane.line_size // 2) for plane in planes)

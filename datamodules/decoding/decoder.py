@@ -25,8 +25,9 @@ _REFRESHES = 3
 """An intra-refresh stream renews a strip of the picture in each frame, and its keyframes only begin such a sweep. One
 sweep should do, but encoders let stale pixels leak across the strip, and FFmpeg then passes the frames as good."""
 _LEADING_FRAMES = 3
-"""In AVI, a keyframe is stamped as it is stored, which is before some B-frames that need the keyframe before it."""
+"""A keyframe that is stamped as it is stored is shown after some B-frames that need the keyframe before it."""
 _NEAR_SECONDS = 2
+_TRIED_FRAMES = 32
 _Begun = tuple[Packets, Iterator[Any], Picture, int | None]
 """An open file, all its packets, and the picture and the timestamp of its first frame."""
 
@@ -88,7 +89,7 @@ class Decoder:
                 table, timeline = found
                 packets, _, picture, first = self._begin(table)
                 if not (picture.interlaced and (np.diff(timeline.stamps) < field_ticks(packets.stream)).any()):
-                    self.index = Index(timeline.starting_at(first), picture, table)
+                    self.index = Index(self._tried(timeline.starting_at(first), packets), picture, table)
                     return self.index
             self._begun = packets, _, picture, first = self._begin()
             container, stream, listed = packets.container, packets.stream, None
@@ -97,7 +98,9 @@ class Decoder:
             elif stretch and first is not None and container.format.name.startswith(("matroska", "mov")):
                 self._begun = None
                 with contextlib.suppress(av.FFmpegError):
-                    listed = scan_stretch(container, stream, first, *stretch, picture.interlaced)
+                    listed = scan_stretch(container, stream, self._blocks, first, stretch, picture.interlaced)
+                if listed and self._tried(listed, packets).known_by != "stamp":
+                    listed = None
             if listed is not None:
                 self.index = Index(listed, picture, whole=whole)
             return listed and self.index
@@ -107,8 +110,18 @@ class Decoder:
         with self._named_faults():
             (packets, unread, picture, first), self._begun = self._begun or self._begin(), None
             timeline = scan(packets.container, packets.stream, unread, self._blocks, picture.interlaced)
-            self.index = Index(timeline.starting_at(first), picture)
+            self.index = Index(self._tried(timeline.starting_at(first), packets), picture)
         return self.index
+
+    def _tried(self, timeline: Timeline, packets: Packets) -> Timeline:
+        """Some muxers stamp packets in the order in which they are stored, though B-frames are shown in another."""
+        codec = packets.stream.codec_context
+        doubtful = timeline.as_stored and codec.has_b_frames and codec.name in ("h264", "hevc", "mpeg4")
+        if doubtful and timeline.known_by == "stamp":
+            some = itertools.islice(packets.from_key(timeline, timeline.key_before(timeline.stamps[0])), _TRIED_FRAMES)
+            stamps = [frame.pts or 0 for packet in some for frame in codec.decode(packet)]
+            return timeline if stamps == sorted(stamps) else timeline._replace(known_by="delay")
+        return timeline
 
     def _open(self, table: Table | None) -> Packets:
         self._packets = Packets(self._blocks) if table is None else TablePackets(self._blocks, table)
@@ -122,7 +135,12 @@ class Decoder:
         for packet in itertools.islice(rest, LONG):
             if used or table or packet.is_keyframe or not packet.size:
                 used.append(packet)
-                for frame in codec.decode(packet):
+                frames = codec.decode(packet)
+                if not frames and len(used) == 1 and packet.size:  # it would wait for frames that may be shown earlier
+                    frames = [frame for frame in codec.decode(None) if not frame.is_corrupt]
+                    codec.flush_buffers()
+                    frames = frames or codec.decode(packet)
+                for frame in frames:
                     return packets, itertools.chain(used, rest), measure(frame, packets.stream), frame.pts
         raise MediaError("none of its frames can be decoded")
 
@@ -143,7 +161,7 @@ class Decoder:
                 if label in asked:
                     frame = frame or self._fetch(label, goal)
                 elif frame is None and self._has_room():
-                    with contextlib.suppress(MediaError):  # it is for the segment that needs it to fail
+                    with contextlib.suppress(MediaError, av.FFmpegError):  # it is for the segment that needs it to fail
                         frame = self._fetch(label, goal)
                 if label not in spare:
                     self._kept.pop(label, None)
@@ -163,8 +181,9 @@ class Decoder:
         key = 0 if timeline.known_by == "count" else timeline.key_before(label - leading)
         start = max(key - self._back, 0)
         goes_on = self._run and self._reached < label and (start == 0 or timeline.keys[start] <= self._given)
-        if goes_on and (frame := self._advance(label)) is not None:
-            return frame
+        with contextlib.suppress(av.FFmpegError):  # the damage may lie before the keyframe
+            if goes_on and (frame := self._advance(label)) is not None:
+                return frame
         while True:
             self._run, self._sound_from = None, self._recovery(start) if self._is_midway(start) else -math.inf
             self._run = self._decode(packets, packets.from_key(timeline, start))
@@ -214,7 +233,8 @@ class Decoder:
         self._given = -math.inf
         for packet in stream:
             self._blocks.check()
-            self._given = max(self._given, (packet.pts if by_stamp else packet.dts) or self._given)
+            if (stamp := packets.stamp(packet)) is not None:
+                self._given = max(self._given, stamp)
             if skips:
                 codec.skip_frame = "DEFAULT" if packet.pts in self._needed else "NONREF"
             for frame in codec.decode(packet):
@@ -223,8 +243,8 @@ class Decoder:
                         yield frame.pts, frame
                     continue
                 place = at + 1
-                if not counts and packet.dts is not None:
-                    place = max(place, int(stamps.searchsorted(packet.dts)) - codec.reorder_depth)
+                if not counts and stamp is not None:
+                    place = max(place, int(stamps.searchsorted(stamp)) - codec.reorder_depth)
                 # A placeholder packet may give no frame, and then the one before it stays on screen.
                 for gap in range(at + 1 if last else place, min(place, len(stamps))):
                     yield int(stamps[gap]), last

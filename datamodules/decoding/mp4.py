@@ -116,7 +116,7 @@ def _read_movie(box: memoryview, file_size: int) -> tuple[Table, Timeline]:
     end = end_of(shown, int(durations[-1]) if shown[-1] == stamps.max() else 0)
     head = _box(b"moov", _box(b"mvhd", movie[b"mvhd"]) + _emptied(b"trak", track))
     table = Table(_box(b"ftyp", b"isom" + bytes(4)) + head, stamps, offsets, sizes.astype(np.uint32), _depth(stamps))
-    return table, Timeline(shown, stamps[keys], keys, 1 / scale, int(shown[0]), end)
+    return table, Timeline(shown, stamps[keys], keys, 1 / scale, int(shown[0]), end, as_stored=not table.depth)
 
 
 def _offsets(tables: dict[bytes, memoryview], sizes: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from datamodules.decoding.blocks import Blocks
 from datamodules.decoding.media import check_pixels
 from datamodules.decoding.mp4 import Table
-from datamodules.decoding.timeline import Timeline
+from datamodules.decoding.timeline import Timeline, aim
 from datamodules.errors import MediaError
 
 # Playlists and concat scripts would make FFmpeg open other files and URLs.
@@ -36,6 +36,7 @@ class Packets:
     def _open(self) -> None:
         self.close()
         self.container = av.open(self._file(), "r", container_options={"format_whitelist": _FORMATS}, **_ANY_TAGS)
+        self._is_avi = self.container.format.name == "avi"
         self.stream = self.container.streams.best("video")
         if self.stream is None or self.stream.disposition & av.stream.Disposition.attached_pic:
             raise MediaError("it has no video stream")
@@ -53,8 +54,12 @@ class Packets:
         """All packets, of a file that has just been opened."""
         return self.container.demux(self.stream)
 
+    def stamp(self, packet: Any) -> int | None:
+        return packet.dts if self._is_avi else packet.pts
+
     def expect(self, stamp: int) -> None:
         """Frames will be needed up to this one."""
+        aim(self.blocks, self.stream, stamp)
 
     def from_key(self, timeline: Timeline, key: int) -> Iterator[Any]:
         """Containers differ in where a seek lands, so it is checked."""
@@ -76,7 +81,7 @@ class Packets:
                     continue
             packets = self.container.demux(self.stream)
             for packet in packets:
-                found = packet.dts if name == "avi" else packet.pts
+                found = self.stamp(packet)
                 if packet.is_keyframe and found is not None and found >= stamp:
                     if found < limit:
                         return itertools.chain([packet], packets)

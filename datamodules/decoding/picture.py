@@ -1,5 +1,6 @@
 """How a video's stored frames are shown."""
 
+import contextlib
 import struct
 from typing import Any, NamedTuple
 
@@ -21,14 +22,16 @@ class Picture(NamedTuple):
     interlaced: bool
 
     def upright(self, pixels: np.ndarray) -> np.ndarray:
-        pixels = np.rot90(pixels, self.turns)
+        pixels = np.rot90(pixels, self.turns) if self.turns else pixels
         return pixels[:, ::-1] if self.mirrored else pixels
 
 
 def measure(frame: Any, stream: Any) -> Picture:
     """By the video's first frame."""
-    degrees, mirrored = frame.rotation, False
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+    degrees, mirrored, matrix = frame.rotation, False, None
+    with contextlib.suppress(ValueError):  # PyAV shows no side data if any is of a kind that it does not know
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is not None:
         a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
         if mirrored := a * d < b * c:  # the mirror has negated the first column
             degrees = -np.degrees(np.arctan2(b, -a))

@@ -1,6 +1,8 @@
 """Which frames a video really has. Headers mislead, so its packets are counted, without decoding them."""
 
+import itertools
 import math
+import re
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ LONG = 3000
 _PLACEHOLDER_BYTES = 8
 _DEEPEST_REORDERING = 16
 _EARLIER_KEYS = 32
+_MARGIN_SECONDS = 1
 _ENDING_SECONDS = 2
 _KEY_SECONDS = 60
 """The last keyframe of a whole index is no further than this from the end."""
@@ -32,9 +35,10 @@ class Timeline(NamedTuple):
         tick: The seconds of one step of the timestamps.
         origin: The timestamp of the file's first frame, and `end` that at which the last one here ends.
         known_by: How a decoded frame is told. By its "stamp", unless timestamps do not identify frames, as in raw
-            streams and in AVI files with B-frames. Then by a "count" from the start, or in a long AVI file by the
-            decoder's "delay" behind the packet that it has just been given.
+            streams and in AVI files with B-frames. Then by a "count" from the start, or, where the packets' stamps only
+            give their order, by the decoder's "delay" behind the packet that it has just been given.
         damaged: Rows of a first and a last timestamp, between which frames depend on data that was lost.
+        as_stored: Whether the timestamps say that frames are shown in the order in which they are stored.
     """
 
     stamps: np.ndarray
@@ -45,6 +49,7 @@ class Timeline(NamedTuple):
     end: int
     known_by: str = "stamp"
     damaged: np.ndarray = np.empty((0, 2), np.int64)
+    as_stored: bool = False
 
     def seconds(self, stamps: Any) -> Any:
         return (stamps - self.origin) * self.tick
@@ -89,7 +94,7 @@ def _frames(stream: Any, packets: Iterable[Any], interlaced: bool) -> Iterator[A
     limit, waiting = field_ticks(stream) if interlaced else 0, False
     for packet in packets:
         if packet.size:
-            if is_field := 0 < (packet.duration or 0) < limit:
+            if is_field := limit > 0 and 0 < (packet.duration or 0) < limit:
                 packet.duration *= 2
             if not (is_field and waiting):
                 yield packet
@@ -104,8 +109,8 @@ def scan(container: Any, stream: Any, packets: Iterable[Any], blocks: Blocks, in
     counted = avi and bool(stream.codec_context.has_b_frames)
     count = end = place = 0
     last = (-math.inf, 0)
-    for count, packet in enumerate(_frames(stream, packets, interlaced), 1):
-        check_frames(count)
+    for packet in itertools.islice(_frames(stream, packets, interlaced), MAX_FRAMES + 1):
+        count += 1
         if losses is not None:
             losses.follow(place := packet.pos or place)
         elif packet.is_corrupt:
@@ -122,8 +127,10 @@ def scan(container: Any, stream: Any, packets: Iterable[Any], blocks: Blocks, in
         if keys and not packet.is_discard and not (avi and packet.size == 1):
             stamps.append(stamp)
             places.append(place)
-            last = max(last, (stamp, packet.duration or 0))
+            if stamp > last[0]:
+                last = stamp, packet.duration or 0
     blocks.check()
+    check_frames(count)
     shown = np.sort(stamps)
     if not stamps or not len(shown := shown[shown >= keys[0]]):  # earlier ones depend on frames that were cut off
         raise MediaError("it has no frames")
@@ -133,6 +140,7 @@ def scan(container: Any, stream: Any, packets: Iterable[Any], blocks: Blocks, in
     timeline = Timeline(
         shown, np.array(keys), np.array(seeks), float(stream.time_base), int(shown[0]), end_of(shown, last[1]), known_by
     )
+    timeline = timeline._replace(as_stored=np.array_equal(shown, stamps))
     if losses is None:
         return timeline
     losses.follow(blocks.size)
@@ -159,7 +167,7 @@ def _check_complete(container: Any, stream: Any, packets: int, seconds: float) -
         claimed = float(stream.frames * stream.time_base)
     elif stream.duration:
         claimed = float(stream.duration * stream.time_base)
-    elif "DURATION" in stream.metadata:  # Matroska
+    elif re.fullmatch(r"\d+:\d+:\d+(\.\d+)?", stream.metadata.get("DURATION", "")):  # Matroska
         claimed = sum(float(part) * 60**n for n, part in enumerate(reversed(stream.metadata["DURATION"].split(":"))))
     else:
         claimed = (container.duration or 0) / av.time_base if len(container.streams) == 1 else -math.inf
@@ -185,18 +193,29 @@ def from_avi_index(stream: Any, file_size: int) -> Timeline | None:
     return Timeline(np.array(stamps), starts, starts, float(stream.time_base), stamps[0], stamps[-1] + 1, "delay")
 
 
+def aim(blocks: Blocks, stream: Any, stamp: int) -> None:
+    """Let one request fetch all up to a frame. Its place is estimated from those of the keyframes around it."""
+    if not blocks.remote:
+        return
+    entries, stamp = stream.index_entries, stamp + int(_MARGIN_SECONDS / stream.time_base)
+    if 0 <= (at := entries.search_timestamp(stamp, any_frame=True)) < len(entries) - 1:
+        near = entries[at : at + 2]
+        blocks.goal = int(np.interp(stamp, [entry.timestamp for entry in near], [entry.pos for entry in near]))
+
+
 def scan_stretch(
-    container: Any, stream: Any, origin: int, start: float, end: float, interlaced: bool
+    container: Any, stream: Any, blocks: Blocks, origin: int, seconds: tuple[float, float], interlaced: bool
 ) -> Timeline | None:
-    """The frames from `start` to `end` seconds, in a long file whose index lists only keyframes or only their order."""
+    """The frames between two times, in a long file whose index lists only keyframes or only their order."""
     tick, entries, length = float(stream.time_base), stream.index_entries, (container.duration or 0) / av.time_base
     if length < 2 * _KEY_SECONDS:
         return None
-    first, stop = (_stamp_at(seconds, tick, origin) for seconds in (start, end))
+    first, stop = (_stamp_at(at, tick, origin) for at in seconds)
     if container.format.name.startswith("matroska"):
         container.seek(origin, stream=stream)  # which loads the index. Without one, a seek reads all before its goal
         if not len(entries) or entries[-1].timestamp * tick < length - _KEY_SECONDS:
             return None
+    aim(blocks, stream, stop)
     container.seek(min(first, origin + int(length / tick)), stream=stream)
     stamps, keys, beyond, last = [], [], 0, (-math.inf, 0)
     for packet in _frames(stream, container.demux(stream), interlaced):
@@ -218,4 +237,6 @@ def scan_stretch(
     while len(keys) < _EARLIER_KEYS and (at := entries.search_timestamp(min(keys[0]) - 1)) >= 0:
         keys.insert(0, (entries[at].timestamp,) * 2)
     starts, seeks = np.array(keys).T
-    return Timeline(shown[shown >= origin], starts, seeks, tick, origin, end_of(shown, last[1]))
+    return Timeline(
+        shown[shown >= origin], starts, seeks, tick, origin, end_of(shown, last[1]), as_stored=sorted(stamps) == stamps
+    )

@@ -210,7 +210,9 @@ class NetworkFiles(FileSystem):
         return io.BufferedReader(_Ranges(functools.partial(self.read_unchanged, key, version=version), size), ahead)
 
     def extent(self, key: str) -> Extent:
-        facts = self.guarded(key, lambda: self.facts(key))
+        return self.extent_by(key, self.guarded(key, lambda: self.facts(key)))
+
+    def extent_by(self, key: str, facts: Mapping[str, Any]) -> Extent:
         size, version = facts.get("size") or 0, version_of(facts)
         return Extent(size, version, functools.partial(self.read_unchanged, key, version=version), remote=True)
 

@@ -16,12 +16,12 @@ from typing import Any
 import fsspec.asyn
 
 from datamodules.errors import AccessError, MediaError, SettingError
-from datamodules.sources import waiting, witnesses
+from datamodules.sources import stores, waiting, witnesses
 from datamodules.sources.addresses import split_query
 from datamodules.sources.copies import Copy, copies, make_copy
 from datamodules.sources.names import MEDIA_SUFFIXES, suffix
 from datamodules.sources.network import NetworkFiles, version_of
-from datamodules.sources.stores import ByKey, Listing, check_file_size, is_visible
+from datamodules.sources.stores import ByKey, Extent, Listing, check_file_size, is_visible
 
 STALL_SECONDS = 30.0
 _DEEPEST = 20
@@ -100,6 +100,12 @@ class WebFiles(NetworkFiles):
     def read(self, key: str) -> bytes:
         self.witness(key)
         return self.guarded(key, lambda: self._whole(key))
+
+    def extent(self, key: str) -> Extent:
+        facts = self.guarded(key, lambda: self._ask(key, span="0-0"))
+        extent = self.extent_by(key, facts)
+        # Without ranges, a part is read from a copy on disk, and those would pile up.
+        return extent if facts["start"] == 0 or extent.size > stores.MAX_FILE_BYTES else extent._replace(read=None)
 
     def version(self, key: str) -> str:
         version = super().version(key)

@@ -19,7 +19,7 @@ from datamodules.cache.folder import stored_caches
 from datamodules.cache.videos import open_video, video_length
 from datamodules.decoding import decoder, packets
 from datamodules.errors import MediaError, StorageError
-from datamodules.sources import stores
+from datamodules.sources import copies, stores
 from datamodules.sources.archives import Archive
 from datamodules.sources.opening import open_files
 
@@ -145,7 +145,7 @@ def test_remote_files_are_read_in_ranges_through_faults(folder, read, monkeypatc
         store = open_files("s3://bucket", server.s3) if scheme == "s3" else open_files(f"{server.url}/bucket")
         assert numbers(taken(open_video(store, name, 100, 102))) == between(name, 100, 102)
         spans = [span[6:].split("-") for method, _, span in server.requests if method == "GET"]
-        assert len(spans) <= 4 and sum(int(last) - int(first) for first, last in spans) < 2**20
+        assert len(spans) <= 5 and sum(int(last) - int(first) for first, last in spans) < 2**20
         server.fail("cut", where="GET")
         assert numbers(taken(open_video(store, name, 50, 52))) == between(name, 50, 52)
         if scheme == "http":  # FFmpeg does the reading, and must not take this for the end of a short video
@@ -154,6 +154,13 @@ def test_remote_files_are_read_in_ranges_through_faults(folder, read, monkeypatc
             server.fail(*[503] * 9, where="GET")
             with pytest.raises(StorageError, match="503"):
                 taken(video, [2000])
+            server.fail()
+            server.ranges = False
+            for limit in (2**30, 2**20):
+                monkeypatch.setattr(stores, "MAX_FILE_BYTES", limit)
+                read.clear()
+                assert numbers(taken(open_video(store, name, 9, 10))) == between(name, 9, 10)
+                assert any(server.url in address for address, _ in copies.copies) == (limit < 2**30)
 
 
 @pytest.fixture

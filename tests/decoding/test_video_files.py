@@ -133,6 +133,19 @@ def test_two_fields_are_one_frame(tmp_path):
         assert numbers(taken(video, [7, 15])) == [7, 15] and video.times[5] == pytest.approx(0.2)
 
 
+@pytest.mark.parametrize(("name", "codec"), [("b.mp4", "libx264"), ("b.mkv", "libx264"), ("b.mov", "libx265")])
+def test_stamps_that_give_only_the_stored_order(tmp_path, name, codec):
+    def restamped(packets):
+        for at, packet in enumerate(packets):
+            packet.pts = packet.dts = at * packet.duration
+        return packets
+
+    options = B_FRAMES | {"x265-params": "keyint=12:b-adapt=0:scenecut=0:log-level=0", "preset": "ultrafast"}
+    path = remux(write(tmp_path / "a.mp4", 40, codec, options), tmp_path / name, change=restamped)
+    assert [numbers(taken(Video(str(path)), [at]))[0] for at in range(40)] == list(range(40))
+    assert numbers(taken(Video(str(path)))) == list(range(40))
+
+
 def coloured(codes, pixels="yuv444p10le", full=False, **tags):
     """What becomes of a row of patches with these codes. The codec is lossless."""
     planes = np.round(codes).T[:, None].repeat(8, 1).repeat(8, 2)
@@ -207,6 +220,22 @@ def test_hdr_is_tone_mapped():
         assert np.abs(greys.T - [0, 108, 230, 255, 255]).max() <= 1, curve
 
 
+def widened(data):
+    """With the 64-bit sizes and offsets of a file past 4 GiB. FFmpeg leaves room for those, and its index last."""
+    out = b""
+    while data:
+        size, kind = int.from_bytes(data[:4], "big"), data[4:8]
+        body, data = data[8:size], data[size:]
+        if kind == b"stco":
+            kind, body = b"co64", body[:8] + np.frombuffer(body[8:], ">u4").astype(">u8").tobytes()
+        body = widened(body) if kind in (b"moov", b"trak", b"mdia", b"minf", b"stbl") else body
+        if kind == b"mdat":
+            out += b"\0\0\0\1mdat" + (len(body) + 16).to_bytes(8, "big") + body
+        elif kind != b"free":
+            out += (len(body) + 8).to_bytes(4, "big") + kind + body
+    return out
+
+
 def test_the_sample_table_agrees_with_ffmpeg(tmp_path):
     def trimmed(frames):
         def change(packets):
@@ -223,6 +252,7 @@ def test_the_sample_table_agrees_with_ffmpeg(tmp_path):
     files = [path.read_bytes() for path in paths]
     at = files[0].index(b"elst") + 12
     files += [files[0][:at] + length.to_bytes(4, "big") + files[0][at + 4 :] for length in (1000, 1001, 1490)]
+    files.append(widened(files[0]))
     for data in files:
         assert mp4.read_table(Blocks(in_memory(data)))
         ours, theirs = Video(data), Decoder(in_memory(data))

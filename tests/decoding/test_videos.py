@@ -37,6 +37,7 @@ ENCODINGS = {
     "blu_ray.m2ts": {"options": B_FRAMES},
     "tape.m2t": {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}},
     "broadcast.mxf": {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}},
+    "h264.mxf": {"options": B_FRAMES},
     "vp8.ivf": {"codec": "libvpx", "options": {"g": "15", "deadline": "realtime"}},
     "vp9.ivf": {"codec": "libvpx-vp9", "options": {"g": "15", "deadline": "realtime"}, "stamps": UNEVEN},
     "disc.vob": {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}},
