@@ -58,12 +58,17 @@ def run(config: DictConfig) -> None:
 
 def _evaluate(config: DictConfig, dm: DataModule, model: Reference, split: str, path: Path | None) -> None:
     model.split, model.refine = split, list(config.refine)
+    stream = dm.read_catalog().is_stream(split)
     if isinstance(model, Segmenter):
         model.kept = PixelConfusion(model.num_classes, ignore_index=model.dm.ignore_index)
     elif isinstance(model, Classifier) or (isinstance(model, Embedder) and path):
-        model.kept = Predictions()
-    callbacks = [Scores(run_folder(), note=model.note()), Writer(run_folder(), path)]
-    build_trainer(config, model, callbacks).validate(model, dm.evaluation_loaders(split), verbose=False)
+        model.kept, model.kept_labels = Predictions(), Predictions(combine="max") if stream else None
+    trainer = build_trainer(config, model, [Scores(run_folder(), note=model.note()), Writer(run_folder(), path)])
+    if stream and dm.sharded_stream and trainer.world_size > 1 and isinstance(model, Classifier):
+        if path:
+            raise SettingError("A sharded stream has no order across devices. Write `output` from one device.")
+        model.kept = model.kept_labels = None
+    trainer.validate(model, dm.evaluation_loaders(split), verbose=False)
 
 
 def _evaluate_own(config: DictConfig, dm: DataModule, model: Any, split: str, path: Path | None) -> None:
@@ -101,13 +106,15 @@ class Writer(Callback):
         self._folder, self._path = folder, path
 
     def on_validation_end(self, trainer: Any, model: Any) -> None:
-        kept, dm = None if model.kept is None else model.kept.compute(), model.dm
+        kept, labels = (None if each is None else each.compute() for each in (model.kept, model.kept_labels))
+        dm = model.dm
         if kept is None or not trainer.is_global_zero:
             return
         if isinstance(model, Segmenter):
             _announce(write_confusion(dm.classes, kept, self._folder))
         elif isinstance(model, Classifier):
-            _write_table(dm, dm.make_table(model.split, *(each.cpu() for each in kept)), self._folder, self._path)
+            table = dm.make_table(model.split, kept[0].cpu(), kept[1].cpu(), labels=labels and labels[1].cpu())
+            _write_table(dm, table, self._folder, self._path)
         elif self._path:
             _write_embeddings(self._path, dm, model.split, kept[0].tolist(), kept[1].cpu())
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torchmetrics.functional.classification import binary_average_precision
+from torchmetrics.utilities import dim_zero_cat
 
 from datamodules.batch import Batch
 from datamodules.metrics import Predictions
@@ -16,7 +17,8 @@ class _Pairs(Predictions):
 
     def pairs(self) -> tuple[Tensor, ...]:
         """Outputs and targets, each `[N, K]`."""
-        return self.gathered()[1].cpu().double().unbind(1)
+        # Not `gathered`, as the ranks of a sharded stream give different samples the same indices.
+        return dim_zero_cat(self.outputs)[dim_zero_cat(self.indices) >= 0].cpu().double().unbind(1)
 
 
 class MultilabelScores(_Pairs):

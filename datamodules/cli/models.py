@@ -48,10 +48,6 @@ def build_model(whole: DictConfig, dm: DataModule, num_classes: int | None) -> A
     return (Regressor if dm.read_catalog().target == "value" else Classifier)(config, dm, num_classes)
 
 
-def _views(batch: Batch) -> list[Tensor]:
-    return batch.inputs if isinstance(batch.inputs, list) else [batch.inputs]
-
-
 class Reference(LightningModule):
     """Trains with warm-up and a cosine schedule, and keeps metrics apart for each evaluation set."""
 
@@ -64,6 +60,8 @@ class Reference(LightningModule):
         self.refine: list[str] = []
         self.kept: Metric | None = None
         """Set to gather what `measure` gives for every sample."""
+        self.kept_labels: Metric | None = None
+        """Likewise, for a stream, which has no table of them."""
         self._meters: dict[int, dict[str, Metric]] = {}
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -96,8 +94,12 @@ class Reference(LightningModule):
         """Update the meters, and give what is worth keeping of each row."""
         raise NotImplementedError
 
+    def views(self, batch: Batch) -> list[Any]:
+        several = isinstance(batch.inputs, list) and not getattr(self.dm, "slowfast_alpha", None)
+        return batch.inputs if several else [batch.inputs]
+
     def batch_loss(self, batch: Batch) -> Tensor:
-        return torch.stack([self.loss(view, batch) for view in _views(batch)]).mean()
+        return torch.stack([self.loss(view, batch) for view in self.views(batch)]).mean()
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
         loss = self.batch_loss(batch)
@@ -110,6 +112,8 @@ class Reference(LightningModule):
         outputs = self.measure(batch, self._meters[dataloader_idx])
         if self.kept is not None:
             self.kept.update(outputs, batch)
+        if self.kept_labels is not None:
+            self.kept_labels.update(batch.labels, batch)
 
     def on_validation_epoch_end(self) -> None:
         scores = {}
@@ -160,7 +164,7 @@ class Classifier(Reference):
 
     def loss(self, inputs: Tensor, batch: Batch) -> Tensor:
         criterion = F.binary_cross_entropy_with_logits if batch.labels.ndim == 2 else F.cross_entropy
-        losses = criterion(self(inputs), batch.targets, reduction="none").view(len(inputs), -1).mean(1)
+        losses = criterion(self(inputs), batch.targets, reduction="none").view(len(batch.valid), -1).mean(1)
         return (losses * batch.valid).mean()
 
     def meters(self) -> dict[str, Metric]:
@@ -174,7 +178,7 @@ class Classifier(Reference):
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
         several = self.dm.read_catalog().target == "multilabel"
-        views = [self(view).float() for view in _views(batch)]
+        views = [self(view).float() for view in self.views(batch)]
         probabilities = torch.stack([view.sigmoid() if several else view.softmax(1) for view in views]).mean(0)
         for name, meter in meters.items():
             meter.update(probabilities if name == "mAP" else views if len(views) > 1 else views[0], batch)
@@ -215,7 +219,7 @@ class Regressor(Classifier):
         return {"mae": ValueScores(catalog.value_names)} if labelled else {}
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
-        values = torch.stack([self(view) for view in _views(batch)]).mean(0)
+        values = torch.stack([self(view) for view in self.views(batch)]).mean(0)
         for meter in meters.values():
             meter.update(values, batch)
         return values
@@ -314,6 +318,6 @@ class SimMIM(Reference):
         return {"loss": MeanMetric()}
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
-        errors = self._errors(_views(batch)[0], batch)
+        errors = self._errors(self.views(batch)[0], batch)
         meters["loss"].update(errors, batch.valid.float())
         return errors

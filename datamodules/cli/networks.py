@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import timm
+import torch
 import torch.nn.functional as F
 from omegaconf import DictConfig, OmegaConf
 from timm.layers import PatchEmbed
@@ -97,7 +98,9 @@ class EarlyFusion(nn.Module):
         super().__init__()
         self.network, self._time_second = network, time_second
 
-    def forward(self, clips: Tensor, function: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    def forward(self, clips: Tensor | list[Tensor], function: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        if isinstance(clips, list):  # SlowFast's pathways
+            return torch.stack([self.forward(each, function) for each in clips]).mean(0)
         frames = clips if self._time_second else clips.transpose(1, 2)
         count = frames.shape[1]
         frames = frames[:, [min(at, count - 1) for at in range(count + -count % STACKED_FRAMES)]]

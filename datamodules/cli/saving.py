@@ -29,16 +29,19 @@ class Saver(Checkpoint):
         self._folder, self._entry, self._scores, self._every = folder, entry | {"run": uuid.uuid4().hex}, scores, every
         self._best: dict[str, Any] = {}
         self._step = 0
+        self.restarted = False
+        """By SLURM and not by the user, so a run that had stopped early stays stopped."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._folder = trainer.strategy.broadcast(self._folder)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = self._entry | {"best": self._best}
+        checkpoint[KEY] = self._entry | {"best": self._best, "stopped": trainer.should_stop}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """The file is asked for its score, as it may be newer than the checkpoint that training resumes from."""
         self._entry["run"] = checkpoint.get(KEY, {}).get("run", self._entry["run"])
+        trainer.should_stop = self.restarted and checkpoint[KEY]["stopped"]
         here, beside = self._folder / BEST, Path(trainer.ckpt_path).expanduser().with_name(Path(BEST).name)
         for path in (here, beside) if trainer.is_global_zero else ():
             with contextlib.suppress(DataError):

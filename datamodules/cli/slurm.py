@@ -43,15 +43,17 @@ def folder_note(config: DictConfig) -> Path | None:
     return Path(to_absolute_path("outputs/slurm"), f"{job_id()}-{xxhash.xxh3_64_hexdigest(settings.encode())}")
 
 
-def return_to_run(config: DictConfig, note: Path | None) -> None:
-    """In a restarted job, go back to the first attempt's folder and take its last checkpoint."""
+def return_to_run(config: DictConfig, note: Path | None) -> bool:
+    """In a restarted job, go back to the first attempt's folder and take its last checkpoint, if it has one."""
     if not job_id() or os.environ.get("SLURM_RESTART_COUNT", "0") == "0":
-        return
+        return False
     if note and note.exists():
         with read_write(settings := HydraConfig.get()):  # type: ignore[arg-type]
             settings.run.dir = settings.runtime.output_dir = note.read_text(encoding="utf-8")
     if (last := run_folder() / LAST).exists() and read_checkpoint(last).get(KEY, {}).get("job") == job_id():
         config.ckpt_path = str(last)
+        return True
+    return False
 
 
 def note_folder(note: Path) -> None:

@@ -24,7 +24,7 @@ from datamodules.settings import check_count
 def run(config: DictConfig) -> None:
     """Train a timm model or your own, or resume with ckpt_path=FILE."""
     check_count("save_every", config.save_every or None, optional=True)
-    slurm.return_to_run(config, note := slurm.folder_note(config))
+    restarted = slurm.return_to_run(config, note := slurm.folder_note(config))
     checkpoint = recall(config)
     seed_everything(config.seed, **if_known(seed_everything, verbose=False))
     dm = recalled_data(config, checkpoint, keep=("classes", "target"))  # a resume checks those itself
@@ -43,6 +43,7 @@ def run(config: DictConfig) -> None:
     scores = Scores(folder, config.monitor, config.monitor_mode, model.note() if isinstance(model, Reference) else "")
     config.monitor_mode = scores.mode
     saver = Saver(folder, make_entry(config) | {"job": slurm.job_id()}, scores, config.save_every)
+    saver.restarted = restarted
     saves = config.trainer.get("enable_checkpointing", True) and not config.trainer.get("fast_dev_run")
     curves = Curves(folder, resumed=config.ckpt_path is not None)
     trainer = build_trainer(config, model, [scores, saver] if saves else [scores], curves)

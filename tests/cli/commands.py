@@ -72,6 +72,11 @@ def in_the_other_package(num_classes):
     return type("Other", (Steps, lightning.LightningModule), {})(num_classes, 3)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ((kit.picture(number), number % 4) for number in range(12))
+
+
 class Stop(pl.Callback):
     def __init__(self, step):
         self.step = step

@@ -9,6 +9,9 @@ import pytest
 import torch
 from commands import QUICK, curves, saved, scores
 
+import kit
+
+KEY = "datamodules_command"
 OWN = "model._target_=commands.Own"
 LAST = "ckpt_path=run/checkpoints/last.ckpt"
 
@@ -36,7 +39,7 @@ def test_an_own_model_is_trained_and_evaluated_but_never_named_by_its_checkpoint
 def test_settings_in_a_checkpoint_run_no_code(run, common):
     run("train", *common, QUICK[0], "hydra.run.dir=run")
     checkpoint = saved("run")
-    settings = checkpoint["datamodules_command"]["settings"]
+    settings = checkpoint[KEY]["settings"]
     settings["model._target_"] = "commands.Own"
     settings["model.embedding_size"] = {"_target_": "os.mkdir", "path": "ran"}
     settings["model.options"] = {"checkpoint_path": "a file that timm would open"}
@@ -45,15 +48,28 @@ def test_settings_in_a_checkpoint_run_no_code(run, common):
     assert scores("again") == scores("run") and not Path("ran").exists()
 
 
-def test_a_model_of_the_other_lightning_package_with_callbacks_and_loggers(run, common):
+def test_a_checkpoint_as_the_first_release_wrote_it(run, common):
+    run("train", *common, QUICK[0], "augment.crop_pct=0.5", "hydra.run.dir=run")
+    checkpoint = saved("run") | {"callbacks": {"ModelCheckpoint{'monitor': None}": {}}}
+    del checkpoint["ClassificationDataModule"]["memory"], checkpoint["datamodules"]
+    checkpoint[KEY] = {name: checkpoint[KEY][name] for name in ("version", "task", "settings")}
+    torch.save(checkpoint, "old.ckpt")
+    run("train", common[0], common[1], *QUICK[2:], "trainer.max_epochs=2", "ckpt_path=old.ckpt", "hydra.run.dir=on")
+    assert saved("on")[KEY]["settings"] == checkpoint[KEY]["settings"] and saved("on")["global_step"] == 6
+
+
+def test_a_model_of_the_other_lightning_package_with_callbacks_and_loggers(run, common, slurm, monkeypatch):
     pytest.importorskip("lightning")
     model = "model._target_=commands.in_the_other_package", "experiment=swin_finetune", "mixup=none"
     more = "+callbacks=[early_stopping,learning_rate]", "monitor=size", "monitor_mode=max", "trainer.max_epochs=9"
     logger = "+logger.mine._target_=pytorch_lightning.loggers.CSVLogger", "+logger.mine.save_dir=elsewhere"
-    run("train", *common, *model, *more, *logger, "callbacks.early_stopping.patience=1", "hydra.run.dir=run")
+    command = "train", *common, *model, *more, *logger, "callbacks.early_stopping.patience=1", "hydra.run.dir=run"
+    run(*command)
     assert saved("run")["epoch"] == 1 and "lr-SGD" in curves("run")
     assert len(pd.read_csv(next(Path("elsewhere").rglob("metrics.csv")))) == len(curves("run"))
     assert "batch_size: 8" in next(Path("elsewhere").rglob("hparams.yaml")).read_text()
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert "size: 4" in run(*command) and saved("run")["epoch"] == 1
 
 
 def test_the_best_checkpoint_outlives_resumes(run, common):
@@ -82,6 +98,21 @@ def test_keys_that_an_interpolation_reads_are_known(run, common):
         "hydra.run.dir=${name}/${oc.select:tag}",
     )
     assert saved("mine/a")["lr_schedulers"][0]["base_lrs"][0] == 0.01
+
+
+def test_a_stream_is_evaluated_with_its_labels(run, common):
+    run("train", *common, QUICK[0], "hydra.run.dir=run")
+    run(
+        "evaluate",
+        *common[1:],
+        "datamodule.data={val:{_target_:commands.Stream}}",
+        LAST,
+        "output=val.csv",
+        "hydra.run.dir=again",
+    )
+    table = pd.read_csv("val.csv")
+    assert table.label.tolist() == kit.CLASSES * 3
+    assert (table.label == table.prediction).mean() == pytest.approx(scores("again")["val/accuracy"])
 
 
 def test_ddp_spawn_keeps_its_scores(run, common):
