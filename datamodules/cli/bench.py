@@ -16,6 +16,7 @@ from omegaconf import DictConfig
 from datamodules.batch import Batch
 from datamodules.cli.config import build_datamodule
 from datamodules.cli.models import Reference, build_model, count_outputs
+from datamodules.cli.own_models import set_pretrained
 from datamodules.settings import check_number
 from datamodules.tasks.base import DataModule
 from datamodules.world import usable_cores
@@ -107,8 +108,7 @@ def stage_times(dm: DataModule, seconds: float) -> dict[str, float]:
 
 
 def _training_step(config: DictConfig, dm: DataModule) -> Callable[[Batch], None]:
-    if config.model.get("pretrained") is True:
-        config.model.pretrained = False
+    set_pretrained(config, False)
     model = build_model(config, dm, count_outputs(dm)).to(dm.device)
     warnings.filterwarnings("ignore", "You are trying to `self.log")
     optimizer = torch.optim.AdamW(model.parameters())

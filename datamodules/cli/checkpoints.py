@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from datamodules.cli.config import build_datamodule, is_secret, packaged, plain, typed_keys
 from datamodules.cli.models import Reference, Regressor, Segmenter, build_model, count_outputs
-from datamodules.cli.own_models import FROM_DATA, arguments_of, chosen_keys, constructor_of
+from datamodules.cli.own_models import FROM_DATA, arguments_of, chosen_keys, constructor_of, set_pretrained
 from datamodules.errors import DataError, SettingError, redact
 from datamodules.tasks.base import DataModule
 from datamodules.trainer.checkpoints import read_checkpoint
@@ -47,6 +47,7 @@ def restore(config: DictConfig) -> tuple[DataModule, Any]:
     checkpoint = recall(config)
     if not checkpoint and not config.model.get("pretrained"):
         raise SettingError("There are no weights to evaluate. Give ckpt_path=FILE, or model.pretrained=true.")
+    set_pretrained(config, not checkpoint)
     dm = recalled_data(config, checkpoint)
     model = build_model(config, dm, None if dm.open_classes or not checkpoint else _saved_outputs(dm))
     if checkpoint:
@@ -124,9 +125,8 @@ def recall(config: DictConfig) -> dict[str, Any]:
         )
     if own:
         _recall_arguments(config, entry.get("arguments") or checkpoint.get("hyper_parameters") or {})
-    _recall_settings(config, entry.get("settings", {}))
-    if config.model.get("pretrained") is True:
-        config.model.pretrained = False
+    _recall_settings(config, {} if own else entry.get("settings", {}))
+    set_pretrained(config, False)
     return checkpoint
 
 

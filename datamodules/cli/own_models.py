@@ -6,7 +6,7 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 
 from datamodules.cli.config import (
     CONFIG_MODULE,
@@ -60,6 +60,15 @@ def arguments_of(config: DictConfig) -> dict[str, Any]:
     ]
     check_arguments(constructor, config.model._target_, names)
     return {name: plain(config, f"model.{name}") for name in names}
+
+
+def set_pretrained(config: DictConfig, value: bool) -> None:
+    """To a constructor that lacks it, `pretrained` only says that the model comes with its weights."""
+    if config.model.get("_target_") and not if_known(constructor_of(config), pretrained=True):
+        with open_dict(config):
+            config.model.pop("pretrained", None)
+    elif config.model.get("pretrained") is True:
+        config.model.pretrained = value
 
 
 def chosen_keys(config: DictConfig) -> set[str]:

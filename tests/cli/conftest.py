@@ -2,6 +2,7 @@ import logging
 import sys
 
 import pytest
+from hydra._internal.hydra import Hydra
 
 from datamodules.cli.main import main
 
@@ -14,6 +15,7 @@ def run(monkeypatch, capfd):
         monkeypatch.setattr(sys, "argv", ["datamodules", *map(str, words)])
         monkeypatch.setattr(sys, "path", list(sys.path))
         monkeypatch.setattr(logging.root, "handlers", [])
+        monkeypatch.setattr(Hydra, "get_mode", lambda *_, **__: None)  # which would compose the config a second time
         if not fails:
             main()
             return "".join(capfd.readouterr())

@@ -70,6 +70,7 @@ def test_a_model_of_the_other_lightning_package_with_callbacks_and_loggers(run, 
     assert "batch_size: 8" in next(Path("elsewhere").rglob("hparams.yaml")).read_text()
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert "size: 4" in run(*command) and saved("run")["epoch"] == 1
+    assert "val_loss" in run("evaluate", common[0], *QUICK[2:], model[0], LAST)  # without the preset's keys
 
 
 def test_the_best_checkpoint_outlives_resumes(run, common):
