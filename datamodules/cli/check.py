@@ -101,7 +101,7 @@ def _digest(pipeline: Pipeline, sample: Sample) -> tuple[int, int, int | None]:
 def _duplicates(dm: DataModule, digests: dict[str, np.ndarray]) -> Iterator[tuple[str, str]]:
     """Copies under different labels are all at fault. Of copies in different splits, the one evaluated is kept."""
     values, counts = np.unique(np.concatenate([np.zeros(1, np.uint64), *digests.values()]), return_counts=True)
-    groups = defaultdict(list)
+    groups: dict[int, list[tuple[str, frozenset[str], str]]] = defaultdict(list)
     for split, found in digests.items():
         table = dm.read_catalog().table(split)
         for row in np.flatnonzero(np.isin(found, values[1:][counts[1:] > 1])).tolist() if split != "predict" else ():

@@ -148,9 +148,9 @@ def _recall_arguments(config: DictConfig, saved: dict[str, Any]) -> None:
     """Numbers are taken over. Text may name code, so the user has to give it again."""
     chosen, given = chosen_keys(config), arguments_of(config)
     for name, parameter in inspect.signature(constructor_of(config)).parameters.items():
-        if name not in saved or name in (*chosen, "pretrained") or saved[name] == given.get(name, parameter.default):
+        if name not in saved or name in (*chosen, "pretrained") or (name in FROM_DATA and saved[name] is None):
             continue
-        if name in FROM_DATA and saved[name] is None:
+        if repr(saved[name]) == repr(given.get(name, parameter.default)):
             continue
         if not _is_numeric(saved[name]):
             raise SettingError(

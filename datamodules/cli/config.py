@@ -48,7 +48,7 @@ def plain(config: DictConfig, key: str) -> Any:
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
-def as_config(resolved: Any) -> DictConfig:
+def as_config(resolved: Any) -> Any:
     """From plain values, whose `${` is only text by now."""
     return OmegaConf.create(tree_map_only(str, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), resolved))
 

@@ -47,7 +47,7 @@ def run(config: DictConfig) -> None:
         model = OwnEmbedder(model, dm)
     count = "a stream of" if catalog.is_stream(split) else f"{len(catalog.table(split)):,}"
     rank_zero_info(
-        f"Evaluating {count} {dm.make_request().noun}"
+        f"Evaluating {count} {dm.make_request().sample_noun}"
         + (": all of the data" if split == "train" else f" of the {split} split")
     )
     try:

@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from datamodules.errors import SettingError, suggest
@@ -12,36 +15,44 @@ Key = tuple[str, ...]
 _REFERENCE = re.compile(r"""\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+)\s*:\s*['"]?)?(\.*)([\w.\[\]-]*)""")
 
 
-def check_keys(config: DictConfig, packaged: DictConfig, settings_of_hydra: DictConfig | None = None) -> None:
+def check_keys(config: DictConfig, packaged: DictConfig) -> None:
     """A key of the user's own is known if an interpolation reads it."""
-    read = read_keys(config, settings_of_hydra)
     found: list[Key] = [(str(name),) for name in config if name not in packaged.keys()]  # noqa: SIM118
     if not config.model.get("_target_"):
         found += [("model", str(name)) for name in config.model if name not in packaged.model.keys()]  # noqa: SIM118
-    for key in found:
-        if not is_read(key, read):
-            name = ".".join(key)
-            hint = nearest(name, [*all_keys(packaged), *(each for each in all_keys(config) if _is_other(each, found))])
-            raise SettingError(f"There is no setting {name!r}.{hint or ' Remove it, or read it with ${' + name + '}.'}")
+    for key in unread(config, found):
+        name = ".".join(key)
+        hint = nearest(name, [*all_keys(packaged), *(each for each in all_keys(config) if _is_other(each, found))])
+        raise SettingError(f"There is no setting {name!r}.{hint or ' Remove it, or read it with ${' + name + '}.'}")
 
 
 def _is_other(name: str, unknown: list[Key]) -> bool:
     return not any(f"{name}.".startswith(f"{'.'.join(key)}.") for key in unknown)
 
 
-def read_keys(config: DictConfig, settings_of_hydra: DictConfig | None = None) -> set[Key]:
-    """What the config's interpolations refer to."""
-    trees = {(): config} | ({} if settings_of_hydra is None else {("hydra",): settings_of_hydra})
-    read = set()
-    for root, tree in trees.items():
-        for key, value in _walk(OmegaConf.to_container(tree), root):
+def unread(config: DictConfig, keys: list[Key]) -> list[Key]:
+    """Those that no interpolation refers to."""
+    for root, tree in _trees(config) if keys else ():
+        for place, value in _walk(OmegaConf.to_container(tree), root):
             for dots, path in _REFERENCE.findall(value) if isinstance(value, str) else ():
-                read.add((*(key[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", path)))
-    return read - {()}
+                if read := (*(place[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", path)):
+                    keys = [key for key in keys if key[: len(read)] != read[: len(key)]]
+        if not keys:
+            break
+    return keys
 
 
-def is_read(key: Key, read: set[Key]) -> bool:
-    return any(each[: len(key)] == key for each in read)
+def _trees(config: DictConfig) -> Iterator[tuple[Key, Any]]:
+    """The files count too, as an override may have replaced the interpolation that a key was there for."""
+    yield (), config
+    if not HydraConfig.initialized() or not GlobalHydra.instance().is_initialized():
+        return
+    yield ("hydra",), (settings := HydraConfig.get())
+    loader: Any = GlobalHydra.instance().config_loader()
+    chosen = loader.compute_defaults_list(settings.job.config_name, list(settings.overrides.task), RunMode.RUN)
+    for each in chosen.defaults:
+        if source := loader.repository.load_config(each.config_path):
+            yield tuple(filter(None, each.package.split("."))), source.config
 
 
 def all_keys(config: DictConfig) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from datamodules.cli import bench, caching, check, evaluate, predict, preview, train
@@ -112,7 +112,9 @@ def _run(command: Callable[[DictConfig], float | None], config: DictConfig) -> f
         logging.getLogger(f"{namespace}.utilities.rank_zero").addFilter(_is_news)
     sys.path.append(str(Path.cwd()))
     try:
-        check_keys(config, packaged(), HydraConfig.instance().cfg.hydra)  # type: ignore[union-attr]
+        with open_dict(config):  # the config.yaml of an older run lacks the newer keys
+            config.merge_with({name: value for name, value in packaged().items_ex(False) if name not in config.keys()})  # noqa: SIM118
+        check_keys(config, packaged())
         return command(config)
     except (DataModulesError, OmegaConfBaseException) as error:
         sys.exit(f"Error: {error}")
@@ -127,7 +129,9 @@ def _launch(arguments: list[str]) -> float | None:
     settings = HydraConfig.get()
     folder = Path(settings.runtime.output_dir)
     place = [f"hydra.run.dir={json.dumps(str(folder), ensure_ascii=False)}", "hydra.mode=RUN"]
-    code = subprocess.call([sys.executable, "-m", "datamodules", *arguments, *settings.overrides.task, *place])
+    given: Any = OmegaConf.to_container(settings.overrides)
+    overrides = [*given["hydra"], *given["task"], *place]  # one of Hydra's own may be all that reads a key
+    code = subprocess.call([sys.executable, "-m", "datamodules", *arguments, *overrides])
     if code:
         sys.exit(code)
     scores = folder / SCORES_FILE

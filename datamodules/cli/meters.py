@@ -1,6 +1,7 @@
 """Scores for targets other than one class. They gather all samples first, so they are exact on any devices."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from datamodules.metrics import Predictions
 
 
 class _Pairs(Predictions):
-    def update(self, outputs: Tensor, batch: Batch) -> None:
+    def update(self, outputs: Any, batch: Batch) -> None:
         super().update(torch.stack([outputs, batch.labels.view(len(outputs), -1).expand_as(outputs)], 1), batch)
 
     def pairs(self) -> tuple[Tensor, ...]:

@@ -116,7 +116,7 @@ class Reference(LightningModule):
             self.kept_labels.update(batch.labels, batch)
 
     def on_validation_epoch_end(self) -> None:
-        scores = {}
+        scores: dict[str, float] = {}
         for at, meters in self._meters.items():
             for name, meter in meters.items():
                 result = meter.compute()

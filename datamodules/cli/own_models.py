@@ -18,7 +18,7 @@ from datamodules.cli.config import (
     plain,
     typed_keys,
 )
-from datamodules.cli.keys import is_read, read_keys
+from datamodules.cli.keys import unread
 from datamodules.errors import SettingError
 from datamodules.trainer.namespaces import NAMESPACES
 
@@ -51,13 +51,9 @@ def constructor_of(config: DictConfig) -> Any:
 
 def arguments_of(config: DictConfig) -> dict[str, Any]:
     """The `model` group still holds the built-in models' keys. Those go only to a constructor that names them."""
-    constructor, read = constructor_of(config), read_keys(config)
-    named, chosen = inspect.signature(constructor).parameters, chosen_keys(config)
-    names = [
-        name
-        for name in map(str, config.model)
-        if name != "_target_" and (name in named or (name in chosen and not is_read(("model", name), read)))
-    ]
+    named = inspect.signature(constructor := constructor_of(config)).parameters
+    further = unread(config, [("model", name) for name in chosen_keys(config) - {*named, "_target_"}])
+    names = [name for name in map(str, config.model) if name in named or ("model", name) in further]
     check_arguments(constructor, config.model._target_, names)
     return {name: plain(config, f"model.{name}") for name in names}
 

@@ -8,8 +8,10 @@ import pandas as pd
 import pytest
 import torch
 from commands import QUICK, curves, saved, scores
+from omegaconf import OmegaConf, open_dict
 
 import kit
+from datamodules.cli.config import compose_config
 
 KEY = "datamodules_command"
 OWN = "model._target_=commands.Own"
@@ -99,6 +101,23 @@ def test_keys_that_an_interpolation_reads_are_known(run, common):
         "hydra.run.dir=${name}/${oc.select:tag}",
     )
     assert saved("mine/a")["lr_schedulers"][0]["base_lrs"][0] == 0.01
+
+    Path("conf/experiment").mkdir(parents=True)
+    text = (
+        "# @package _global_\nside: 16\nname: a\ndatamodule: {image_size: '${side}'}\nhydra: {run: {dir: '${name}'}}\n"
+    )
+    Path("conf/experiment/mine.yaml").write_text(text)
+    replaced = "check", "--config-dir=conf", "experiment=mine", *common[:3], "hydra.run.dir=elsewhere"
+    assert "No faults" in run(*replaced)
+    assert "no setting 'width'" in run(*replaced, "+width=3", fails=True)
+
+
+def test_the_config_of_an_older_run_trains_again(run, common):
+    config = compose_config([*common, QUICK[0]])
+    with open_dict(config):
+        del config["monitor"], config["callbacks"], config["model"]["_target_"]
+    OmegaConf.save(config, "config.yaml")
+    assert "val/accuracy" in run("train", f"--config-path={Path.cwd()}")
 
 
 def test_a_stream_is_evaluated_with_its_labels(run, common):

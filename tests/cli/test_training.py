@@ -127,8 +127,8 @@ def test_a_sweep_on_two_devices_with_the_users_own_configs(run, images):
     Path("mine/experiment/mine.yaml").write_text(
         f"# @package _global_\ndatamodule: {{data: {images}, batch_size: 4}}\n"
     )
-    sweep = "--multirun", "--config-dir=mine", "experiment=mine", "trainer.devices=2,1", "hydra.sweep.dir=sweep"
-    output = run("train", *sweep, *QUICK)
+    sweep = "--multirun", "--config-dir=mine", "experiment=mine", "trainer.devices=2,1", "+name=sweep"
+    output = run("train", *sweep, "hydra.sweep.dir=${name}", *QUICK)
     assert output.count("over 2 devices") == 1 and output.count("val/accuracy") == 2
     assert sorted(map(str, Path().rglob("last.ckpt"))) == [f"sweep/{job}/checkpoints/last.ckpt" for job in range(2)]
     assert [saved(f"sweep/{job}")["global_step"] for job in range(2)] == [29 // 8, 29 // 4]
