@@ -247,13 +247,17 @@ class Augment:
     def steady_interpolation(self) -> str:
         return "bilinear" if self.interpolation == "random" else str(self.interpolation)
 
+    def short_side_for(self, size: Size) -> int | None:
+        # What evaluation resizes the shorter side to, if that takes the place of `crop_pct`.
+        implied = self.short_side if self.crop_mode == "center" and not self.given("crop_pct") else None
+        return self.eval_short_side or (max(int(implied[0]), *size) if implied else None)
+
     def evaluation_view(self, box: Box, size: Size, along: float = 0.5) -> View:
         if self.crop_mode == "own":
             return View(box, box[2:], self.steady_interpolation)
         fill = self._fill if self.crop_mode == "border" else (0, 0, 0)
         outer = math.floor(size[0] / self._share(size)), math.floor(size[1] / self._share(size))
-        if self.eval_short_side or (self.short_side and self.crop_mode == "center" and not self.given("crop_pct")):
-            outer = (self.eval_short_side or max(int((self.short_side or [0])[0]), *size),) * 2
+        outer = (side, side) if (side := self.short_side_for(size)) else outer
         return crops.evaluation_view(box, size, outer, str(self.crop_mode), self.steady_interpolation, fill, along)
 
     def training_view(self, box: Box, size: Size, rng: random.Random, *, may_flip: bool = True) -> View:

@@ -156,8 +156,9 @@ class _Index:
         self._suffixes.update(request.suffixes)
         for folder, files in self._store.folders():
             keys = [posixpath.join(folder, name) for name in files if request.is_media(name)]
-            if request.video and folder and not keys and any(suffix(name) in IMAGE_SUFFIXES for name in files):
-                keys = [folder]
+            only_gifs = all(suffix(key) == "gif" for key in keys)  # which may be frames as well as videos
+            if request.video and folder and only_gifs and any(suffix(name) in IMAGE_SUFFIXES for name in files):
+                keys = [*keys, folder]
             for key in keys:
                 self._by_name[self._parts(key)[-1]].append(key)
 
