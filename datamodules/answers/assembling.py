@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamodules.answers.gathering import Piece
 from datamodules.answers.meaning import Meaning
@@ -40,7 +41,7 @@ def assemble(
     for name in ("start", "end", "start_frame", "end_frame"):
         if name in table.columns and not np.isnan(table.columns[name]).all():
             places[name] = pa.array(table.columns[name], from_pandas=True)
-    cells = {name: table.cells[name].combine_chunks() for name in extras if name in table.cells}
+    cells = {name: _with_nulls(table.cells[name].combine_chunks()) for name in extras if name in table.cells}
     cells |= {name: _column(column) for name, column in further.items() if name}
     known = _streamed(table, further[""]) if "" in further else table.labels if table.values is None else table.values
     labels, truth = _truth(table, known, meaning) if known.dtype.kind != "f" else (None, _values(table, known, meaning))
@@ -61,9 +62,13 @@ def _texts(texts: Iterable[str | None]) -> pa.Array:
     return pa.array(valid, pa.large_string())
 
 
+def _with_nulls(column: pa.Array) -> pa.Array:
+    return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
+
+
 def _column(cells: list[Any]) -> pa.Array:
     try:
-        return pa.array(cells)
+        return pa.array(cells, from_pandas=True)
     except (pa.ArrowException, OverflowError):
         return _texts(None if cell is None else str(cell) for cell in cells)
 

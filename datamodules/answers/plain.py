@@ -67,6 +67,15 @@ def place_to_plain(data: Any, name: str, unstored: list[str]) -> Any:
     return f"<{type(data).__name__}>"
 
 
+def redacted(value: Any) -> Any:
+    """As it is, but for the passwords and queries of its URLs."""
+    if type(value) is dict:
+        return {key: redacted(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(redacted, value))
+    return redact(value) if isinstance(value, str) else value
+
+
 def vars_of(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
 

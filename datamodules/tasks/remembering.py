@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from datamodules import trainer
 from datamodules.answers.memory import BY_SPLIT, Memory
-from datamodules.answers.plain import from_plain, place_to_plain, spelt, to_plain, vars_of, without_defaults
+from datamodules.answers.plain import from_plain, place_to_plain, redacted, spelt, to_plain, vars_of, without_defaults
 from datamodules.errors import DataError, DataModulesError, SettingError, some, warn
 from datamodules.loading.pipeline import Pipeline
 from datamodules.loading.position import State, check_version
@@ -87,6 +87,15 @@ class Remembering(Planning, trainer.LightningDataModule):
             name: (place_to_plain if name in ("data", "distractors") else to_plain)(value, name, unstored)
             for name, value in given.items()
         }
+
+    def without_credentials(self) -> Self:
+        # For a model that keeps the whole DataModule among its hyperparameters.
+        other = copy.copy(self)
+        for name in {"data", "given_classes", *_OF_FILES} & vars(other).keys():
+            vars(other)[name] = redacted(vars(other)[name])
+        vars(other).update(storage_options=None, _hparams_initial=self.hparams_initial)
+        vars(other).pop("_hparams", None)
+        return other
 
     def make_memory(self) -> Memory:
         catalog, unstored = self.read_catalog(), list[str]()

@@ -229,11 +229,9 @@ class Run(Callback):
             checkpoint.setdefault(type(owner).__qualname__, states[id(owner)] | owner.make_memory().as_state())
         for name, value in dict(settings := checkpoint.get(pl_module.CHECKPOINT_HYPER_PARAMS_KEY) or {}).items():
             if isinstance(value, LightningDataModule):
-                settings[name] = copy.copy(value)
-                settings[name].storage_options = None
+                settings[name] = value.without_credentials()  # type: ignore[attr-defined]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self.trained = None if trainer.state.fn == "fit" else data_state(checkpoint)
         loop = checkpoint.get("loops", {}).get("fit_loop")
         if self._has_saved or not loop or trainer.state.fn != "fit":  # a tuner only puts back what it has saved
             return
@@ -276,5 +274,20 @@ def _followed(run_trainer: Callable[..., Any]) -> Callable[..., Any]:
     return followed
 
 
+def _noting(restore_model: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Callbacks are not shown a checkpoint of weights alone, and in older versions none but one to fit from."""
+
+    @functools.wraps(restore_model)
+    def noting(connector: Any) -> None:
+        restore_model(connector)
+        for run in _running:
+            if run.trainer is connector.trainer and connector._loaded_checkpoint and run.trainer.state.fn != "fit":
+                run.trained = data_state(connector._loaded_checkpoint)
+
+    return noting
+
+
 for _namespace, _ in NAMESPACES:
+    _connector = _namespace.trainer.connectors.checkpoint_connector._CheckpointConnector
+    _connector.restore_model = _noting(_connector.restore_model)
     _namespace.Trainer._run = _followed(_namespace.Trainer._run)

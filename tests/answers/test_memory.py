@@ -96,7 +96,8 @@ def test_hparams_are_plain_current_and_without_credentials():
     )
     dm.batch_size = 7
     torch.save(dict(dm.hparams), file := io.BytesIO())
-    assert b"hunter2" not in file.getvalue()
+    kept = dm.without_credentials()
+    assert b"hunter2" not in file.getvalue() and "hunter2" not in repr([kept.data, kept.root, kept.storage_options])
     hparams = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert hparams["data"] == {"train": "s3://bucket/a", "val": ["https://example.org/1.jpg"]}
     assert (dm.hparams.batch_size, hparams["augment"]["hflip"], hparams["transform"]) == (
@@ -168,6 +169,11 @@ def test_other_preprocessing_warns_when_testing(images, way):
     assert sum(each.category is d.DataWarning for each in told) == 1
     with pytest.warns(d.DataWarning, match="the classes were ant, bee, cat, dog, and are dog"):
         test(augment=d.Augment(**ODD), classes=kit.CLASSES[::-1])
+    if way == "fitted":  # a checkpoint's weights take the place of the model's own
+        trained(Images(images, **SMALL | {"image_size": 24}), "other.ckpt", weights_only=True)
+        options["ckpt_path"] = "other.ckpt"
+        test(image_size=24)
+        options["ckpt_path"] = None
     if way in ("loaded", "fitted"):  # other weights are of unknown origin
         model.load_state_dict(Linear(seed=1).state_dict())
         test(image_size=20)

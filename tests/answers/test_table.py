@@ -10,6 +10,7 @@ import pandas
 import pytest
 import torch
 from learners import Linear, trained
+from pyarrow import parquet
 from sklearn import metrics
 
 import cases
@@ -57,7 +58,7 @@ def test_a_row_for_each_file_with_unreadable_ones_marked(images):
 
     for name in ("t.csv", "t.parquet", "t.npz"):
         table.save(name)
-    assert pandas.read_parquet("t.parquet").equals(frame)
+    assert parquet.read_table("t.parquet").equals(table.to_arrow())
     assert np.array_equal(pandas.read_csv("t.csv")[probabilities].to_numpy(np.float32), table.outputs, equal_nan=True)
     assert list(csv.DictReader(Path("t.csv").read_text().splitlines()))[1]["extra error"] == "'=1+1"
     arrays = np.load("t.npz")
