@@ -4,7 +4,6 @@ A Trainer's own counters say where training stands, so looking at batches cannot
 checkpoint that is being loaded, and adds what they do not say to one that is being saved.
 """
 
-import copy
 import functools
 import importlib
 import threading
