@@ -176,6 +176,7 @@ class Run(Callback):
         # Before 2.5, Lightning goes back over the step in whose last hook the checkpoint was saved.
         if self.resumed is not None and self.cursors and done.completed < done.processed and old:
             self._batches.increment_completed()
+            trainer.fit_loop.epoch_loop._batches_that_stepped += 1  # the `step` that loggers get
         if shift and self.resumed is not None:
             for counters in (self._batches.current, self._batches.total):
                 vars(counters).update({name: count + shift for name, count in vars(counters).items()})
