@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from datamodules.cli import bench, caching, check, evaluate, predict, preview, train
+from datamodules.cli import bench, caching, check, evaluate, predict, preview, search, train
 from datamodules.cli.config import CONFIG_MODULE, is_secret, packaged
 from datamodules.cli.keys import all_keys, check_keys, nearest
 from datamodules.cli.scores import SCORES_FILE
@@ -29,6 +29,7 @@ COMMANDS: dict[str, Callable[[DictConfig], float | None]] = {
     "train": train.run,
     "evaluate": evaluate.run,
     "predict": predict.run,
+    "search": search.run,
     "preview": preview.run,
     "check": check.run,
     "cache": caching.fill,

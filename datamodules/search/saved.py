@@ -1,0 +1,52 @@
+"""Reads the embeddings that `evaluate` and `predict` write."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.errors import DataError, DataNotFoundError
+
+VERSION = 1
+
+
+class Saved(NamedTuple):
+    """The gallery's rows.
+
+    Attributes:
+        unread: How many files had no embedding, and are left out.
+    """
+
+    embeddings: np.ndarray
+    paths: np.ndarray
+    labels: np.ndarray
+    unread: int
+
+
+def read_saved(path: Path) -> Saved:
+    fix = "Give the .npz file of `datamodules evaluate` for retrieval, or of `datamodules predict features=true`."
+    if not path.is_file():
+        raise DataNotFoundError(f"embeddings={path} is not a file. {fix}")
+    try:
+        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+            names = {"version", "embeddings", "paths", "labels", "is_gallery"} & set(file)
+            arrays = {name: np.asarray(file[name]) for name in names}
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(f"Cannot read {path}: {error}. {fix}") from None
+    if (version := arrays.pop("version", np.array(VERSION)).tolist()) != VERSION:
+        raise DataError(f"{path} has format version {version!r}. Upgrade datamodules.")
+    embeddings, paths = arrays.get("embeddings", np.empty(0)), arrays.get("paths", np.empty(0))
+    if embeddings.ndim != 2 or embeddings.dtype.kind != "f" or paths.dtype.kind != "U":
+        raise DataError(f"{path} does not hold [N, D] `embeddings` with their `paths`. {fix}")
+    labels, wanted = arrays.get("labels", np.full(len(embeddings), "")), arrays.get("is_gallery")
+    if any(each is not None and each.shape[:1] != embeddings.shape[:1] for each in (paths, labels, wanted)):
+        raise DataError(f"{path} has {len(embeddings):,} embeddings, but not as many paths or labels. {fix}")
+    wanted = np.ones(len(embeddings), bool) if wanted is None else wanted.astype(bool)
+    kept = wanted & ~np.isnan(embeddings[:, :1]).all(1)
+    if not kept.any():
+        raise DataError(f"{path} has no gallery embeddings. {fix}")
+    rows = slice(None) if kept.all() else kept
+    labels = labels if labels.ndim == 1 else np.full(len(embeddings), "")
+    return Saved(embeddings[rows], paths[rows], labels[rows].astype(str), int((wanted & ~kept).sum()))
