@@ -63,7 +63,8 @@ def dense(lengths):
     return distances[::16, QUERIES:], matrix_seconds, seconds, peak()
 
 
-def reranking(lengths=(512, 2048)):
+def reranking():
+    lengths = 512, 2048
     expected, matrix_seconds, rest, memory = alone(dense, lengths)
     print(f"dense: {rest:.1f} s after the distance matrix, {memory:.1f} GB")
     for dimensions in lengths:

@@ -59,7 +59,7 @@ def draw_lines(lines: list[list[Tile]]) -> Figure:
                 axes.imshow(pixels)
             axes.set_frame_on(True)
             axes.spines[:].set(color=colour, linewidth=3)
-            caption(axes, words, colour, 22)
+            caption(axes, words, colour, 19)
     return figure
 
 

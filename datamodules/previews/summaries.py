@@ -46,7 +46,7 @@ def of_data(catalog: Catalog, request: Request) -> Rows:
             rows.append((split, "a stream"))
             continue
         parts = f" ({', '.join(f'{name} {len(part):,}' for name, part in sets.items())})" if len(sets) > 1 else ""
-        rows.append((split, f"{sum(map(len, sets.values())):,} {request.noun}{parts}"))
+        rows.append((split, f"{sum(map(len, sets.values())):,} {request.sample_noun}{parts}"))
     if "train" in catalog and "val" not in catalog:
         rows.insert(1, ("val", "none; add a val folder, or hold data out with val_split=0.1"))
     if catalog.classes:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from datamodules.errors import DataError, SettingError
+from datamodules.errors import DataError, SettingError, warn
 from datamodules.search.embeddings import are_one_set, as_embeddings, as_pair, device_of, parts, product, unit
 from datamodules.search.exact import Exact
 from datamodules.search.memory import WORKING_BYTES, check_fits
@@ -70,19 +70,23 @@ class Whitening(Refinement):
         if count < 2:
             raise DataError(f"Whitening cannot learn from {count} embeddings. Give it many more.")
         mean = torch.stack([unit(rows[span], role, device).sum(0) for span in parts(rows)]).sum(0) / count
-        scatter = torch.zeros(width, width, dtype=torch.float64)
-        for span in parts(rows):
-            centred = unit(rows[span], role, device).sub_(mean).T
-            scatter += product(centred, centred).cpu()
-        variances, axes = torch.linalg.eigh(scatter / count)
-        varied = variances > max(_LEAST_VARIANCE * float(variances[-1]), 1e-12)
-        self._learned = _Projection(mean.cpu(), axes.T[varied].flip(0).float(), variances[varied].flip(0).float())
-        if self.dimensions is None and int(varied.sum()) == count - 1 < width:
-            self._learned = None
-            raise SettingError(
-                f"Whitening all directions of {count:,} embeddings with {width:,} values would make them all equally "
-                f"far apart. Keep fewer, as in Whitening(dimensions={max(count // 8, 1)})."
-            )
+        if count < width:  # then the rows are smaller than their covariance
+            _, roots, axes = torch.linalg.svd(unit(rows, role, device).sub_(mean).cpu().double(), full_matrices=False)
+            variances = roots.square() / count
+        else:
+            scatter = torch.zeros(width, width, dtype=torch.float64)
+            for span in parts(rows):
+                centred = unit(rows[span], role, device).sub_(mean).T
+                scatter += product(centred, centred).cpu()
+            variances, axes = (each.flip(-1).movedim(0, -1) for each in torch.linalg.eigh(scatter / count))
+        varied = variances > max(_LEAST_VARIANCE * float(variances[0]), 1e-12)
+        if self.dimensions is None and self.strength and count < 2 * (directions := int(varied.sum())):
+            job = f"Whitening all {directions:,} directions of {count:,} embeddings"
+            fix = f"Keep fewer, as in Whitening(dimensions={max(count // 8, 1)}), or fit it on more images."
+            if directions >= count - 1:
+                raise SettingError(f"{job} would make them all equally far apart. {fix}")
+            warn(f"{job} mostly magnifies noise. {fix}")
+        self._learned = _Projection(mean.cpu(), axes[varied].float(), variances[varied].float())
         return self
 
     def __call__(self, query: Any, gallery: Any) -> tuple[Tensor, Tensor]:

@@ -76,6 +76,7 @@ def test_whitening_is_scikit_learns():
     for whitening, learned, whiten in (
         (Whitening(dimensions=6), GALLERY, True),
         (Whitening(dimensions=6, strength=0).fit(POINTS[::2]), POINTS[::2], False),
+        (Whitening(dimensions=6).fit(POINTS[:12]), POINTS[:12], True),
     ):
         COSINE.search(QUERY, QUERY, refine=whitening)  # which it must not remember
         pca = PCA(6, whiten=whiten).fit(normalize(learned))
@@ -83,6 +84,8 @@ def test_whitening_is_scikit_learns():
         np.testing.assert_allclose(COSINE.distances(QUERY, GALLERY, refine=whitening), expected, atol=1e-4)
     repeated = np.hstack([GALLERY, GALLERY])
     assert Whitening()(repeated[:2], repeated)[0].shape == (2, 16)
+    with pytest.warns(d.DataWarning, match="magnifies noise"):
+        Whitening().fit(GALLERY[:30])
 
 
 def blended(rows, gallery, count, alpha, skip):
