@@ -26,6 +26,7 @@ from datamodules.pixels.flips import Flips
 from datamodules.pixels.multiview import Views
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.views import View
+from datamodules.sources.names import VIDEO_SUFFIXES
 from datamodules.sources.samples import Samples
 from datamodules.sources.stores import Store
 
@@ -95,11 +96,13 @@ class Clip(Image):
 
     def _folder(self, store: Store, key: str, table: Samples, row: int) -> Source:
         names = self._listings.get(table.path(row)) or frame_names(store, key)
+        if not names:
+            raise MediaError(f"it is no folder of frames, and only these are videos: {', '.join(VIDEO_SUFFIXES)}")
         if isinstance(names, Numbered) and len(names) > _LONG_FOLDER:
             self._listings[table.path(row)] = names
         (start, end, in_frames), rate = _segment(table, row), float(table.get("frame_rate", row))
         first, count = (int(table.get(name, row)) for name in ("first_frame", "frame_count"))
-        if names and not (math.isnan(start) and math.isnan(end)):
+        if not (math.isnan(start) and math.isnan(end)):
             part = frames_between(len(names), start, end, *((1, "frames") if in_frames else (rate, "s")))
             first, count = part.start, part.stop - part.start
         if first + max(count, 1) > len(names):
