@@ -38,7 +38,7 @@ class Table(NamedTuple):
 
 def read_table(blocks: Blocks) -> tuple[Table, Timeline] | None:
     """None for another format, and for what is left to FFmpeg: fragments, cuts, several video tracks, bad tables."""
-    if blocks.take(4, 8) not in _FIRST_BOXES:
+    if blocks.take(0, 8)[4:] not in _FIRST_BOXES:
         return None
     try:
         start, stop = next(span for kind, *span in _boxes(blocks.take, blocks.size) if kind == b"moov")

@@ -20,7 +20,7 @@ LONG = 3000
 _PLACEHOLDER_BYTES = 8
 _DEEPEST_REORDERING = 16
 _EARLIER_KEYS = 32
-_MARGIN_SECONDS = 1
+_MARGIN_SECONDS = 1.5
 _ENDING_SECONDS = 2
 _KEY_SECONDS = 60
 """The last keyframe of a whole index is no further than this from the end."""
@@ -197,7 +197,7 @@ def aim(blocks: Blocks, stream: Any, stamp: int) -> None:
     """Let one request fetch all up to a frame. Its place is estimated from those of the keyframes around it."""
     if not blocks.remote:
         return
-    entries, stamp = stream.index_entries, stamp + int(_MARGIN_SECONDS / stream.time_base)
+    entries, stamp = stream.index_entries, stamp + int(_MARGIN_SECONDS / float(stream.time_base))
     if 0 <= (at := entries.search_timestamp(stamp, any_frame=True)) < len(entries) - 1:
         near = entries[at : at + 2]
         blocks.goal = int(np.interp(stamp, [entry.timestamp for entry in near], [entry.pos for entry in near]))
