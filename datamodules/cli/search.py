@@ -90,7 +90,8 @@ def _check_model(dm: DataModule, model: Any, trainer: Any, saved: Saved, file: P
             "is not checked that this model made their embeddings."
         )
     again = _of_files(dm, saved.paths[rows].tolist()).predict(model, trainer, outputs="features").outputs
-    alike = float(torch.cosine_similarity(*map(torch.from_numpy, (again, saved.embeddings[rows]))).nan_to_num().max())
+    similarities = torch.cosine_similarity(torch.from_numpy(again), torch.from_numpy(saved.embeddings[rows]))
+    alike = float(similarities.nan_to_num().max())
     text = (
         f"This model does not give the embeddings in {file}: for {saved.paths[rows[0]]} and others, the cosine "
         f"similarity is at most {alike:.3f}. Use the weights, image_size and eval_views that made them."

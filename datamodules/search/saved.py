@@ -30,7 +30,7 @@ def read_saved(path: Path) -> Saved:
     if not path.is_file():
         raise DataNotFoundError(f"embeddings={path} is not a file. {fix}")
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+        with path.open("rb") as archive, np.lib.npyio.NpzFile(archive, allow_pickle=False) as file:
             names = {"version", "embeddings", "paths", "labels", "is_gallery"} & set(file)
             arrays = {name: np.asarray(file[name]) for name in names}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

@@ -18,7 +18,8 @@ from datamodules.metrics.ranking import Distractors
 from datamodules.samplers.nesting import gives_whole_batches
 from datamodules.world import is_distributed
 
-COMBINES = ("sum", "mean", "max", "gem", "concat")
+_POOLS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
+COMBINES = (*_POOLS, "gem", "concat")
 _PART_ROWS = 4096
 Model = Callable[[Tensor], Tensor]
 
@@ -42,7 +43,7 @@ def combined(outputs: list[Any], combine: str, power: float, *, normalize: bool)
         mean = (stacked.sign() * (stacked / scale).abs() ** power).mean(0)
         rows = mean.sign() * mean.abs().clamp(min=1e-30) ** (1 / power) * scale
     else:
-        rows = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[combine](torch.stack(views), 0)
+        rows = _POOLS[combine](torch.stack(views), 0)
     return F.normalize(rows) if normalize else rows
 
 

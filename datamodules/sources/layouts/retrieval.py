@@ -108,11 +108,12 @@ def _msmt17(store: Store, keys: list[str], request: Request) -> Found:
         part = "train" if split in ("train", "val") else "test"
         if not (rows := read_fields(store, key, _MSMT_LINE, "0000/0000_000_01_0303morning_0015_0.jpg 0")):
             continue
+        paths = [clean_path(path) for path, *_ in rows]
         folders = [posixpath.join("" if request.root else posixpath.dirname(key), n) for n in (part, f"mask_{part}_v2")]
-        listing = dict((request.root or store).folders([posixpath.dirname(f"{f}/{rows[0][0]}") for f in folders]))
-        folder = next((f for f in folders if listing.get(posixpath.dirname(f"{f}/{rows[0][0]}"))), "")
+        firsts = {posixpath.dirname(f"{folder}/{paths[0]}"): folder for folder in folders}
+        folder = next((firsts[first] for first, files in (request.root or store).folders(list(firsts)) if files), "")
         people = [f"{'train_' * (part == 'train')}{int(person):04}" for *_, person in rows]
-        samples = listed(store, key, request, [posixpath.join(folder, path) for path, *_ in rows], people)
+        samples = listed(store, key, request, [posixpath.join(folder, path) for path in paths], people)
         found[split] = samples.with_columns(camera=[int(camera) for _, camera, _ in rows])
     return found
 
@@ -174,8 +175,8 @@ def _is_veri(store: Store, key: str) -> bool:
 
 
 def _is_msmt17(store: Store, key: str) -> bool:
-    line = r"\d{4}/\d{4}_\d{3}_\d\d_\d{4}[a-z]+_\S+\s+\d+"
-    return bool(re.match(line.encode(), store.read(key).removeprefix(b"\xef\xbb\xbf")))
+    pattern = r"\d{4}[/\\]\d{4}_\d{3}_\d\d_\d{4}[a-z]+_\S+\s+\d+"
+    return bool(re.fullmatch(pattern, next((line for _, line in read_lines(store, key)), "")))
 
 
 def _never(store: Store, key: str) -> bool:
