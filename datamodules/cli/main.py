@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from datamodules.cli import bench, caching, check, evaluate, predict, preview, search, train
+from datamodules.cli import bench, caching, check, evaluate, predict, preview, search, slurm, train
 from datamodules.cli.config import CONFIG_MODULE, is_secret, packaged
 from datamodules.cli.keys import all_keys, check_keys, nearest
 from datamodules.cli.scores import SCORES_FILE
@@ -132,7 +132,8 @@ def _launch(arguments: list[str]) -> float | None:
     place = [f"hydra.run.dir={json.dumps(str(folder), ensure_ascii=False)}", "hydra.mode=RUN"]
     given: Any = OmegaConf.to_container(settings.overrides)
     overrides = [*given["hydra"], *given["task"], *place]  # one of Hydra's own may be all that reads a key
-    code = subprocess.call([sys.executable, "-m", "datamodules", *arguments, *overrides])
+    with subprocess.Popen([sys.executable, "-m", "datamodules", *arguments, *overrides]) as process:
+        code = slurm.wait_for(process)
     if code:
         sys.exit(code)
     scores = folder / SCORES_FILE

@@ -61,6 +61,17 @@ def note_folder(note: Path) -> None:
         file.write(str(run_folder()))
 
 
+def wait_for(process: subprocess.Popen) -> int:
+    """A sweep hands the signal on to its job, and does not die of it."""
+    if not job_id():
+        return process.wait()
+    handler = signal.signal(signal.SIGUSR1, lambda number, _: process.send_signal(number))
+    try:
+        return process.wait()
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+
+
 def requeueing(trainer: Any, saver: Saver) -> contextlib.AbstractContextManager[None]:
     """It follows the Trainer's SLURMEnvironment, in which another signal can be chosen."""
     environment = trainer._accelerator_connector.cluster_environment

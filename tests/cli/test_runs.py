@@ -12,6 +12,7 @@ from omegaconf import OmegaConf, open_dict
 
 import kit
 from datamodules.cli.config import compose_config
+from datamodules.cli.slurm import wait_for
 
 KEY = "datamodules_command"
 OWN = "model._target_=commands.Own"
@@ -136,7 +137,7 @@ def test_a_stream_is_evaluated_with_its_labels(run, common):
 
 
 def test_ddp_spawn_keeps_its_scores(run, common):
-    spawn = "trainer.devices=2", "+trainer.strategy=ddp_spawn", "datamodule.batch_size=4"
+    spawn = ("+trainer.strategy=ddp_spawn",)  # one child is enough to lose them in, and each costs an import
     assert "val/accuracy" in run("train", *common, QUICK[0], *spawn, "hydra.run.dir=run")
     run("evaluate", *common, "ckpt_path=run/checkpoints/best.ckpt", "hydra.run.dir=again")
     assert scores("run") == scores("again") and len(curves("run")) == 4
@@ -166,6 +167,11 @@ def test_a_requeued_job_goes_on_by_itself(run, common, slurm, monkeypatch, when)
     torch.testing.assert_close(saved(folder)["state_dict"], saved("whole")["state_dict"], rtol=0, atol=0)
     pd.testing.assert_frame_equal(curves(folder), curves("whole"))
     assert scores(folder) == scores("whole") and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+
+
+def test_a_sweep_hands_the_signal_on(slurm):
+    job = f"import os, signal, time; time.sleep(0.2); os.kill({os.getpid()}, signal.SIGUSR1); time.sleep(60)"
+    assert wait_for(kit.start("-c", job)) == -signal.SIGUSR1
 
 
 def test_a_job_trains_on_if_it_cannot_be_requeued_and_takes_no_other_jobs_checkpoint(run, common, slurm, monkeypatch):
