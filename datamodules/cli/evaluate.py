@@ -23,6 +23,7 @@ from datamodules.cli.trainers import build_trainer, package_of
 from datamodules.errors import SettingError
 from datamodules.metrics import Predictions
 from datamodules.metrics.overlap import PixelConfusion
+from datamodules.search.refining import as_steps
 from datamodules.settings import check_choice
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.retrieval import RetrievalDataModule
@@ -32,6 +33,7 @@ from datamodules.trainer.namespaces import Callback
 
 def run(config: DictConfig) -> None:
     """Score ckpt_path=FILE or a pretrained model, and show its mistakes; output=FILE saves its answers."""
+    as_steps(config.refine)  # a misspelling shows before the model is built
     dm, model = restore(config)
     embeds, catalog = isinstance(dm, RetrievalDataModule), dm.read_catalog()
     splits = ("test", "val", "predict") if embeds else ("test", "val", "predict", "train")
@@ -57,7 +59,7 @@ def run(config: DictConfig) -> None:
 
 
 def _evaluate(config: DictConfig, dm: DataModule, model: Reference, split: str, path: Path | None) -> None:
-    model.split, model.refine = split, list(config.refine)
+    model.split, model.refine = split, list(as_steps(config.refine))
     stream = dm.read_catalog().is_stream(split)
     if isinstance(model, Segmenter):
         model.kept = PixelConfusion(model.num_classes, ignore_index=model.dm.ignore_index)

@@ -57,7 +57,7 @@ class Reference(LightningModule):
     def __init__(self, config: DictConfig, dm: DataModule) -> None:
         super().__init__()
         self.config, self.dm, self.split = config, dm, "val"
-        self.refine: list[str] = []
+        self.refine: list[Any] = []
         self.kept: Metric | None = None
         """Set to gather what `measure` gives for every sample."""
         self.kept_labels: Metric | None = None

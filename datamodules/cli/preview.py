@@ -1,5 +1,7 @@
 """`datamodules preview`."""
 
+from typing import Any
+
 import torch
 from matplotlib.figure import Figure
 from omegaconf import DictConfig
@@ -8,6 +10,7 @@ from datamodules.answers.files import writing
 from datamodules.cli.checkpoints import recall, recalled_data, restore
 from datamodules.cli.outputs import output_path
 from datamodules.errors import SettingError
+from datamodules.search.refining import as_steps
 from datamodules.settings import check_choice
 from datamodules.tasks.retrieval import RetrievalDataModule
 
@@ -23,7 +26,7 @@ def run(config: DictConfig) -> None:
     if plot == "results" and not can_rank:
         raise SettingError("plot=results needs datamodule=retrieval, and ckpt_path=FILE or model.pretrained=true.")
     if isinstance(dm, RetrievalDataModule) and plot == "results":
-        figure = _ranked(dm, restore(config)[1], list(config.refine))
+        figure = _ranked(dm, restore(config)[1], as_steps(config.refine))
     else:
         figure = (
             dm.show_batch(config.split)
@@ -37,6 +40,6 @@ def run(config: DictConfig) -> None:
     print(f"Wrote {path}")
 
 
-def _ranked(dm: RetrievalDataModule, model: torch.nn.Module, refine: list[str]) -> Figure:
+def _ranked(dm: RetrievalDataModule, model: torch.nn.Module, refine: Any) -> Figure:
     dm.device = dm.device or ("cuda" if torch.cuda.is_available() else "cpu")
     return dm.show_results(*dm.split_roles(dm.embed_split(model.to(dm.device), "test")), refine=refine)

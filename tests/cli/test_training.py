@@ -80,7 +80,7 @@ def test_retrieval_saves_embeddings(run, images):
     assert len(stored["embeddings"]) == 11 and stored["paths"].tolist() == sorted(map(str, images.glob("val/*/*")))
     assert "protocol=class" in Path("scored/scores.txt").read_text()
     assert scores("scored")["test/mAP"] == scores("run")["val/mAP"]
-    run("preview", *common, "ckpt_path=run/checkpoints/last.ckpt", "output=results.png")
+    run("preview", *common, "ckpt_path=run/checkpoints/last.ckpt", "refine=query_expansion", "output=results.png")
     assert Path("results.png").stat().st_size > 10_000
 
 
