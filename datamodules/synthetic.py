@@ -107,15 +107,16 @@ def long_videos(folder: PathLike, count: int = 4, seconds: int = 30) -> Path:
                 rows.append(f"{number:02}.mp4,{name},{start / 24:.2f},{end / 24:.2f}")
                 start = end
             texture = _texture(rng, 64, 64, 255)
-            write_video(root / f"{number:02}.mp4", (np.roll(texture, shift, (0, 1)) for shift in steps.cumsum(0)))
+            frames = (np.roll(texture, shift, (0, 1)) for shift in steps.cumsum(0))
+            write_video(root / f"{number:02}.mp4", frames, g="12")  # a random window is decoded from a keyframe
         (root / "segments.csv").write_text("\n".join([*rows, ""]))
 
     return _made(folder, fill)
 
 
-def write_video(path: PathLike, frames: Iterable[np.ndarray]) -> None:
+def write_video(path: PathLike, frames: Iterable[np.ndarray], **options: str) -> None:
     with av.open(os.fspath(path), "w") as container:
-        stream = container.add_stream("libx264", rate=24, options={"crf": "18", "threads": "1"})
+        stream = container.add_stream("libx264", rate=24, options={"crf": "18", "threads": "1"} | options)
         for number, frame in enumerate(frames):
             if not number:
                 stream.codec_context.height, stream.codec_context.width = frame.shape[:2]
