@@ -39,6 +39,7 @@ _TO_ICTCP = {
 _M1, _M2, _C1, _C2, _C3 = 2610 / 16384, 2523 / 32, 3424 / 4096, 2413 / 128, 2392 / 128
 _A, _B, _C = 0.17883277, 0.28466892, 0.55991073
 _TOP = 65535
+_GAMMA = 2.4
 _BAND_PIXELS = 2**15
 """So few that the steps of tone mapping stay in the CPU's cache."""
 
@@ -62,7 +63,7 @@ class Colours:
             return cv2.convertScaleAbs(signal, alpha=255 / _TOP)
         out = np.empty(signal.shape, np.uint8)
         for top in range(0, len(out), step := max(_BAND_PIXELS // out.shape[1], 1)):
-            light = _light(curve).take(signal[top : top + step])
+            light = _light(curve).take(signal[top : top + step], mode="clip")
             light = cv2.transform(light, np.linalg.inv(_TO_LMS)).clip(0) if matrix == _ICTCP else light
             out[top : top + step] = _tone_mapped(light, curve, frame.color_primaries)
         return out
@@ -136,17 +137,11 @@ def _gains() -> np.ndarray:
     return (_from_pq(np.where(t < 0, signal, rolled) * peak) / WHITE_NITS / light).astype(np.float32)
 
 
-@functools.cache
-def _codes() -> np.ndarray:
-    """For a display with BT.1886's gamma, by the square root of the light, which keeps the darkest steps apart."""
-    return (255 * np.linspace(0, 1, _TOP + 1) ** (2 / 2.4) + 0.5).astype(np.uint8)
-
-
 def _tone_mapped(light: np.ndarray, curve: int, primaries: int) -> np.ndarray:
     """One gain for the three channels keeps the hue. What lies past the peak is brought down to it."""
     gain = cv2.transform(light, _LUMINANCE[None]) ** np.float32(0.2) if curve == _HLG else np.float32(1)
-    brightest = gain * functools.reduce(np.maximum, cv2.split(light))
+    brightest = gain * functools.reduce(np.maximum, np.moveaxis(light, 2, 0))
     gain = gain * _gains().take((np.minimum(brightest, 1) * _TOP + 0.5).astype(np.uint16)) / np.maximum(brightest, 1)
     light = light * cv2.merge([gain] * 3)
     light = light if primaries == 1 else cv2.transform(light, _TO_BT709.get(primaries, _TO_BT709[9]))
-    return _codes().take((np.sqrt(light.clip(0, 1)) * _TOP).astype(np.uint16))
+    return cv2.convertScaleAbs(cv2.exp(cv2.log(np.maximum(light, 1e-9)) / _GAMMA), alpha=255)  # a power, but faster
