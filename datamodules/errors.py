@@ -37,6 +37,10 @@ class MissingFilesError(DataNotFoundError):
     files: dict[str, str]
 
 
+class NoLabelsError(DataError, SettingError):
+    """The data has no labels or masks, or none where a setting says. A trained model can do without them."""
+
+
 class MediaError(DataModulesError):
     """An image or video cannot be decoded, or too many could not."""
 

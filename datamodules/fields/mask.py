@@ -13,7 +13,7 @@ from torch import Tensor
 
 from datamodules.decoding.images import encoded
 from datamodules.decoding.masks import spell, stored_values
-from datamodules.errors import DataError, MediaError, SettingError, some, warn
+from datamodules.errors import DataError, MediaError, NoLabelsError, SettingError, some, warn
 from datamodules.exhaustion import check_machine
 from datamodules.fields import mask_codes
 from datamodules.fields.base import Field, Sample
@@ -122,7 +122,7 @@ class Mask(Field):
             splits = {"predict" if split == "test" else split: sets for split, sets in splits.items()}
         tables = [table for split, sets in splits.items() if split != "predict" for table in sets.values()]
         if bare := [table for table in tables if not _has_masks(table)]:
-            raise DataError(
+            raise NoLabelsError(
                 f"Found no masks for images such as {bare[0].path(0)}. Give their folder as `masks`, or a table with "
                 "a `mask` column. For images that have none, pass data={'predict': ...}."
             )
@@ -216,7 +216,7 @@ def _check_items(table: Samples) -> None:
         item = store.read(table.key(0))
         if (mask := store.part(item, MASK)) is None:
             has = f"the fields {list(item)}" if isinstance(item, Mapping) else "no second part"
-            raise DataError(
+            raise NoLabelsError(
                 f"The items of {store.root} have {has}, and no mask. Give (image, mask) items, name the field with "
                 "columns={'mask': ...}, or pass data={'predict': ...}."
             )
