@@ -62,7 +62,7 @@ class Colours:
         if curve not in _TO_ICTCP:
             return cv2.convertScaleAbs(signal, alpha=255 / _TOP)
         out = np.empty(signal.shape, np.uint8)
-        for top in range(0, len(out), step := max(_BAND_PIXELS // out.shape[1], 1)):
+        for top in range(0, len(out), step := max(_BAND_PIXELS // len(out[0]), 1)):
             light = _light(curve).take(signal[top : top + step], mode="clip")
             light = cv2.transform(light, np.linalg.inv(_TO_LMS)).clip(0) if matrix == _ICTCP else light
             out[top : top + step] = _tone_mapped(light, curve, frame.color_primaries)
@@ -144,4 +144,5 @@ def _tone_mapped(light: np.ndarray, curve: int, primaries: int) -> np.ndarray:
     gain = gain * _gains().take((np.minimum(brightest, 1) * _TOP + 0.5).astype(np.uint16)) / np.maximum(brightest, 1)
     light = light * cv2.merge([gain] * 3)
     light = light if primaries == 1 else cv2.transform(light, _TO_BT709.get(primaries, _TO_BT709[9]))
-    return cv2.convertScaleAbs(cv2.exp(cv2.log(np.maximum(light, 1e-9)) / _GAMMA), alpha=255)  # a power, but faster
+    logarithm: Any = cv2.log(np.maximum(light, 1e-9))  # OpenCV's is faster than a power
+    return cv2.convertScaleAbs(cv2.exp(logarithm / _GAMMA), alpha=255)
