@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import DataError, SettingError, some, suggest
+from datamodules.errors import DataError, NoLabelsError, SettingError, some, suggest
 from datamodules.sources.cells import FLAGS, NUMBER, all_match, filled, matching, shown
 from datamodules.sources.lists.segments import find_times
 from datamodules.sources.lists.tables import Table
@@ -146,7 +146,7 @@ def _given(table: Table, role: str, wanted: str | int, request: Request) -> str 
     if (role != "path" and request.split == "predict") or (role not in ROLES and role not in request.extras):
         return None
     fix = " For files without labels, pass the list as data={'predict': ...}." if role == "label" else ""
-    raise SettingError(
+    raise (NoLabelsError if role == "label" else SettingError)(
         f"columns[{role!r}]={wanted!r} is not in {table.where}.{suggest(str(wanted), names)} It has {names}.{fix}"
     )
 
@@ -197,7 +197,7 @@ def _label_by_values(table: Table, spare: list[str], request: Request) -> list[s
     varied = [name for name in spare if "id" not in words(name) and len(table.text(name, 1000).unique()) > 1]
     named = [name for name in spare if {"label", "labels", "class"} & set(words(name))]
     likely = (named or [name for name in varied if name not in numbers] or varied or spare)[0]
-    raise DataError(
+    raise NoLabelsError(
         f"{table.where} has no column called `label`, only {spare}. Name it, as in columns={{'label': {likely!r}}}"
         + (f", or several, as in columns={{'label': {several[:8]}}}" if len(several) > 1 else "")
         + ". For unlabelled data, pass columns={'label': None}."
