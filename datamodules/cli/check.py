@@ -104,7 +104,8 @@ def _duplicates(dm: DataModule, digests: dict[str, np.ndarray]) -> Iterator[tupl
     groups: dict[int, list[tuple[str, frozenset[str], str]]] = defaultdict(list)
     for split, found in digests.items():
         table = dm.read_catalog().table(split)
-        for row in np.flatnonzero(np.isin(found, values[1:][counts[1:] > 1])).tolist() if split != "predict" else ():
+        repeated = np.flatnonzero(np.isin(found, values[1:][counts[1:] > 1])).tolist()
+        for row in () if split in ("predict", "distractors") else repeated:
             labels = frozenset(table.names[label] for label in np.ravel(table.labels[row]) if label >= 0)
             if "start" not in table.columns or all(table.path(row) != copy[2] for copy in groups[found[row]]):
                 groups[found[row]].append((split, labels, table.path(row)))  # a still video's parts are all alike

@@ -29,7 +29,7 @@ def distinct_splits(dm: DataModule) -> list[str]:
     """The splits that have files of their own: retrieval lets one split stand in for another."""
     catalog, splits = (
         dm.read_catalog(),
-        [split for split in ("train", "test", "val", "predict") if split in dm.read_catalog()],
+        [split for split in ("train", "test", "val", "predict", "distractors") if split in dm.read_catalog()],
     )
     listed = [split for split in splits if not catalog.is_stream(split)]
     for split in set(splits) - set(listed):

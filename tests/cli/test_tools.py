@@ -120,3 +120,12 @@ def test_deep_pixels_from_check_to_evaluation(run):
     assert scores("again") == scores("run")
     np.save("bands/b/odd.npy", np.ones((20, 20, 4), np.uint16))
     assert "odd.npy: it has 4 bands" in run("check", *data, pixels, fails=True)
+
+
+def test_check_reads_the_distractors(run, images):
+    shutil.copytree(images / "val/ant", "others")
+    Path("others/0.jpg").write_text("no")
+    output = run(
+        "check", "datamodule=retrieval", f"datamodule.data={images}", "datamodule.distractors=others", fails=True
+    )
+    assert "1 fault:" in output and "others/0.jpg" in output
