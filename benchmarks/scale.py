@@ -1,12 +1,10 @@
-"""Time and memory at sizes beyond ImageNet: planning, indexing, workers, long videos and retrieval scores."""
+"""Time and memory at sizes beyond ImageNet: planning, indexing, workers and retrieval scores."""
 
 import argparse
 import json
 import tempfile
-import time
 from pathlib import Path
 
-import av
 import numpy as np
 import psutil
 import torch
@@ -16,7 +14,6 @@ import harness
 import starts
 from datamodules.samplers.feeds import TrainingFeed
 from datamodules.samplers.plan import Job, Shape
-from datamodules.synthetic import write_video
 from datamodules.world import World
 
 SAMPLERS = {
@@ -66,30 +63,6 @@ def worker_memory(data):
     }
 
 
-def make_video(path, repeats):
-    """Ten seconds, repeated without encoding them again."""
-    still = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8).repeat(8, 0).repeat(8, 1)
-    write_video(path.with_name("part.mp4"), (np.roll(still, time, 1) for time in range(240)))
-    with av.open(path, "w") as output:
-        for repeat in range(repeats):
-            with av.open(path.with_name("part.mp4")) as part:
-                source = part.streams.video[0]
-                stream = output.streams.video[0] if repeat else output.add_stream_from_template(source)
-                for packet in filter(lambda packet: packet.size, part.demux(source)):
-                    packet.pts, packet.dts = (stamp + repeat * source.duration for stamp in (packet.pts, packet.dts))
-                    packet.stream = stream
-                    output.mux(packet)
-
-
-def clip(path):
-    loader = d.VideoDataModule({"train": path}, batch_size=1, num_workers=0).train_dataloader()
-    _, first, peak = harness.cost(lambda: list(loader))
-    began = time.perf_counter()
-    for _ in range(20):
-        list(loader)
-    return {"first clip, ms": first * 1000, "later clips": (time.perf_counter() - began) * 50, "peak MB": peak}
-
-
 def score(who):
     """60,000 queries against 60,000 images, in classes of five as in Stanford Online Products."""
     rng, labels = np.random.default_rng(0), np.arange(60_000) // 5
@@ -118,7 +91,7 @@ def score(who):
     }
 
 
-MEASURES = {function.__name__: function for function in (plan, index, worker_memory, clip, score)}
+MEASURES = {function.__name__: function for function in (plan, index, worker_memory, score)}
 
 
 def report(title, function, argument):
@@ -141,17 +114,13 @@ def run(part, scratch):
             report("Index a list", index, starts.make_list(scratch / "list.csv", rows, FILES))
         report("Start again", index, scratch / "list.csv")
         report("A worker's private memory", worker_memory, scratch / "tree")
-    elif part == "video":
-        for title, repeats in (("Ten seconds", 1), ("An hour", 360)):
-            make_video(scratch / f"{repeats}.mp4", repeats)
-            report(title, clip, scratch / f"{repeats}.mp4")
     else:
         for who in ("ours", "peer", "ours_with_mAP"):
             report(f"Score, {who}", score, who)
 
 
 if __name__ == "__main__":
-    parts = ["planning", "indexing", "video", "scoring"]
+    parts = ["planning", "indexing", "scoring"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
