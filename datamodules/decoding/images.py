@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from datamodules.decoding.bands import is_deep_png, is_tiff, tiff_facts
+from datamodules.decoding.bands import is_deep_png, is_tiff, read_bands, tiff_facts
 from datamodules.decoding.jpeg import Jpeg, read_header
 from datamodules.decoding.media import Decoded, Loss, Media
-from datamodules.decoding.pillow import from_pillow, load_with_pillow, lost_by, upright
+from datamodules.decoding.pillow import UNKNOWN_RANGE, from_pillow, load_with_pillow, lost_by, upright
 from datamodules.errors import MediaError
 
 
@@ -21,24 +21,32 @@ def open_image(data: bytes, background: tuple[int, ...] | None = None) -> Media:
         return Jpeg(data, header)
     if data[:6] == b"\x93NUMPY":
         raise MediaError("it is a NumPy array, which `pixels=Pixels(channels='all')` reads")
+    if data[128:132] == b"DICM" and not is_tiff(data):
+        raise MediaError("it is a DICOM file, which needs `pixels=Pixels(reader=...)`")
     if not is_tiff(data):
         return open_pillow(load_with_pillow(data), background, Loss.DEPTH * is_deep_png(data))
     try:
         facts = tiff_facts(data)
     except MediaError:  # a stack has a first page, and Pillow names any damage
         return open_pillow(load_with_pillow(data), background, Loss.BANDS)
-    try:
-        image = load_with_pillow(data)
-    except MediaError:
-        if facts.ordinary:
-            raise
-        image = None
+    deep, image = facts.dtype.itemsize > 1, None
+    if facts.misread:
+        values = (read_bands(data).values >> 8 * deep).astype(np.uint8)
+        image = Image.fromarray(values[..., 0] if facts.shape[2] == 1 else values)
+    elif facts.dtype != np.int8:  # it takes signed bytes for unsigned ones
+        try:
+            image = load_with_pillow(data)
+        except MediaError:
+            if facts.ordinary:
+                raise
+    if image is None and facts.shape[2] in (1, 3) and facts.dtype not in (np.uint8, np.uint16):
+        raise MediaError(f"it has {facts.dtype} pixels, {UNKNOWN_RANGE}")
     if image is None or sorted(image.size) != sorted(facts.shape[:2]):
         raise MediaError(
             f"it has {facts.shape[2]} bands that are not RGB; read them with `pixels=Pixels(channels='all')`"
         )
     kept = 4 if image.mode == "CMYK" else Image.getmodebands(Image.getmodebase(image.mode)) + facts.alpha
-    return open_pillow(image, background, Loss.DEPTH * facts.deep | Loss.BANDS * (facts.shape[2] > kept))
+    return open_pillow(image, background, Loss.DEPTH * deep | Loss.BANDS * (facts.shape[2] > kept))
 
 
 def open_pillow(image: Image.Image, background: tuple[int, ...] | None, loss: int = 0) -> Media:

@@ -1,11 +1,13 @@
 """Segmentation masks, as the numbers that they store."""
 
+import contextlib
 import io
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from datamodules.decoding.bands import is_tiff, read_bands, tiff_facts
 from datamodules.decoding.media import DECODING_BYTES, check_pixels
 from datamodules.errors import MediaError
 from datamodules.exhaustion import check_machine
@@ -22,7 +24,9 @@ def stored_values(mask: Any, *, colours: bool = False) -> np.ndarray:
     A palette gives its indices and grey its levels, unless `colours` are asked for. A file that can hold only black
     and white gives booleans, since white may stand for 1 or for 255.
     """
-    if isinstance(mask, bytes | Image.Image):
+    if isinstance(mask, bytes) and _is_array(mask):
+        mask = read_bands(mask).values
+    elif isinstance(mask, bytes | Image.Image):
         mask = _decoded(mask, colours)
     try:
         values = np.asarray(mask)
@@ -42,6 +46,13 @@ def stored_values(mask: Any, *, colours: bool = False) -> np.ndarray:
     return pack(*(channel.astype(np.int32) for channel in (red, green, blue)))
 
 
+def _is_array(data: bytes) -> bool:
+    """NumPy's own format, or a TIFF of its default numbers, which have 64 bits and are past Pillow."""
+    with contextlib.suppress(MediaError):
+        return data[:6] == b"\x93NUMPY" or (is_tiff(data) and tiff_facts(data).dtype.itemsize == 8)
+    return False
+
+
 def _decoded(mask: bytes | Image.Image, colours: bool) -> np.ndarray:
     needed = 1
     try:
@@ -59,7 +70,7 @@ def _decoded(mask: bytes | Image.Image, colours: bool) -> np.ndarray:
         mode = "RGB" if colours else "L" if lossy or image.mode == "LA" else image.mode
         return np.asarray(image if mode == image.mode else image.convert(mode))
     except Image.UnidentifiedImageError:
-        raise MediaError("it is not an image") from None
+        raise MediaError("it is not an image or a .npy array, and a `reader` is not used for masks") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         check_machine(error, needed)
         raise MediaError(str(error)) from None

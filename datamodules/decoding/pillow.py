@@ -16,6 +16,7 @@ from datamodules.exhaustion import check_machine
 _AVIF = ("AVIF",) if importlib.util.find_spec("PIL._avif") else ()
 _FORMATS = ("JPEG", "PNG", "WEBP", *_AVIF, "GIF", "BMP", "TIFF", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+UNKNOWN_RANGE = "whose range is unknown; give it as `pixels=Pixels(range=(low, high))`"
 
 
 def decode_with_pillow(data: bytes) -> np.ndarray:
@@ -76,9 +77,7 @@ def from_pillow(image: Image.Image, background: tuple[int, ...] | None = None) -
     if image.mode[0] in "IF":  # Pillow would clip these to white
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise MediaError(
-                "it has 32-bit pixels, whose range is unknown; give it as `pixels=Pixels(range=(low, high))`"
-            )
+            raise MediaError(f"it has signed or 32-bit pixels, {UNKNOWN_RANGE}")
         image = Image.fromarray((values >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = image.convert("RGBA")

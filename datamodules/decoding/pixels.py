@@ -115,7 +115,8 @@ class Pixels:
             raise
         except Exception as error:
             check_machine(error)
-            raise MediaError(f"the reader raised {type(error).__name__}: {error}") from None
+            hint = "; it is given an open file, not a path" if "BytesIO" in str(error) else ""
+            raise MediaError(f"the reader raised {type(error).__name__}: {error}{hint}") from None
         if not isinstance(result, Image.Image | np.ndarray | Tensor):
             raise SettingError(f"`reader` returned {type(result).__name__}. Return the pixels, as an array.")
         return self._chosen(from_image(result) if isinstance(result, Image.Image) else from_array(result, last=True))

@@ -76,8 +76,9 @@ class Image(Field):
 
     def _check_channels(self, count: int) -> None:
         if count not in self._checked:
+            training = self.recipe.training and self.recipe.transform is None
             for augment, _ in self._recipes:
-                augment.check_channels(count, training=self.recipe.training and self.recipe.transform is None)
+                augment.check_channels(count, training=training, view=self.views.has_recipes)
             if self.stacker.normalizing.bgr and count != 3:
                 raise SettingError(f"The step 'bgr' needs RGB, but the pixels have {count} channels. Leave it out.")
             self._checked.add(count)

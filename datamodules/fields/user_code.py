@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from datamodules.errors import MediaError, SettingError
@@ -86,7 +87,28 @@ class UserCode:
             if result is None:
                 raise SettingError("`transform` returned None. Let it return the image.")
             values += [foreign.in_order(view, offered) for view in foreign.as_views(result, video=self._video)]
-        return values if type(values[0]) is Tensor and not self._recipe.hooks else self._take(values)
+        if not self._caller.has_seen_output:
+            self._caller.has_seen_output = True
+            self._check_scale(values[0])
+        return values if all(type(v) is Tensor for v in values) and not self._recipe.hooks else self._take(values)
+
+    def _check_scale(self, output: Any) -> None:
+        """Floats are final, so a transform that only crops float pixels leaves them on another scale than we do."""
+        recipe, floats = self._recipe, not self._recipe.pixels.plain
+        if not (isinstance(output, Tensor) and output.is_floating_point() and output.numel()):
+            return
+        expected = recipe.normalize and not self.hooks("normalized") and (floats or recipe.augment.given("mean"))
+        if floats and foreign.divides_by_255(self.transform):
+            self._caller.notices["scale"] = (
+                "Albumentations' Normalize divides by 255, but with `pixels` a transform gets floats from 0 to 1, so "
+                "every image comes out almost flat. Give it max_pixel_value=1."
+            )
+        elif expected and 0 <= output.min() < output.max() <= 1:
+            self._caller.notices["scale"] = (
+                "`transform` returns floats from 0 to 1. They are final, so `mean` and `std` are not applied, as they "
+                "are in a split without a transform. End it with a Normalize, use `add_transform` in its place, or set "
+                "normalize=False to keep that scale."
+            )
 
     def take_prepared(self, value: Any) -> list[Any]:
         """For an input that the dataset has transformed itself."""
@@ -113,6 +135,11 @@ class UserCode:
             None if isinstance(v, Tensor | list) else foreign.as_clip(v, video=self._video) for v in values
         ]
         if any(clip is None for clip in clips):
+            if any(isinstance(value, Image.Image) for value in values) and self._recipe.collate is None:
+                raise SettingError(
+                    "`transform` returned some views as Pillow images, which are still to be normalised, and others "
+                    "as tensors or floats, which are final. Return them all in one form."
+                )
             return self._through(["cropped", "augmented", "normalized"], values)
         for stage in ("cropped", "augmented"):
             clips = [self.hooked(stage, clip) for clip in clips]

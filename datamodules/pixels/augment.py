@@ -216,11 +216,11 @@ class Augment:
             if self.crop != "rescaled":
                 raise SettingError(f"`short_side` is for crop='rescaled', but crop={self.crop!r}. Drop one.")
 
-    def check_channels(self, count: int, *, training: bool) -> None:
+    def check_channels(self, count: int, *, training: bool, view: bool = False) -> None:
         for name in ("mean", "std"):
             if len(values := self.given(name) or ()) != count and len(set(values)) > 1:
                 raise SettingError(
-                    f"`{name}` has {len(values)} values, but the pixels have {count} channels. "
+                    f"`{name}` has {len(values)} values, but the pixels have {count} channel{'s' * (count > 1)}. "
                     "Give one for each, as `dm.mean_std()` does, or one for all."
                 )
         needing = {
@@ -229,9 +229,11 @@ class Augment:
             f"auto_augment={self.auto_augment!r}, whose colour operations": self.auto_augment and count != 1,
         }
         for setting in (setting for setting, used in needing.items() if used and training and count != 3):
+            preset = " `Augment.preset` gives a preset's views as a list, for you to change." if view else ""
             raise SettingError(
-                f"`augment` has {setting} need RGB, but the pixels have {count} channel{'s' * (count > 1)}. "
-                "Leave it out. color_jitter=(0.4, 0.4, 0) changes only brightness and contrast, and suits any."
+                f"{'One of `views`' if view else '`augment`'} has {setting} need RGB, but the pixels have "
+                f"{count} channel{'s' * (count > 1)}. Leave it out. color_jitter=(0.4, 0.4, 0) changes only brightness "
+                f"and contrast, and suits any.{preset}"
             )
 
     @property

@@ -68,10 +68,21 @@ def call(function: Any, value: Any, seed: int) -> Any:
 
 def as_views(result: Any, *, video: bool) -> list[Any]:
     """A list of several images or clips is that many views. A list of frames is one clip."""
-    if not isinstance(result, list | tuple) or len(result) < 2 or hasattr(result, "_fields"):
+    if not isinstance(result, list | tuple) or hasattr(result, "_fields"):
         return [result]
     kinds = {Image.Image if isinstance(each, Image.Image) else getattr(each, "ndim", None) for each in result}
-    return list(result) if kinds in ([{4}] if video else [{3}, {Image.Image}]) else [result]
+    if not video and Image.Image in kinds and kinds <= {Image.Image, 3}:  # which no batch could hold as they are
+        return list(result)
+    return list(result) if len(result) > 1 and kinds == {3 + video} else [result]
+
+
+def divides_by_255(transform: Any) -> bool:
+    """Whether it has the `Normalize` of Albumentations with that default."""
+    if not is_albumentations(transform):
+        return False
+    standard = getattr(transform, "normalization", "standard") == "standard"
+    own = type(transform).__name__ == "Normalize" and standard and transform.max_pixel_value == 255
+    return own or any(map(divides_by_255, getattr(transform, "transforms", ())))
 
 
 def in_order(result: Any, offered: Any) -> Any:

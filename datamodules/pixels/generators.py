@@ -25,11 +25,12 @@ class Caller:
     """Calls the user's functions under a seed. A copy of each is first tried twice, to see that it follows one."""
 
     def __init__(self, notices: dict[object, str]) -> None:
-        self._notices = notices
+        self.notices = notices
+        self.has_seen_output = False
         self._generators: dict[int, list[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Caller, (self._notices,)  # another process has other generators
+        return Caller, (self.notices,)  # another process has other generators
 
     def __call__(self, function: Any, run: Callable[..., Any], given: tuple[Any, ...], seed: int) -> Any:
         """`run` takes the function and what it is `given`, which it may change."""
@@ -55,7 +56,7 @@ class Caller:
                 return _pixels_in(run(twin))
 
         if any(result(seed) != result(seed) for seed in range(_TRIALS)):
-            self._notices[id(function)] = (
+            self.notices[id(function)] = (
                 f"The transform {getattr(function, '__name__', type(function).__name__)} gave two results for one "
                 "image and seed, so batches will not repeat. Let it draw from `random`, `numpy.random` or `torch`, or "
                 "from a generator or pipeline that it keeps, and not from one that it makes in each call."

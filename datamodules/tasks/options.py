@@ -1,5 +1,6 @@
 """The settings that all DataModules share."""
 
+import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
@@ -193,6 +194,8 @@ class Options:
 
     def _check_labels(self) -> None:
         check_choice("target", self.target, (None, *TARGETS))
+        if isinstance(count := getattr(self, "given_classes", None), numbers.Number):
+            raise SettingError(f"classes={count} must be their names. To number them, give classes=range({count}).")
         if self.label_separator is not None:
             if not isinstance(self.label_separator, str) or not self.label_separator:
                 raise SettingError(f"label_separator={self.label_separator!r} must be a text, such as '|'.")

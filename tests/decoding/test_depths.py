@@ -29,6 +29,15 @@ def tiff(values, **options):
     return "tif", lambda path: tifffile.imwrite(path, values, **options)
 
 
+def page_by_page(values):
+    return "tif", lambda path: [tifffile.imwrite(path, page, append=True) for page in values.transpose(2, 0, 1)]
+
+
+def pnm(values):
+    header = b"P%d\n# a comment\n24 20\n4095\n" % (3 + values.ndim)
+    return "ppm", lambda path: Path(path).write_bytes(header + values.astype(">u2").tobytes())
+
+
 def png(values):
     order = [2, 1, 0, 3][: values.shape[-1]]
     return "png", lambda path: cv2.imwrite(path, values if values.ndim == 2 else values[..., order])
@@ -77,6 +86,11 @@ FILES = {
     "interleaved": (tiff(BANDS, photometric="minisblack", planarconfig="contig", compression="lzw"), "all", BANDS),
     "planar": (tiff(BANDS.transpose(2, 0, 1), photometric="minisblack", planarconfig="separate"), "all", BANDS),
     "pages": (tiff(BANDS.transpose(2, 0, 1), metadata=None), "all", BANDS),
+    "appended pages": (page_by_page(BANDS), "all", BANDS),
+    "white is zero": (tiff(BANDS.transpose(2, 0, 1).astype(np.int16), photometric="miniswhite"), "all", BANDS),
+    "big-endian bigtiff": (tiff(GREY, byteorder=">", bigtiff=True), 1, GREY[..., None]),
+    "pgm": (pnm(GREY), 1, GREY[..., None]),
+    "ppm": (pnm(RGB), 3, RGB),
     "array as tiff": (tiff(BANDS), "all", BANDS),
     "some bands": (tiff(BANDS.transpose(2, 0, 1)), [12, 0], BANDS[..., [12, 0]]),
     "turned": (tiff(np.rot90(RGB), photometric="rgb", extratags=[(274, "H", 1, 6)]), 3, RGB),
@@ -116,8 +130,9 @@ DRAWING = np.dstack([np.zeros((*SIZE, 3), np.uint8), (GREY >> 4).astype(np.uint8
         (png(DRAWING), d.Pixels(channels=1), "transparency.*background="),
         (tiff(DRAWING, photometric="rgb", extrasamples=[0]), None, "further bands.*channels='all'"),
         (tiff(DRAWING.transpose(2, 0, 1), photometric="minisblack"), None, "further bands.*channels='all'"),
+        (page_by_page(DRAWING), None, "further bands or pages"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_loss_is_named_once_with_its_setting(file, pixels, cause):
     for _ in range(2):  # the second time from the cache
@@ -139,6 +154,11 @@ def test_a_loss_is_named_once_with_its_setting(file, pixels, cause):
         (tiff(np.zeros((2, 5, 20, 24))), {"pixels": d.Pixels(channels="all")}, "stack.*reader"),
         (("dcm", lambda path: Path(path).touch()), {"pixels": d.Pixels(reader=read_dicom)}, "InvalidDicomError"),
         (("dcm", dicom), {"pixels": d.Pixels(reader=pydicom.dcmread)}, "returned FileDataset"),
+        (("dcm", dicom), {"pixels": d.Pixels(reader=lambda path: open(path))}, "an open file, not a path"),  # noqa: SIM115
+        (("dcm", dicom), {"pixels": d.Pixels(suffixes=["dcm"])}, "DICOM.*reader="),
+        (tiff(GREY.astype(np.int8)), {}, "int8 pixels.*range="),
+        (tiff(GREY / 2), {}, "float64 pixels.*range="),
+        (png(GREY), {"classes": 2}, r"classes=range\(2\)"),
         (png(GREY), {"pixels": d.Pixels(channels=1), "cache": "compact"}, "cache='raw'"),
         *(
             (npy(BANDS), {"pixels": d.Pixels(channels="all", range=TWELVE), "augment": {name: value}}, name)
@@ -150,7 +170,7 @@ def test_a_loss_is_named_once_with_its_setting(file, pixels, cause):
             )
         ),
     ],
-    ids=range(15),
+    ids=range(20),
 )
 def test_what_cannot_be_read_one_way_is_refused(file, options, cause):
     with pytest.raises(d.DataModulesError, match=cause):
@@ -290,3 +310,53 @@ def test_public_pngs_against_opencv(real):
         order = {1: [0], 2: [0, 3], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[found.shape[2]]
         assert found.dtype == expected.dtype and np.array_equal(found, expected[..., order]), path
     assert len(paths) > 10
+
+
+@pytest.mark.parametrize("options", [{"planarconfig": "separate"}, {"byteorder": ">", "bigtiff": True}])
+def test_layouts_that_pillow_misreads_keep_their_top_bits(options):
+    stored = RGB.transpose(2, 0, 1) if "planarconfig" in options else RGB
+    with pytest.warns(d.DataWarning, match="16 bits"):
+        assert np.array_equal(first(make(tiff(stored << 4, photometric="rgb", **options))), RGB >> 4)
+
+
+def test_what_a_reader_masks_is_missing():
+    filled = np.where(GREY < 1000, 1e36, GREY)
+    pixels = d.Pixels(reader=lambda file: np.ma.masked_equal(np.load(file), 1e36), channels=1, range=TWELVE)
+    dm = make(npy(filled), pixels=pixels)
+    np.testing.assert_allclose(first(dm)[..., 0] * 4095, np.where(GREY < 1000, 0, GREY), atol=0.01)
+    assert dm.mean_std()[0][0] * 4095 == pytest.approx(GREY[GREY >= 1000].mean(), abs=0.1)
+
+
+@pytest.mark.parametrize("kind", [npy, tiff])
+def test_masks_may_be_saved_as_numpy_has_them(kind):
+    mask = (GREY > 2000).astype(np.int64)
+    for folder, (suffix, write) in (("images", npy(BANDS)), ("masks", kind(mask))):
+        Path("data", folder).mkdir(parents=True)
+        write(f"data/{folder}/0.{suffix}")
+    options = {"pixels": d.Pixels(channels="all", range=TWELVE), "augment": d.Augment(**WHOLE), "image_size": SIZE}
+    dm = d.SegmentationDataModule("data", batch_size=1, num_workers=0, classes=["land", "sea"], **options)
+    assert np.array_equal(next(iter(dm.train_dataloader())).targets[0], mask)
+
+
+def test_a_transform_that_leaves_floats_on_another_scale_is_named():
+    def run(transform, normalize=True):
+        pixels = d.Pixels(channels=1, range=TWELVE)
+        return first(make(png(GREY), pixels=pixels, transform=transform, normalize=normalize))
+
+    with pytest.warns(d.DataWarning, match="`mean` and `std` are not applied"):
+        run(v2.CenterCrop(8))
+    with pytest.warns(d.DataWarning, match="max_pixel_value=1"):
+        run(albumentations.Compose([albumentations.Normalize(0.5, 0.2)]))
+    assert run(v2.CenterCrop(8), normalize=False).min() >= 0
+    assert run(albumentations.Compose([albumentations.Normalize(0.5, 0.2, max_pixel_value=1)])).min() < -2
+
+
+def test_a_preset_on_grey_pixels_names_its_way_out():
+    dm = make(png(GREY), pixels=d.Pixels(channels=1, range=TWELVE))
+    dm.augment, dm.views = None, "dino"
+    with pytest.raises(d.SettingError, match=r"One of `views`.*Augment\.preset"):
+        next(iter(dm.train_dataloader()))
+    dm.views = d.Augment.preset("dino", 16)
+    for view in dm.views:
+        view.color_jitter, view.grayscale_prob = (0.4, 0.4, 0), 0
+    assert [view.shape[1] for view in next(iter(dm.train_dataloader())).inputs] == [1] * 10

@@ -186,3 +186,13 @@ def test_what_a_transform_leaves_out_or_replaces_is_named(images):
     dm = make(images, transform={"train": crop}, augment=d.Augment(mean=0, std=1))
     for loader in (dm.train_dataloader(), dm.val_dataloader()):
         assert 0 <= kit.inputs(loader).min() < kit.inputs(loader).max() <= 1
+
+
+def test_no_pillow_image_is_left_in_a_batch(images):
+    crop = v2.CenterCrop(8)
+    alone = kit.inputs(make(images, transform=crop).val_dataloader())
+    assert torch.equal(kit.inputs(make(images, transform=lambda image: [crop(image)]).val_dataloader()), alone)
+    for order in (1, -1):
+        dm = make(images, transform=lambda image, order=order: [crop(image), torch.zeros(3, 8, 8)][::order])
+        with pytest.raises(d.SettingError, match="in one form"):
+            kit.inputs(dm.val_dataloader())
