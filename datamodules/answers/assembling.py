@@ -16,6 +16,7 @@ from datamodules.sources.catalog import Catalog
 from datamodules.sources.samples import UNLABELLED, Samples
 
 _NOT_REACHED = "not predicted"
+_NOT_A_NUMBER = "the model gave NaN"
 
 
 def assemble(
@@ -34,7 +35,10 @@ def assemble(
             column = further.get(name) or further.setdefault(name, [None] * len(paths))
             for row, cell in zip(rows, cells):
                 column[row] = cell
-    errors = _texts(None if done else failures.get(path, _NOT_REACHED) for path, done in zip(paths, answered))
+    faults = (_NOT_A_NUMBER if lost else None for lost in np.isnan(outputs).all(1))
+    errors = _texts(
+        fault if done else failures.get(path, _NOT_REACHED) for path, done, fault in zip(paths, answered, faults)
+    )
     places = {"path": _texts(paths)}
     if len(sets := catalog.sets(split)) > 1:
         places["set"] = _texts(name for name, rows in sets.items() for _ in rows)

@@ -19,8 +19,14 @@ from datamodules.settings import KINDS
 KIND = "_kind"
 _MOST_ITEMS = 10_000
 _MOST_SOURCES = 64
-_SECRET = re.compile(r"(?<![a-z])(token|secret|password|credentials?|(api|access)_?key)(?![a-z])", re.I)
-"""In the name of a setting of the user's own task."""
+_SECRET = re.compile(
+    r"(?<![a-z])(token|secret|passw(or)?d|credentials?|auth(orization)?|(api|access|account|private)_?key)(?![a-z])"
+)
+
+
+def is_secret(name: str) -> bool:
+    """For a setting of the user's own task, or an argument of a registered dataset."""
+    return bool(_SECRET.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 def to_plain(value: Any, name: str, unstored: list[str]) -> Any:
@@ -32,7 +38,7 @@ def to_plain(value: Any, name: str, unstored: list[str]) -> Any:
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, str | os.PathLike):
         text = str.__str__(os.fsdecode(value))
-        public = "<hidden>" if _SECRET.search(name) else redact(text)
+        public = "<hidden>" if is_secret(name) else redact(text)
         unstored += [name] * (public != text)
         return public
     if KINDS.get(type(value).__name__) is type(value):
@@ -59,7 +65,8 @@ def to_plain(value: Any, name: str, unstored: list[str]) -> Any:
 def place_to_plain(data: Any, name: str, unstored: list[str]) -> Any:
     """Where the data is. Samples themselves are never copied into a checkpoint."""
     if isinstance(data, Mapping) and len(data) <= _MOST_SOURCES:
-        return {to_plain(key, name, unstored): place_to_plain(each, name, unstored) for key, each in data.items()}
+        keys = [to_plain(key, name, unstored) for key in data]
+        return {key: place_to_plain(each, f"{name}.{key}", unstored) for key, each in zip(keys, data.values())}
     few = isinstance(data, list) and len(data) <= _MOST_SOURCES
     if all(isinstance(each, str | os.PathLike | None) for each in (data if few else [data])):
         return to_plain(data, name, unstored)
@@ -67,13 +74,13 @@ def place_to_plain(data: Any, name: str, unstored: list[str]) -> Any:
     return f"<{type(data).__name__}>"
 
 
-def redacted(value: Any) -> Any:
-    """As it is, but for the passwords and queries of its URLs."""
+def redacted(value: Any, name: str = "") -> Any:
+    """As it is, but for the passwords and queries of its URLs, and for text that is named as a credential."""
     if type(value) is dict:
-        return {key: redacted(item) for key, item in value.items()}
+        return {key: redacted(item, f"{name}.{key}") for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(redacted, value))
-    return redact(value) if isinstance(value, str) else value
+        return type(value)(redacted(item, name) for item in value)
+    return value if not isinstance(value, str) else "<hidden>" if is_secret(name) else redact(value)
 
 
 def vars_of(value: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pytorch_lightning.utilities import rank_zero_info
 
 from datamodules import trainer
 from datamodules.answers.memory import Memory
+from datamodules.answers.plain import redacted
 from datamodules.errors import DataError, SettingError
 from datamodules.loading.failures import Failures
 from datamodules.loading.loader import BaseLoader, EvaluationLoader, TrainingLoader
@@ -238,7 +239,7 @@ class DataModule(Answering):
         return rows + summaries.of_loading(size, pool.chosen().workers, self.cache, tuned=pool.tuning is not None)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({summaries.name_of(self.data)})"
+        return f"{type(self).__name__}({summaries.name_of(redacted(self.data))})"
 
     def __str__(self) -> str:
         return self.summary()

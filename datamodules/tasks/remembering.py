@@ -11,10 +11,9 @@ from typing import Any, Self
 from datamodules import trainer
 from datamodules.answers.memory import BY_SPLIT, Memory
 from datamodules.answers.plain import from_plain, place_to_plain, redacted, spelt, to_plain, vars_of, without_defaults
-from datamodules.errors import DataError, DataModulesError, SettingError, some, warn
+from datamodules.errors import DataError, DataModulesError, NoLabelsError, SettingError, UnknownOptionError, some, warn
 from datamodules.loading.pipeline import Pipeline
 from datamodules.loading.position import State, check_version
-from datamodules.pixels.augment import Augment
 from datamodules.settings import copied
 from datamodules.tasks.data import Absent
 from datamodules.tasks.options import for_split
@@ -110,7 +109,7 @@ class Remembering(Planning, trainer.LightningDataModule):
         augment, size = self.make_augment(), self.make_shape(training=False).size
         found = {"image_size": size} | {name: getattr(self, name) for name in _PREPROCESSING if hasattr(self, name)}
         found |= {f"augment.{name}": getattr(augment, name) for name in _OF_EVALUATION}
-        if side := _short_side(augment, size):
+        if side := augment.short_side_for(size):
             found |= {"augment.eval_short_side": side, "augment.crop_pct": None}
         found |= {f"pixels.{name}": value for name, value in vars_of(self.make_pixels()).items()}
         if frames := getattr(self.make_fields()["inputs"], "sampling", None):
@@ -156,7 +155,15 @@ class Remembering(Planning, trainer.LightningDataModule):
             check_version(state)
         memory = Memory([]) if state is None else Memory.of(state)
         if not cls._takes_settings():
-            made = cls(**_own_arguments(cls, hparams, memory, settings) | settings)
+            arguments = _own_arguments(cls, hparams, memory, settings) | settings
+            try:
+                inspect.signature(cls).bind(**arguments)
+            except TypeError as error:
+                raise UnknownOptionError(
+                    f"Cannot rebuild {cls.__name__} from {checkpoint_path}: {error}. Give it the arguments of its "
+                    "`__init__`, or let that store them, as in self.save_hyperparameters({'name': value})."
+                ) from None
+            made = cls(**arguments)
             made.recall(checkpoint, settings)
         else:
             if not memory.preprocessing:
@@ -204,6 +211,13 @@ class Remembering(Planning, trainer.LightningDataModule):
     def is_unlabelled(self) -> bool:
         # Whether `data` is only files to predict, though it reads as training data: it lacks labels or masks, or its
         # folders are none of the classes. Any other fault shows when it is used.
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            unlabelled = self._reads_as_unlabelled()
+        for each in () if unlabelled else caught:  # they hold only for the reading that is kept
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+        return unlabelled
+
+    def _reads_as_unlabelled(self) -> bool:
         try:
             catalog = self.read_catalog()
         except DataModulesError as error:
@@ -281,13 +295,7 @@ class Remembering(Planning, trainer.LightningDataModule):
 
 def lacks_labels(error: Exception, data: Any) -> bool:
     """Whether the data was refused for a lack of labels or masks, which a trained model can do without."""
-    fixes = "data={'predict': ", "columns={'label': None}"
-    return any(fix in str(error) for fix in fixes) and not isinstance(data, Mapping)
-
-
-def _short_side(augment: Augment, size: tuple[int, int]) -> int | None:
-    implied = augment.short_side if augment.crop_mode == "center" and not augment.given("crop_pct") else None
-    return augment.eval_short_side or (max(int(implied[0]), *size) if implied else None)
+    return isinstance(error, NoLabelsError) and not isinstance(data, Mapping)
 
 
 def _stored_settings(

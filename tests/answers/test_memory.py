@@ -20,6 +20,7 @@ from torchvision import transforms
 import cases
 import datamodules as d
 import kit
+from datamodules.sources import registry
 
 Images = d.ClassificationDataModule
 ODD = {"mean": (0.3, 0.2, 0.1), "std": 0.5, "crop_pct": 0.7, "interpolation": "bilinear"}
@@ -233,3 +234,38 @@ def test_serving_takes_any_form_of_an_image_and_needs_no_data(images):
             Files(), 2, sampler=range(4), num_workers=1, multiprocessing_context="fork"
         )
         assert all(torch.equal(row, expected) for batch in list(loader) for row in batch)
+
+
+def test_a_registered_datasets_credentials_are_not_kept(images, monkeypatch):
+    monkeypatch.setitem(registry.providers, "gated", lambda token, hubToken, year: images)
+    dm = Images({"gated": {"token": "hush", "hubToken": "hush", "year": "2012"}}, **SMALL)
+    trained(dm)
+    shown = f"{dm!r} {dm.hparams} {dm.without_credentials().data}"
+    assert "hush" not in shown and "2012" in repr(dm) and b"hush" not in Path("model.ckpt").read_bytes()
+    with pytest.raises(d.SettingError, match="Give `data`"):
+        load().paths("val")
+
+
+def test_a_subclass_gets_its_own_arguments_back(images):
+    class Pets(Images):
+        def __init__(self, folder, width=3):
+            super().__init__(folder, **SMALL)
+            self.width = width
+            self.save_hyperparameters({"folder": str(folder), "width": width})
+
+    class Forgetful(Images):
+        def __init__(self, folder):
+            super().__init__(folder, **SMALL)
+
+    trained(Pets(images, 5))
+    assert Pets.load_from_checkpoint("model.ckpt").width == 5
+    trained(Forgetful(images))
+    with pytest.raises(d.SettingError, match=r"'folder'.*save_hyperparameters"):
+        Forgetful.load_from_checkpoint("model.ckpt")
+
+
+def test_loose_files_beside_a_folder_are_predicted_without_a_warning(images):
+    trained(Images(images, **SMALL))
+    for name in ("new/0.jpg", "new/later/1.jpg"):
+        kit.save(Path(name))
+    assert len(load(data="new").paths("predict")) == 2

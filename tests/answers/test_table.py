@@ -230,3 +230,10 @@ def test_masks_get_scores_for_each_class():
     pair = truth[truth < 3], guess[truth < 3]
     assert np.array_equal(meter.compute(), metrics.confusion_matrix(*pair))
     assert np.allclose(pandas.read_csv("classes.csv").iou, metrics.jaccard_score(*pair, average=None))
+
+
+def test_a_row_of_nan_says_so(images):
+    model = Linear()
+    model.weight.data.fill_(float("nan"))
+    table = predict(Images(images, **SMALL), model)
+    assert set(table["error"]) == {"the model gave NaN"} and not table.readable.any()
