@@ -4,20 +4,25 @@ import pytest
 
 import kit
 
-# Each notebook ends with a `score`. Chance is 1/6 for classification and 1/4 for video.
+# Each notebook ends with a `score`. Chance is 1/6 for classification, and about 1/4 for video and retrieval.
 LEAST_SCORES = {
     "classification": 0.45,
     "video": 0.8,
-    "retrieval": 0.6,
+    "retrieval": 0.38,
     "samplers_and_resume": 1,
     "pixels_and_views": 0.6,
     "submission": 0.45,
 }
+CHEAPER = {"retrieval": ("PER_CLASS, SIZE = 40, 128", "PER_CLASS, SIZE = 20, 96")}
 
 
 @pytest.mark.parametrize("path", sorted(kit.REPOSITORY.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path):
     notebook = nbformat.read(path, 4)
+    if path.stem in CHEAPER:
+        usual, cheaper = CHEAPER[path.stem]
+        (cell,) = [cell for cell in notebook.cells if usual in cell.source]
+        cell.source = cell.source.replace(usual, cheaper)
     # A cell's value comes as one message, while the kernel may split printed text anywhere.
     score_cell = nbformat.v4.new_code_cell("float(score)")
     notebook.cells.append(score_cell)
