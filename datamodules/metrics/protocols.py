@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from datamodules.errors import DataError, SettingError, some
+from datamodules.errors import DataError, SettingError, some, warn
 from datamodules.sources.names import stem
 from datamodules.sources.samples import Paths, Samples
 
@@ -24,10 +24,13 @@ PROTOCOLS = {
     "medium": "revisited: easy and hard images match",
     "hard": "revisited: hard images match",
 }
+_CAMERA_FIX = "Set `camera_pattern`, add a `camera` column, or use protocol='class'."
 
 
 class Protocol(ABC):
     name: str
+    is_one_set = False
+    """Whether the queries are the gallery's own images, in its order."""
     queries: int
     gallery: int
 
@@ -58,8 +61,10 @@ class _ByLabel(Protocol):
         self._labels, self._order = query.labels, np.argsort(gallery.labels, kind="stable")
         self._sorted = gallery.labels[self._order]
         self._cameras = query.column("camera"), gallery.column("camera")
-        positions = {path: at for at, path in enumerate(_identities(gallery))}
-        self._itself = np.array([positions.get(path, -1) for path in _identities(query)])
+        asked, found = _identities(query), _identities(gallery)
+        positions = {path: at for at, path in enumerate(found)}
+        self._itself = np.array([positions.get(path, -1) for path in asked])
+        self.is_one_set = asked == found
         self._junk = np.array([], int)
         if name == "reid":
             self._junk = np.flatnonzero(gallery.labels == (gallery.names.index("-1") if "-1" in gallery.names else -2))
@@ -128,20 +133,31 @@ def choose_protocol(name: str | None, query: Samples, gallery: Samples) -> str:
         return name or usable[0]
     if name in _GRADES:
         raise SettingError(f"protocol={name!r} needs Oxford or Paris ground-truth files. Use 'class' or 'reid'.")
-    filmed = [bool((table.column("camera") >= 0).any()) for table in (query, gallery)]
-    if name == "class" or (name is None and not any(filmed)):
-        return "class"
-    if not all(filmed):
-        lacking = (gallery if filmed[0] else query).path(0)
-        why = "protocol='reid' needs each image's camera" if name else "Some images have cameras, which change scores"
-        raise SettingError(
-            f"{why}, but {lacking} has none. Set `camera_pattern`, add a `camera` column, or use protocol='class'."
-        )
-    return "reid"
+    if name == "reid" and (lack := _lacks_cameras(query, gallery)):
+        raise SettingError(f"protocol='reid' needs cameras, but {lack}. {_CAMERA_FIX}")
+    return name or ("class" if _lacks_cameras(query, gallery) else "reid")
+
+
+def _lacks_cameras(query: Samples, gallery: Samples) -> str | None:
+    """Why no image could be matched on another camera."""
+    cameras = [table.column("camera") for table in (query, gallery)]
+    for role, table, column in zip(("query", "gallery image"), (query, gallery), cameras):
+        if len(table) and (column < 0).all():
+            return f"no {role} has one, such as {table.path(0)}"
+    return "all images have the same one" if len(np.unique(np.concatenate(cameras))) < 2 else None
+
+
+def camera_remark(name: str, query: Samples, gallery: Samples) -> str | None:
+    """An image without a camera matches on any, which raises the scores."""
+    asked = gallery.column("camera")[np.isin(gallery.labels, query.labels)]
+    count = (query.column("camera") < 0).sum() + (asked < 0).sum() if name == "reid" else 0
+    return f"{count:,} queries and matches have no camera" if count else None
 
 
 def protocol_for(name: str | None, query: Samples, gallery: Samples) -> Protocol:
-    name = choose_protocol(name, query, gallery)
+    given, name = name, choose_protocol(name, query, gallery)
+    if given is None and name == "class" and any((table.column("camera") >= 0).any() for table in (query, gallery)):
+        warn(f"The scores ignore the cameras, as {_lacks_cameras(query, gallery)}. {_CAMERA_FIX}")
     if name not in _GRADES:
         return _ByLabel(name, query, gallery)
     positions = defaultdict(list)

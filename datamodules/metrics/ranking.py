@@ -62,6 +62,9 @@ class Scoring:
         return compare(*self._checked(query, gallery), self.distance, self.refine)
 
     def _checked(self, query: Any, gallery: Any) -> tuple[Tensor, Tensor]:
+        if gallery is None and not self.protocol.is_one_set:
+            raise DataError("The gallery has other images than the queries. Give its embeddings too.")
+        gallery = query if gallery is None else gallery
         return checked(query, "query", self.protocol.queries), checked(gallery, "gallery", self.protocol.gallery)
 
     def score(self, query: Any, gallery: Any, distractors: Distractors | None = None) -> dict[str, float]:
@@ -113,9 +116,10 @@ class Scoring:
                     ranks = _ranks(row.copy() if len(protocols) > 1 else row, matches, removed, depth)
                     hits[suffix].append(_Hits(query, ranks, np.sort(row[matches])[::-1]))
         if not hits[""] and not isinstance(self.protocol, Among):
+            more = ", from another camera, unless you set protocol='class'" if self.protocol.name == "reid" else ""
             raise DataError(
-                f"No query has a match under protocol={self.protocol.name!r}. Each needs another image of its class"
-                + (", from another camera." if self.protocol.name == "reid" else ".")
+                f"No query has a match under protocol={self.protocol.name!r}. "
+                f"Each needs another image of its class{more}."
             )
         return hits
 

@@ -75,7 +75,7 @@ class Space:
         out = torch.empty(rows.shape, dtype=torch.float32, device=self.device) if out is None else out
         centre = self._centre.to(rows.device, torch.promote_types(rows.dtype, torch.float32))
         for span in parts(rows):
-            lengths(out[span].copy_(rows[span] - centre), role)
+            lengths(out[span].copy_(rows[span].to(centre.dtype) - centre), role)
         return out
 
     def squares(self, points: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ _IN_NAMES = (
     r"(?:^|/)(?P<person>\d+)_\d{3}_(?P<camera>\d\d)_\d{4}[^/]*$",  # 0002_000_01_0303morning_0015_0.jpg
     r"(?i)(?P<person>)(?:^|[/_-])cam(?:era)?[_-]?(?P<camera>\d{1,9})(?:[/_.-][^/]*)$",  # cam3/a.jpg, a_cam3.jpg
 )
-_PERHAPS = r"(?is)(.*[/_-])?(c\d{1,3}(s\d+)?|cam(era)?[_-]?[a-z])[/_.-].*"
+_PERHAPS = r"(?is)(.*[/_-])?(c\d{1,3}(s\d+)?|cam(era)?[_-]?([a-z]|\d+))[/_.-].*"
 
 
 def camera_number(name: str) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from datamodules import trainer
 from datamodules.batch import Batch
-from datamodules.errors import SettingError
+from datamodules.errors import DataError, SettingError, warn
 from datamodules.metrics.predictions import Predictions
 from datamodules.metrics.ranking import Distractors
 from datamodules.samplers.nesting import gives_whole_batches
+from datamodules.search.embeddings import as_embeddings, parts
 from datamodules.world import is_distributed
 
 _POOLS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
@@ -61,7 +62,7 @@ def gathered(dm: Any, model: Model, split: str) -> Tensor:
 def streamed(dm: Any, model: Model) -> Distractors:
     """Each rank embeds its share of the distractors, and holds only a few thousand at a time."""
 
-    def parts() -> Iterator[Tensor]:
+    def held_parts() -> Iterator[Tensor]:
         held, rows = [], 0
         for embeddings, batch in _embedded(dm, model, "distractors"):
             held.append(embeddings[batch.valid])
@@ -79,13 +80,41 @@ def streamed(dm: Any, model: Model) -> Distractors:
         dist.all_reduce(counts)
         return counts // (dist.get_world_size() // shares)  # tensor-parallel ranks have the same share
 
-    return Distractors(parts(), total)
+    return Distractors(held_parts(), total)
+
+
+def stored(given: Iterable[Any], expected: int | None) -> Distractors:
+    """The distractors' embeddings, whole or in parts. Rows of NaN are those of unreadable files."""
+
+    def readable_parts() -> Iterator[Tensor]:
+        count = unread = 0
+        for each in [given] if hasattr(given, "shape") else given:
+            rows = as_embeddings(each, "distractor")
+            count += len(rows)
+            for part in map(rows.__getitem__, parts(rows)):
+                if part[:, 0].isnan().any():
+                    unread += int((blank := part.isnan().all(1)).sum())
+                    part = part[~blank]
+                yield part
+        if count != expected and (expected is not None or not count):
+            wanted = "some" if expected is None else f"one for each of the {expected:,} in dm.paths('distractors')"
+            raise DataError(
+                f"`distractors` gave {count:,} embeddings. Give {wanted}; a generator can be used only once."
+            )
+        if unread:
+            text = f"{unread:,} of the {count:,} distractor embeddings are NaN, as those of unreadable files are."
+            if unread == count:
+                raise DataError(f"{text} Check the model's outputs.")
+            warn(f"{text} The scores leave them out.")
+
+    return Distractors(readable_parts())
 
 
 def _embedded(dm: Any, model: Model, split: str) -> Iterator[tuple[Tensor, Batch]]:
     """This rank's batches, in evaluation mode, on the model's device and at a running Trainer's precision."""
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    tensors = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
+    owner = getattr(model, "__self__", model)  # for a method, such as encode_image
+    owner = owner if isinstance(owner, nn.Module) else nn.Module()
+    modules, tensors = list(owner.modules()), itertools.chain(owner.parameters(), owner.buffers())
     weight = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
     precision = run.trainer.precision_plugin.forward_context if (run := trainer.current(dm)) else contextlib.nullcontext
 
@@ -94,8 +123,7 @@ def _embedded(dm: Any, model: Model, split: str) -> Iterator[tuple[Tensor, Batch
 
     modes = [module.training for module in modules]
     try:
-        if isinstance(model, nn.Module):
-            model.eval()
+        owner.eval()
         with contextlib.closing(dm.evaluation_loader(split)) as loader:
             for batch in loader:
                 if not isinstance(batch, Batch):

@@ -17,7 +17,7 @@ from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import Camera
 from datamodules.loading.loader import EvaluationLoader
-from datamodules.metrics.protocols import PROTOCOLS, choose_protocol, protocol_for
+from datamodules.metrics.protocols import PROTOCOLS, camera_remark, choose_protocol, protocol_for
 from datamodules.metrics.ranking import AVERAGES, MEASURES, Distractors, Scoring, checked, usual_average, usual_measures
 from datamodules.metrics.retrieval import RetrievalScores
 from datamodules.pixels.view_steps import ViewSteps
@@ -132,7 +132,8 @@ class RetrievalDataModule(DataModule):
         a split that is not scored gives a row of NaN.
 
         Args:
-            model: A module, which runs in evaluation mode on its own device, or any function of a batch of images.
+            model: A module or one of its methods, which runs in evaluation mode on the module's device, or any
+                function of a batch of images, which runs as it is.
             split: Any split.
             trainer: A Trainer that is to start the devices and run the model on them. The result is then on the CPU.
         """
@@ -172,9 +173,8 @@ class RetrievalDataModule(DataModule):
             "reid" adds "mINP", and "mAP_mean" or "mAP_trapezoid" for the other average precision. Oxford and Paris
             add "mP@k", and revisited ground truth repeats it and "mAP" with "_easy", "_medium" and "_hard".
         """
-        gallery = query_embeddings if gallery_embeddings is None else gallery_embeddings
         scoring = self._scoring("test", measures, refine)
-        return scoring.score(query_embeddings, gallery, self._distractors(distractors, "distractors"))
+        return scoring.score(query_embeddings, gallery_embeddings, self._distractors(distractors, "distractors"))
 
     def metric(
         self, split: str = "val", *, measures: Sequence[str] | None = None, refine: Any = (), model: Model | None = None
@@ -194,12 +194,15 @@ class RetrievalDataModule(DataModule):
     def describe_scores(self, split: str = "test", *, refine: Any = ()) -> str:
         """One line to keep with the "val" or "test" scores: the protocol, average precision and all else they mean."""
         check_choice("split", split, ("val", "test"))
-        name, catalog = choose_protocol(self.protocol, *self._roles(split)), self.read_catalog()
+        roles, catalog = tuple(self._roles(split)), self.read_catalog()
+        name = choose_protocol(self._given_protocol(), *roles)
         average = self.average_precision or usual_average(name)
         other = next(each for each in AVERAGES if each != average)
         beside = f" ({other} in mAP_{other})" if name == "reid" else ""
         parts = [f"protocol={name} ({PROTOCOLS[name]})", f"average_precision={average}{beside}"]
         parts.append(f"distance={self.distance}")
+        if remark := camera_remark(name, *roles):
+            parts.append(remark)
         if "distractors" in catalog:
             parts.append(f"{len(catalog.table('distractors')):,} distractors" if split == "test" else "no distractors")
         if steps := as_steps(refine):
@@ -217,6 +220,9 @@ class RetrievalDataModule(DataModule):
             return [*rows, ("scores", texts["test"])]
         return rows + [("scores", f"{split}: {text}") for split, text in texts.items()]
 
+    def _given_protocol(self) -> str | None:
+        return self.protocol or (None if self.camera_pattern is None else "reid")
+
     def _roles(self, split: str) -> Iterator[Samples]:
         table = self.read_catalog().table(split)
         return (table.take(table.column(role)) for role in _ROLES)
@@ -225,7 +231,7 @@ class RetrievalDataModule(DataModule):
         measures = [measures] if isinstance(measures, str) else measures
         for measure in measures or ():
             check_choice("measures", measure, MEASURES)
-        protocol = protocol_for(self.protocol, *self._roles(split))
+        protocol = protocol_for(self._given_protocol(), *self._roles(split))
         average = self.average_precision or usual_average(protocol.name)
         chosen = usual_measures(protocol.name) if measures is None else tuple(measures)
         return Scoring(protocol, average, tuple(self.recall_at), self.distance, chosen, as_steps(refine))
@@ -244,7 +250,7 @@ class RetrievalDataModule(DataModule):
             return None if given is None else embedding.streamed(self, given)
         if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable):
             raise SettingError(f"distractors={given!r} must be a model or embeddings. Files go in the setting.")
-        return Distractors(_counted([given] if hasattr(given, "shape") else given, count))
+        return embedding.stored(given, count)
 
     # Search
 
@@ -305,10 +311,9 @@ class RetrievalDataModule(DataModule):
         """
         from datamodules.previews.rankings import draw_rankings
 
-        gallery = query_embeddings if gallery_embeddings is None else gallery_embeddings
         pipelines = {role: self.make_pipeline(role, training=False) for role in _ROLES}
         scoring, shape = self._scoring("test", refine=refine), self.make_shape(training=False)
-        return draw_rankings(scoring, pipelines, shape, query_embeddings, gallery, queries, top)
+        return draw_rankings(scoring, pipelines, shape, query_embeddings, gallery_embeddings, queries, top)
 
     # Hard negatives
 
@@ -476,13 +481,3 @@ def _with_roles(table: Samples) -> Samples:
         query=query if query is not None else True if gallery is None else ~gallery,
         gallery=gallery if gallery is not None else True if query is None else ~query,
     )
-
-
-def _counted(parts: Iterable[Any], expected: int | None) -> Iterator[Any]:
-    count = 0
-    for part in parts:
-        yield part
-        count += len(part)
-    if count != expected and (expected is not None or not count):
-        wanted = "some" if expected is None else f"one for each of the {expected:,} in dm.paths('distractors')"
-        raise DataError(f"`distractors` gave {count:,} embeddings. Give {wanted}; a generator can be used only once.")

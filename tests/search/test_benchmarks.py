@@ -53,11 +53,41 @@ def test_reid_scores_with_cameras_by_pattern():
     assert "protocol=class" in dm.summary() and dm.score(points[:30], points[30:])["mAP"] > scores["mAP_mean"]
 
 
-def test_cameras_that_are_only_partly_there_are_refused():
+@pytest.mark.parametrize(
+    ("query", "gallery", "why"),
+    [("1_cam1", "1", "no gallery image has one"), ("1", "1_cam1", "no query has one"), ("cam1", "cam1", "same one")],
+)
+def test_cameras_that_cannot_be_compared_are_ignored_with_a_warning(query, gallery, why):
+    kit.touch(Path(), [path for n in "ab" for path in (f"query/{n}/{query}.jpg", f"gallery/{n}/{gallery}.jpg")])
+    points = torch.eye(2), torch.eye(2).flip(0)
+    with pytest.warns(d.DataWarning, match=why):
+        assert R(".").score(*points) == R(".", protocol="class").score(*points)
+    assert "protocol=class" in R(".").describe_scores()
+    with pytest.raises(d.SettingError, match=why):
+        R(".", protocol="reid").score(*points)
+
+
+def test_cameras_that_go_unused_are_mentioned():
+    kit.touch(Path(), ["q.jpg", "g.jpg", "h.jpg", "x.jpg", "deep/a/cam1/track/1.jpg", "deep/a/cam2/track/1.jpg"])
+    rows = ["q.jpg,a,query,1", "g.jpg,a,gallery,2", "h.jpg,a,gallery,", "x.jpg,b,gallery,"]
+    Path("list.csv").write_text("\n".join(["path,label,split,camera", *rows]))
+    assert "1 queries and matches have no camera" in R("list.csv").describe_scores()
+    with pytest.warns(d.DataWarning, match="may give cameras"):
+        R("deep").paths("gallery")
+
+
+def test_the_gallery_may_be_left_out_only_if_it_is_the_queries():
+    kit.touch(Path(), [f"{split}/{name}/1.jpg" for split in ("query", "gallery") for name in "ab"])
+    for call in (R(".").score, R(".").show_results):
+        with pytest.raises(d.DataError, match="Give its embeddings too"):
+            call(torch.eye(2))
+
+
+def test_a_camera_pattern_must_fit_all_files():
     kit.touch(Path(), ["query/a/1_cam1.jpg", "query/b/1_cam1.jpg", "gallery/a/1.jpg", "gallery/b/2.jpg"])
-    assert "gallery/a/1.jpg has none" in R(".").summary()
+    assert "no gallery image has one" in R(".", protocol="reid").summary()
     for options, message in (
-        ({}, "gallery/a/1.jpg has none"),
+        ({"camera_pattern": r"cam(?P<camera>\d)"}, "such as .*gallery/a/1.jpg"),
         ({"camera_pattern": r"(?P<camera>1)"}, r"no camera in gallery/b/2\.jpg"),
         ({"camera_pattern": r"view(?P<camera>\d)"}, "finds nothing in query/a"),
         ({"camera_pattern": r"cam(\d)"}, "group called camera"),
@@ -168,6 +198,19 @@ def test_distractors_are_never_dropped_unseen(landmarks):
     ):
         with pytest.raises(d.DataModulesError, match=message):
             call()
+
+
+def test_saved_distractors_may_have_the_rows_of_unreadable_files(landmarks):
+    (_, query, others), dm = landmarks, R("roxford5k", distractors="revisitop1m")
+    gallery, more = others[:40], others[40:]
+    expected = R("roxford5k").score(query, gallery, distractors=more[10:])
+    more[:10] = np.nan
+    with pytest.warns(d.DataWarning, match="10 of the 50"):
+        assert dm.score(query, gallery, distractors=np.split(more, 5)) == expected
+    more[10, 0] = np.nan
+    for broken in (more, more * np.nan):
+        with pytest.raises(d.DataError, match="Check the model's outputs"):
+            dm.score(query, gallery, distractors=broken)
 
 
 def test_distractors_are_prepared_as_the_gallery_is(images):

@@ -46,6 +46,7 @@ def test_a_split_is_embedded_in_evaluation_mode_and_the_model_is_left_as_it_was(
     assert [layer.training for layer in model] == [True, True, False, True] and not found.requires_grad
     expected = network().eval()(kit.inputs(products(images).mining_dataloader()))
     torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(dm.embed_split(network().forward, "train"), expected)
     trainer = pl.Trainer(devices=1, logger=False, enable_progress_bar=False)
     torch.testing.assert_close(dm.embed_split(network(), "train", trainer=trainer), expected)
 

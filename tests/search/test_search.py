@@ -72,6 +72,12 @@ def test_awkward_embeddings_give_the_same_results():
     assert np.array_equal(EUCLIDEAN.search(*far)[1], cdist(QUERY, GALLERY).argsort(1)[:, :10])
 
 
+@pytest.mark.parametrize("kind", [bool, np.uint8, np.uint16])
+def test_binary_codes_are_searched(kind):
+    query, gallery = (QUERY > 1).astype(kind), (GALLERY > 1).astype(kind)
+    np.testing.assert_allclose(EUCLIDEAN.distances(query, gallery), cdist(QUERY > 1, GALLERY > 1), atol=1e-5)
+
+
 def test_whitening_is_scikit_learns():
     for whitening, learned, whiten in (
         (Whitening(dimensions=6), GALLERY, True),
