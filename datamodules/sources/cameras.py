@@ -12,8 +12,9 @@ from datamodules.sources.cells import all_match
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Note, Samples, from_names, passed_over
 
+PERSON_AND_CAMERA = r"(?i)(?:^|/)(?P<person>-?\d+)_c(?P<camera>\d{1,9})[^/]*$"  # 0002_c1s1_000451_03.jpg
 _IN_NAMES = (
-    r"(?i)(?:^|/)(?P<person>-?\d+)_c(?P<camera>\d{1,9})[^/]*$",  # 0002_c1s1_000451_03.jpg
+    PERSON_AND_CAMERA,
     r"(?:^|/)(?P<person>\d+)_\d{3}_(?P<camera>\d\d)_\d{4}[^/]*$",  # 0002_000_01_0303morning_0015_0.jpg
     r"(?i)(?P<person>)(?:^|[/_-])cam(?:era)?[_-]?(?P<camera>\d{1,9})(?:[/_.-][^/]*)$",  # cam3/a.jpg, a_cam3.jpg
 )

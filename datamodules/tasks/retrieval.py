@@ -12,7 +12,7 @@ from torch import Tensor
 
 from datamodules import trainer
 from datamodules.batch import Batch
-from datamodules.errors import DataError, DataModulesError, SettingError
+from datamodules.errors import DataModulesError, SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import Camera
@@ -34,8 +34,9 @@ from datamodules.sources.discovery import Splits
 from datamodules.sources.distractors import check_distractors
 from datamodules.sources.grouping import joined
 from datamodules.sources.layouts.retrieval import LAYOUTS
+from datamodules.sources.queries import ROLES, scored_tables, split_by_flags
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples, concatenate
+from datamodules.sources.samples import Samples
 from datamodules.tasks import embedding
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.embedding import COMBINES, Model
@@ -44,8 +45,6 @@ from datamodules.tasks.planning import mined_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_ROLES = ("query", "gallery")
 
 
 @settings
@@ -143,7 +142,7 @@ class RetrievalDataModule(DataModule):
 
     def split_roles(self, embeddings: Tensor, split: str = "test") -> tuple[Tensor, Tensor]:
         # The rows of the queries, and those of the gallery.
-        query, gallery = (torch.from_numpy(self.read_catalog().table(split).column(role)) for role in _ROLES)
+        query, gallery = (torch.from_numpy(self.read_catalog().table(split).column(role)) for role in ROLES)
         return embeddings[query], embeddings[gallery]
 
     # Scores
@@ -225,7 +224,7 @@ class RetrievalDataModule(DataModule):
 
     def _roles(self, split: str) -> Iterator[Samples]:
         table = self.read_catalog().table(split)
-        return (table.take(table.column(role)) for role in _ROLES)
+        return (table.take(table.column(role)) for role in ROLES)
 
     def _scoring(self, split: str, measures: Sequence[str] | None = None, refine: Any = ()) -> Scoring:
         measures = [measures] if isinstance(measures, str) else measures
@@ -311,7 +310,7 @@ class RetrievalDataModule(DataModule):
         """
         from datamodules.previews.rankings import draw_rankings
 
-        pipelines = {role: self.make_pipeline(role, training=False) for role in _ROLES}
+        pipelines = {role: self.make_pipeline(role, training=False) for role in ROLES}
         scoring, shape = self._scoring("test", refine=refine), self.make_shape(training=False)
         return draw_rankings(scoring, pipelines, shape, query_embeddings, gallery_embeddings, queries, top)
 
@@ -382,57 +381,18 @@ class RetrievalDataModule(DataModule):
     # The data
 
     def make_request(self) -> Request:
-        splits = (*SPLITS, *_ROLES)
+        splits = (*SPLITS, *ROLES)
         return replace(super().make_request(), splits=splits, layouts=LAYOUTS, camera_pattern=self.camera_pattern)
 
     def arrange_splits(self, splits: Splits) -> Splits:
-        # Make "val" and "test" single tables whose rows are marked as queries, gallery images or both.
         if any(table.stream is not None for sets in splits.values() for table in sets.values()):
             raise SettingError(
                 "Retrieval needs to know every label ahead. Give a map-style dataset, not an iterable one."
             )
-        if ("query" in splits) != ("gallery" in splits):
-            raise DataError(f"The data has the splits {', '.join(splits)}. Give both query and gallery, or neither.")
-        train = splits.get("train", {})
-        if (
-            len(train) == 1
-            and any(role in table.columns for table in train.values() for role in _ROLES)
-            and len(splits) == 1
-        ):
-            (table,) = train.values()  # flags without a split column: rows with neither are for training
-            flagged = np.any([table.columns[role] for role in _ROLES if role in table.columns], axis=0)
-            if not all(role in table.columns for role in _ROLES):
-                flagged[:] = True
-            splits = {
-                name: {name: table.take(rows)} for name, rows in (("train", ~flagged), ("test", flagged)) if rows.any()
-            }
-        splits = super().arrange_splits(splits)
-        for split in {"val", "test", *_ROLES} & splits.keys():
-            if len(splits[split]) > 1:
-                raise SettingError(
-                    f"Retrieval takes one {split} set, not {list(splits[split])}. Use a DataModule for each."
-                )
-        tables = {
-            split: _with_roles(concatenate(list(sets.values()))) for split, sets in splits.items() if split != "predict"
-        }
-        if "query" in tables:
-            test = concatenate(
-                [tables[role].with_columns(query=role == "query", gallery=role == "gallery") for role in _ROLES]
-            )
-        elif "test" in tables or "val" in tables:
-            test = tables.get("test") or tables["val"]
-        elif "train" in tables:
-            test = tables["train"].with_columns(query=True, gallery=True)
-        else:
+        splits = super().arrange_splits(split_by_flags(splits))
+        if not (arranged := scored_tables(splits)):
             return splits
-        arranged = {"test": test} | {role: test.take(test.columns[role]) for role in _ROLES}
-        if "val" in tables or "query" in tables or "test" in tables:
-            arranged["val"] = tables.get("val") or test
-        if not len(arranged["query"]) or not len(arranged["gallery"]):
-            raise DataError(
-                f"The data has {len(arranged['query'])} queries and {len(arranged['gallery'])} gallery images. "
-                "Flag some of each."
-            )
+        test = arranged["test"]
         if self.camera_pattern is not None and not (test.column("camera") >= 0).any():
             raise SettingError(f"camera_pattern={self.camera_pattern!r} finds nothing in {test.key(0)}. Correct it.")
         if self.distractors is not None:
@@ -471,13 +431,4 @@ class RetrievalDataModule(DataModule):
 
     def needs_every_sample(self, split: str) -> bool:
         # Leaving a file out would change the other files' scores.
-        return split in ("val", "test", *_ROLES) or super().needs_every_sample(split)
-
-
-def _with_roles(table: Samples) -> Samples:
-    """With one flag, the other is its opposite. With none, every row is both."""
-    query, gallery = (table.columns.get(role) for role in _ROLES)
-    return table.with_columns(
-        query=query if query is not None else True if gallery is None else ~gallery,
-        gallery=gallery if gallery is not None else True if query is None else ~query,
-    )
+        return split in ("val", "test", *ROLES) or super().needs_every_sample(split)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from datamodules.errors import DataError, some
-from datamodules.sources.cameras import camera_number
+from datamodules.sources.cameras import PERSON_AND_CAMERA, camera_number
 from datamodules.sources.layouts import landmarks
 from datamodules.sources.layouts.common import beside, boxes, files_beside, listed, read_pickle
 from datamodules.sources.lists.reading import read_list, with_columns
@@ -74,7 +74,7 @@ def _id_lists(store: Store, keys: list[str], request: Request) -> Found:
 def _with_identities(samples: Samples) -> Samples:
     """Read person and camera from names such as `0002_c1s1_000451_03.jpg`."""
     keys = [samples.key(row) for row in range(len(samples))]
-    matches = [re.match(r"(-?\d+)_c(\d+)", posixpath.basename(key), re.I) for key in keys]
+    matches = [re.search(PERSON_AND_CAMERA, key) for key in keys]
     if odd := [key for key, match in zip(keys, matches) if not match]:
         raise DataError(
             f"{some(odd)} in {samples.stores[0].root} is not named `person_cCAMERA...`. Rename or remove it."
@@ -151,8 +151,8 @@ def _pyretri_manifest(store: Store, keys: list[str], request: Request) -> Found:
         samples = listed(store, key, request, paths, labels)
         if any("cam" in record for record in records):
             # PyRetri keeps one digit of the camera, so a name that holds it in full comes first.
-            named = [re.match(r"-?\d+_c(\d+)", posixpath.basename(clean_path(path))) for path in paths]
-            cameras = [match[1] if match else str(record.get("cam", "")) for match, record in zip(named, records)]
+            named = [re.search(PERSON_AND_CAMERA, clean_path(path)) for path in paths]
+            cameras = [name["camera"] if name else str(record.get("cam", "")) for name, record in zip(named, records)]
             samples = samples.with_columns(camera=list(map(camera_number, cameras)))
         if any("bbox" in record for record in records):
             samples = samples.with_columns(box=boxes([record.get("bbox") for record in records]))
