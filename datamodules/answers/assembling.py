@@ -35,7 +35,7 @@ def assemble(
             column = further.get(name) or further.setdefault(name, [None] * len(paths))
             for row, cell in zip(rows, cells):
                 column[row] = cell
-    faults = (_NOT_A_NUMBER if lost else None for lost in np.isnan(outputs).all(1))
+    faults = (_NOT_A_NUMBER if lost else None for lost in np.ravel(np.isnan(outputs).all(1)))
     errors = _texts(
         fault if done else failures.get(path, _NOT_REACHED) for path, done, fault in zip(paths, answered, faults)
     )

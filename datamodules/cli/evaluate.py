@@ -12,7 +12,7 @@ from pytorch_lightning.utilities import rank_zero_info
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from datamodules.answers.files import writing
+from datamodules.answers.files import write_csv, writing
 from datamodules.answers.table import SUFFIXES, PredictionTable
 from datamodules.cli.checkpoints import restore
 from datamodules.cli.models import Classifier, Embedder, OwnEmbedder, Reference, Segmenter
@@ -128,12 +128,23 @@ def _announce(paths: list[Path]) -> None:
 
 def _write_table(dm: DataModule, table: PredictionTable, folder: Path, path: Path | None) -> None:
     if path:
-        # Scripts count on the column, even without labels.
-        blank = table.labels is None and table.target in ("class", "multilabel") and path.suffix.lower() == ".csv"
-        saved = replace(table, labels=pa.nulls(len(table), pa.string())) if blank else table
-        saved.save(path, every_output=table.target == "features")
+        if path.suffix.lower() == ".csv" and table.target in ("class", "multilabel"):
+            write_csv(path, _with_first_columns(table, stream=dm.read_catalog().is_stream(table.split)))
+        else:
+            table.save(path, every_output=table.target == "features")
         print(f"Wrote {path}")
     _announce(write_reports(dm, table, folder))
+
+
+def _with_first_columns(table: PredictionTable, *, stream: bool) -> pa.Table:
+    """Scripts count on a stream's bare numbers, on `label` even without labels, and on one class as `prediction`."""
+    places = table.places | ({"path": pa.array(range(len(table)))} if stream else {})
+    labels = pa.nulls(len(table), pa.string()) if table.labels is None else table.labels
+    columns = replace(table, places=places, labels=labels, target="class").to_arrow(every_output=False)
+    if table.target == "class":
+        return columns
+    every = table.to_arrow(every_output=False)["prediction"]
+    return columns.add_column(columns.column_names.index("confidence") + 1, "predicted labels", every)
 
 
 def _write_embeddings(path: Path, dm: DataModule, split: str, rows: list[int], outputs: Tensor) -> None:

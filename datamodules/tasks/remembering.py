@@ -347,9 +347,10 @@ def _listed(lost: Mapping[str, Any]) -> str:
 
 
 def _needed(lost: Mapping[str, Any]) -> SettingError:
+    command = " The command takes +datamodule.pixels.reader=module.function." if "pixels" in lost else ""
     return SettingError(
         f"The model was trained with {_listed(lost)}, but a checkpoint holds no code. Give "
-        f"{' and '.join(f'`{name}`' for name in lost)} again, or None to do without."
+        f"{' and '.join(f'`{name}`' for name in lost)} again, or None to do without.{command}"
     )
 
 

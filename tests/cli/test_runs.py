@@ -132,7 +132,7 @@ def test_a_stream_is_evaluated_with_its_labels(run, common):
         "hydra.run.dir=again",
     )
     table = pd.read_csv("val.csv")
-    assert table.label.tolist() == kit.CLASSES * 3
+    assert table.label.tolist() == kit.CLASSES * 3 and table.path.tolist() == list(range(12))
     assert (table.label == table.prediction).mean() == pytest.approx(scores("again")["val/accuracy"])
 
 

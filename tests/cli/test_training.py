@@ -254,3 +254,10 @@ def test_several_targets_are_learnt_and_scored_as_scikit_learn_does(run, target)
         expected["mae/green"] = metrics.mean_absolute_error(truth[:, 1], outputs[:, 1])
     assert {name: scores("run")[f"val/{name}"] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert next(iter(scores("run"))) == f"val/{next(iter(expected))}" and expected.get("mAP", expected.get("r2")) > 0.6
+    if target == "multilabel":
+        run("evaluate", *data, *QUICK, "ckpt_path=run/checkpoints/last.ckpt", "output=val.csv")
+        table, names = pd.read_csv("val.csv", keep_default_na=False), np.array(dm.classes)
+        assert list(table)[:5] == ["path", "label", "prediction", "confidence", "predicted labels"]
+        assert list(table.prediction) == list(names[outputs.argmax(1)])
+        assert np.allclose(table.confidence, outputs.sigmoid().amax(1), atol=1e-4)
+        assert list(table["predicted labels"]) == ["|".join(names[row]) for row in outputs.numpy() >= 0]
