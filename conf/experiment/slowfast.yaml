@@ -10,7 +10,7 @@ datamodule:
   eval_batch_size: 1
   num_frames: 32
   fps: 15
-  short_videos: stretch
+  short_videos: hold
   slowfast_alpha: 4
   eval_clips: 10
   eval_crops: 3

@@ -87,7 +87,7 @@ def _runs(box: memoryview, count: int) -> np.ndarray:
 
 
 def _timescale(header: memoryview) -> int:
-    return struct.unpack_from(">I", header, 20 if header[0] else 12)[0]
+    return struct.unpack_from(">I", header, 20 if header[0] == 1 else 12)[0]
 
 
 def _read_movie(box: memoryview, file_size: int) -> tuple[Table, Timeline]:

@@ -83,14 +83,15 @@ class Clip(Image):
         start, end, in_frames = _segment(table, row)
         if is_folder(key):
             return self._folder(store, key, table, row)
-        ahead: dict[str, Any] = {} if self.recipe.training else {"later": _later(table, row), "pick": self._pick}
+        pick = functools.partial(self._pick, _window_seconds(table, row))
+        ahead: dict[str, Any] = {} if self.recipe.training else {"later": _later(table, row), "pick": pick}
         opener = functools.partial(open_video, store, key, start, end, in_frames=in_frames, root=self.root, **ahead)
         return opener, [key], f"#{start}-{end}{'_frame' * in_frames}"
 
-    def _pick(self, media: Media) -> list[int]:
+    def _pick(self, seconds: float, media: Media) -> list[int]:
         frames, clips = self.sampling.evaluated
         try:
-            return list(itertools.chain(*self.sampling.draw(media, frames, clips, None)))
+            return list(itertools.chain(*self.sampling.draw(media, frames, clips, None, seconds)))
         except MediaError:  # it is refused when its turn comes
             return []
 
@@ -119,7 +120,8 @@ class Clip(Image):
         shape = sample.shape
         if sample.row < 0:  # a blank
             return [[0] * shape.frames] * shape.clips
-        return self.sampling.draw(sample.media, shape.frames, shape.clips, rng if self.recipe.training else None)
+        rng, seconds = rng if self.recipe.training else None, _window_seconds(sample.table, sample.row)
+        return self.sampling.draw(sample.media, shape.frames, shape.clips, rng, seconds)
 
     def may_flip(self, sample: Sample) -> bool:
         changes = [self._changed[label] for label in np.ravel(sample.label).tolist() if label in self._changed]
@@ -156,6 +158,11 @@ def _segment(table: Samples, row: int) -> tuple[float, float, bool]:
     """Its start and end, and whether they count frames."""
     unit = "" if math.isnan(table.get("start_frame", row)) else "_frame"
     return float(table.get(f"start{unit}", row)), float(table.get(f"end{unit}", row)), bool(unit)
+
+
+def _window_seconds(table: Samples, row: int) -> float:
+    """0 for a segment, which unlike a window may reach past its video's end."""
+    return float(table.get("end", row) - table.get("start", row)) if "window" in table.columns else 0
 
 
 def _later(table: Samples, row: int) -> list[tuple[float, float]]:

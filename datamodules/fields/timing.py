@@ -106,9 +106,8 @@ class Times(Field):
 
         versions = list(waiting.each(version, range(len(videos)), "Finding videos"))
         about = repr(("lengths", count_frames, [videos.path(row) for row in range(len(videos))], versions))
-        return (make() if None in versions else indexed(self.root, request.storage_options, about, make))[""][
-            ""
-        ].columns["lengths"]
+        found = make() if None in versions else indexed(self.root, request.storage_options, about, make)
+        return found[""][""].columns["lengths"]
 
     def _in_seconds(self, table: Samples, videos: list[np.ndarray], seconds: np.ndarray, frames: np.ndarray) -> Samples:
         times, spans = np.stack([table.column("start"), table.column("end")], axis=1), _frame_spans(table)
@@ -141,7 +140,8 @@ def _with_misfits_named(table: Samples, seconds: np.ndarray, frames: np.ndarray)
     start, end = (np.where(counted, spans[:, at], table.column(name)) for at, name in enumerate(("start", "end")))
     length = np.where(counted, frames, seconds)
     slack = _OVERRUN_SECONDS * np.where(counted, np.nan_to_num(frames / seconds, nan=30), 1)
-    if not len(rows := np.flatnonzero((start >= length) | (end < start) | (start < -slack) | (end > length + slack))):
+    outside = (start >= length) | (end < start) | ((start < 0) & (end <= 0))
+    if not len(rows := np.flatnonzero(outside | (start < -slack) | (end > length + slack))):
         return table
 
     def told(row: int) -> str:

@@ -18,8 +18,13 @@ class ClipSampling:
     evaluated: tuple[int, int]
     """The frames and clips that evaluation takes."""
 
-    def draw(self, media: Media, frames: int, clips: int, rng: random.Random | None) -> list[list[int]]:
-        """`clips` lists of frame numbers: random with `rng`, else evenly spaced."""
+    def draw(
+        self, media: Media, frames: int, clips: int, rng: random.Random | None, seconds: float = 0
+    ) -> list[list[int]]:
+        """`clips` lists of frame numbers: random with `rng`, else evenly spaced.
+
+        `seconds` is how long the media is known to last. Its last frame may begin well before that.
+        """
         if self.segments:
             return [self._from_segments(media.count, frames, (clip + 0.5) / clips, rng) for clip in range(clips)]
         if self.fps is None:
@@ -31,12 +36,12 @@ class ClipSampling:
             length = axis[-1] * media.count / (media.count - 1) if media.count > 1 else step
         offsets = np.arange(frames) * step
         last_start = int(np.searchsorted(axis, axis[-1] - offsets[-1] + 1e-6, "right")) - 1
-        if last_start < 0:
+        if last_start < 0 and not (self.fps and offsets[-1] < seconds):
             self._refuse_short(media.count)
             offsets = offsets % length if self.short == "loop" else offsets
             if self.short == "stretch":
                 offsets = np.linspace(0, axis[-1], frames)
-            last_start = 0
+        last_start = max(last_start, 0)
         if rng:
             starts = [rng.randint(0, last_start) for _ in range(clips)]
         else:

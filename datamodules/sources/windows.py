@@ -32,8 +32,8 @@ class Windows:
             "keep" adds a shorter one at the next hop, and "drop" adds none.
         min_overlap: A window takes a class whose segments cover this share of it, or if it holds this share of one of
             those segments. With 0, any overlap counts.
-        background: The class of a window that takes no other. It comes last in `classes`. With None, such a window
-            has no label.
+        background: The class of a window that takes no other. It is added to the end of `classes` unless the data has
+            it. With None, such a window has no label.
     """
 
     seconds: float
@@ -120,6 +120,7 @@ def _classes_overlap(table: Samples) -> bool:
 
 def _spans(table: Samples, rows: np.ndarray, length: float) -> tuple[np.ndarray, np.ndarray]:
     start, end = (table.columns.get(name, np.broadcast_to(np.nan, len(table)))[rows] for name in ("start", "end"))
+    end = np.where((start < 0) & (end <= 0), -math.inf, end)  # or one that ends at 0 would pass as an instant
     return np.fmax(start, 0), np.fmin(end, length)
 
 

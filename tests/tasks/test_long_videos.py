@@ -72,6 +72,48 @@ def test_a_window_holds_exactly_its_frames(name, cache):
         assert frames == (begun or [np.flatnonzero(stamps < start)[-1]])
 
 
+@pytest.mark.parametrize(
+    ("name", "columns", "cells", "cache"),
+    [
+        ("a.mp4", "start,end", lambda a, b: f"{a / 1000},{b / 1000}", None),
+        ("a.mp4", "start,duration", lambda a, b: f"{a / 1000},{(b - a) / 1000}", "raw"),
+        ("a.mkv", "start_ms,end_ms", lambda a, b: f"{a},{b}", None),
+        ("a.ts", "start,end", lambda a, b: f"00:00:{a / 1000:06.3f},00:00:{b / 1000:06.3f}", None),
+        ("a.mkv", "start_frame,end_frame", lambda *span: "{},{}".format(*np.searchsorted(counting.UNEVEN, span)), None),
+    ],
+)
+def test_a_segment_holds_exactly_its_frames_at_a_variable_rate(name, columns, cells, cache):
+    stamps = counting.UNEVEN
+    counting.video(name, stamps)
+    # Each bound falls on a frame's timestamp, a millisecond before it and a millisecond after it.
+    spans = [(stamps[at] + a, stamps[at + 5] + b) for at in (1, 7, 20, 43) for a in (-1, 0, 1) for b in (-1, 0, 1)]
+    Path("list.csv").write_text("\n".join([f"path,label,{columns}", *(f"{name},x,{cells(*span)}" for span in spans)]))
+    dm = counting.module({"val": "list.csv"}, segments=True, num_frames=8, cache=cache, cache_dir="cache")
+    expected = [[number for number, stamp in enumerate(stamps) if start <= stamp < end] for start, end in spans]
+    assert counting.shown(dm.val_dataloader()) == expected
+
+
+@pytest.mark.parametrize("short", ["loop", "refuse"])
+def test_a_window_that_ends_in_a_pause_keeps_the_frame_on_screen(short):
+    path = counting.video("a.mp4", counting.UNEVEN[:20])  # frame 6 stays from 0.34 s to 1.04 s
+    dm = counting.module(path, windows=Windows(seconds=1), fps=8, num_frames=8, short_videos=short)
+    found = counting.numbers(next(iter(dm.predict_dataloader())).inputs)
+    assert found[:2] == [[0, 2, 4, 6, 6, 6, 6, 6], [7, 10, 12, 14, 14, 14, 14, 14]]
+
+
+@pytest.mark.parametrize("span", ["-1,0", "-1.5,-0.5"])
+def test_a_segment_before_its_video_is_named_and_labels_no_window(film, span):
+    dm = counting.module(table(film, f"{ROWS}a.mp4,eat,{span}\n"), windows=Windows(seconds=1), target="multilabel")
+    with pytest.warns(d.DataWarning, match="1 of 3 segments do not lie within"):
+        assert labels(dm) == ["sit", "sit", "background", "run", "background"]
+
+
+def test_milliseconds_among_clock_times_are_not_taken_for_seconds(film):
+    dm = counting.module(table(film, "path,label,start_ms,end_ms\na.mp4,x,0,00:00:02\na.mp4,y,3000,4000\n"))
+    with pytest.raises(d.DataError, match="end_ms='4000' among clock times could be seconds or milliseconds"):
+        dm.summary()
+
+
 @pytest.mark.filterwarnings("ignore:A device had no sample")
 @pytest.mark.parametrize("devices", [1, 3, 23])
 def test_every_window_once_on_any_number_of_devices(film, devices):

@@ -72,6 +72,13 @@ def test_slowfast_takes_its_two_pathways_from_one_clip(options):
     assert counting.numbers(slow)[0] == [2 * at for at in (0, 4, 8, 13, 17, 22, 26, 31)]
 
 
+def test_slowfast_holds_the_last_frame_of_a_short_video():
+    video = counting.video("a.mp4", [round(number * 1000 / 30) for number in range(21)])
+    dm = slowfast(video, augment=d.Augment(crop_pct=1), image_size=32, normalize=False, eval_crops=1, eval_clips=1)
+    _, fast = next(iter(dm.predict_dataloader())).inputs
+    assert counting.numbers(fast) == [[min(at, 20) for at in range(0, 64, 2)]]
+
+
 @pytest.mark.parametrize("weights", [R3D_18_Weights.KINETICS400_V1, MViT_V2_S_Weights.KINETICS400_V1])
 def test_torchvisions_weights_get_their_own_transform(weights):
     clip = drift(3, 48, 64)

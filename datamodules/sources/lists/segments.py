@@ -178,7 +178,13 @@ def _units(table: Table, names: list[str], request: Request) -> list[str]:
     for name in names:
         cells = table.text(name)
         clocks = pa.types.is_duration(table.columns[name].type) or matching(cells, ".*:.*").any()
-        units.append("seconds" if clocks else request.time_unit or _unit(name))
+        unit = request.time_unit or _unit(name)
+        if clocks and unit not in (None, "seconds") and (bare := matching(cells, r"[\d.]*[1-9][\d.]*")).any():
+            row = bare.argmax().item()
+            raise table.fault(
+                row, f"{name}={shown(cells[row])} among clock times could be seconds or {unit}. Write them all one way"
+            )
+        units.append("seconds" if clocks else unit)
     if units[:1] in (["milliseconds"], ["frames"]):
         cells = pa.concat_arrays([table.text(name) for name in names])
         dotted, bare = matching(cells, r"[1-9]\d{0,2}\.\d{3}"), matching(cells, r"\d{1,3}")
