@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.decoding.blocks import Blocks
-from datamodules.decoding.timeline import Timeline, check_frames, end_of
+from datamodules.decoding.timeline import DEEPEST_REORDERING, Timeline, check_frames, end_of
 from datamodules.errors import MediaError
 
 # Each sample of these is one whole frame, which needs nothing else from the container.
@@ -18,7 +18,6 @@ _CODECS = b"avc1 avc3 hvc1 hev1 av01 vp09 mp4v apch apcn apcs apco ap4h ap4x".sp
 _FIRST_BOXES = b"ftyp moov mdat wide free skip".split()
 _LARGEST_HEADER = 2**29
 _MOST_BOXES = 256
-_DEEPEST_REORDERING = 16
 
 
 class Table(NamedTuple):
@@ -143,7 +142,7 @@ def _edit(track: memoryview, ticks: float) -> tuple[float, float]:
 
 def _depth(stamps: np.ndarray) -> int:
     later = np.zeros(len(stamps), np.uint8)
-    for back in range(1, _DEEPEST_REORDERING + 1):
+    for back in range(1, DEEPEST_REORDERING + 1):
         later[back:] += stamps[:-back] > stamps[back:]
     return int(later.max())
 

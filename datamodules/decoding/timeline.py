@@ -18,7 +18,7 @@ MAX_FRAMES = 10_000_000
 LONG = 3000
 """The frames past which it costs too much to start from the beginning of a file."""
 _PLACEHOLDER_BYTES = 8
-_DEEPEST_REORDERING = 16
+DEEPEST_REORDERING = 16
 _EARLIER_KEYS = 32
 _MARGIN_SECONDS = 1.5
 _ENDING_SECONDS = 2
@@ -155,7 +155,7 @@ def _damaged(stamps: np.ndarray, places: np.ndarray, timeline: Timeline, losses:
             key = timeline.seeks.searchsorted(places[first], "right")
             stop = timeline.keys[key] if key < len(timeline.keys) else timeline.end
             # A frame may be gone altogether, and have been shown just before those that are left.
-            spoilt = timeline.stamps.searchsorted(stamps[first : first + _DEEPEST_REORDERING + 1].min())
+            spoilt = timeline.stamps.searchsorted(stamps[first : first + DEEPEST_REORDERING + 1].min())
             spans.append((timeline.stamps[max(spoilt - 1, 0)] + bool(spoilt), max(stop - 1, stamps[first])))
     return np.array(spans, np.int64).reshape(-1, 2)
 
@@ -226,12 +226,12 @@ def scan_stretch(
         if keys and packet.pts >= keys[0][0]:
             stamps.append(packet.pts)
             last = max(last, (packet.pts, packet.duration or 0))
-        if (beyond := beyond + 1 if packet.pts >= stop else 0) > _DEEPEST_REORDERING:
+        if (beyond := beyond + 1 if packet.pts >= stop else 0) > DEEPEST_REORDERING:
             break
     shown = np.sort(stamps)
     if not stamps or shown[0] > first or (np.diff(shown) == 0).any():
         return None
-    if beyond <= _DEEPEST_REORDERING and (shown[-1] - min(origin, 0)) * tick < length - _ENDING_SECONDS:
+    if beyond <= DEEPEST_REORDERING and (shown[-1] - min(origin, 0)) * tick < length - _ENDING_SECONDS:
         return None  # a whole scan tells whether the file is truncated, or only its sound goes on
     # A keyframe that only begins a refresh of the picture needs those before it.
     while len(keys) < _EARLIER_KEYS and (at := entries.search_timestamp(min(keys[0]) - 1)) >= 0:
