@@ -36,6 +36,8 @@ def run(config: DictConfig) -> None:
     dm, model = _restored(config)
     trainer = build_trainer(config, model)
     table = dm.predict(model, trainer, split="predict", outputs="features")
+    if not table.readable.any():
+        raise DataError(f"None of the images to search for can be read, such as {dm.paths('predict')[0]}. Give others.")
     if (width := table.outputs.shape[1]) != saved.embeddings.shape[1]:
         raise SettingError(
             f"This model gives {width} values, and {file} has {saved.embeddings.shape[1]}. Use the model that made it."
@@ -63,6 +65,8 @@ def run(config: DictConfig) -> None:
 def _restored(config: DictConfig) -> tuple[DataModule, Any]:
     """Every given image is a query, whatever its folder is called."""
     config.datamodule.data = {"predict": config.datamodule.data}
+    for name in {"camera_pattern", "distractors"} & set(config.datamodule):  # they serve only scores
+        config.datamodule[name] = None
     dm, model = restore(config)
     if dm.make_request().video:
         raise SettingError("`search` is for images. Choose datamodule=retrieval or datamodule=classification.")

@@ -44,7 +44,10 @@ def test_search_lists_and_draws_the_neighbours_of_new_images(run, images):
     Path("new/c.jpg").write_text("cut off")
     search = "search", "embeddings=saved.npz", "datamodule.data=new"
     with pytest.warns(d.DataWarning, match="c.jpg"):
-        output = run(*search, *model(), "top=3")
+        output = run(*search, *model(), "top=3", "datamodule.camera_pattern='(?P<camera>=)'")
+    with pytest.warns(d.DataWarning):
+        refusal = run(*search, *model(), "datamodule.data=new/c.jpg", fails=True)
+    assert "Error: None of the images" in refusal
     Path("new/c.jpg").unlink()
     saved, dm = np.load("saved.npz"), d.from_config(["datamodule=retrieval", "datamodule.data=new", *SMALL])
     distances = cdist(dm.embed_split(Colours(), "predict"), saved["embeddings"], "cosine")
