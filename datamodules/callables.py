@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import xxhash
 _MOST_ITEMS = 256
 """A longer container holds data, and not steps."""
 _DEEPEST = 12
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_PYTHON = sysconfig.get_path("stdlib") + os.sep
 
 
 def reachable(root: Any) -> Iterator[Any]:
@@ -46,16 +47,16 @@ def _parts(value: Any) -> list[Any]:
             held += [cell.cell_contents] if cell != type(cell)() else []
         names = (
             []
-            if _is_installed(value)
+            if not _is_own(value)
             else [n for code in reachable(value.__code__) for n in getattr(code, "co_names", ())]
         )
         named = [value.__globals__[name] for name in names if name in value.__globals__]
-        modules = [vars(each) for each in named if inspect.ismodule(each) and not _is_installed(each)]
+        modules = [vars(each) for each in named if inspect.ismodule(each) and _is_own(each)]
         return held + named + [module[name] for module in modules for name in names if name in module]
     if inspect.ismodule(value):
         return []
     if inspect.isclass(value):
-        own = [kind for kind in value.__mro__ if not _is_installed(kind)]
+        own = [kind for kind in value.__mro__ if _is_own(kind)]
         return [
             getattr(part, "__func__", part)
             for kind in own
@@ -68,11 +69,15 @@ def _parts(value: Any) -> list[Any]:
 _BOOKKEEPING = "__module__", "__doc__", "__firstlineno__", "__slotnames__"
 
 
-def _is_installed(value: Any) -> bool:
-    module = value if inspect.ismodule(value) else sys.modules.get(getattr(value, "__module__", ""))
-    if module is None or module.__name__ in ("__main__", "__mp_main__"):
-        return False
-    return (getattr(module, "__file__", None) or _INSTALLED[0]).startswith(_INSTALLED)
+def is_installed(module: str) -> bool:
+    """Whether it is a library's or Python's, and not the user's own."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file is None or file.startswith(_PYTHON) or bool({"site-packages", "dist-packages"} & set(Path(file).parts))
+
+
+def _is_own(value: Any) -> bool:
+    module = value.__name__ if inspect.ismodule(value) else str(getattr(value, "__module__", ""))
+    return module in ("__main__", "__mp_main__") or not is_installed(module)
 
 
 def fingerprint(function: Any) -> str:

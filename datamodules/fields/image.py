@@ -12,14 +12,14 @@ from datamodules.decoding.media import Box, Decoded, Loss, Media
 from datamodules.decoding.pixels import LOSSES
 from datamodules.errors import MediaError, SettingError
 from datamodules.fields.base import Field, Sample, Share
-from datamodules.fields.stacking import Layout, Room, Stack, Stacker
+from datamodules.fields.stacking import Axes, Room, Stack, Stacker
 from datamodules.fields.user_code import UserCode
 from datamodules.pixels import kernels
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.device_rendering import Encoded
 from datamodules.pixels.finish import Finish
 from datamodules.pixels.foreign import as_clip
-from datamodules.pixels.gathering import as_rgb, render_together
+from datamodules.pixels.gathering import render_together, three_channels
 from datamodules.pixels.generators import Caller
 from datamodules.pixels.multiview import Views
 from datamodules.pixels.recipe import Recipe
@@ -67,7 +67,7 @@ class Image(Field):
         bgr = bool(steps and steps.has("bgr"))
         mean, std = bgr_statistics(augment.given("mean"), augment.given("std")) if bgr else (augment.mean, augment.std)
         finish = Finish(mean or (), std or (), unnormalized=not recipe.normalize, bgr=bgr, floats=floats)
-        other.stacker = Stacker(recipe, Layout(self.video, self.time_second, recipe.channels_last), finish)
+        other.stacker = Stacker(recipe, Axes(self.video, self.time_second, recipe.channels_last), finish)
         other.notices, other._recipes, other._checked = {}, self.views.recipes(recipe), set()
         other._caller = Caller(other.notices)
         if recipe.pixels.count is not None:
@@ -140,7 +140,7 @@ class Image(Field):
     ) -> tuple[Callable[[Share], Any], Callable[[], Size]]:
         """Render a work's `[N, H, W, C]` images. It gives the ways to join them, and to tell their size."""
         self.note(Loss.BANDS if images.shape[3] in (2, 4) else Loss(0), table.path(work.rows[0]))
-        images, recipe, size = as_rgb(images), self.recipe, work.shape.size
+        images, recipe, size = three_channels(images), self.recipe, work.shape.size
         if not recipe.is_ours:
             samples = [Sample(table, row, seed, work.shape) for row, seed in zip(work.rows, work.seeds)]
             outputs = [self._user_code(sample).transformed([clip]) for sample, clip in zip(samples, images[:, None])]

@@ -19,7 +19,7 @@ from datamodules.fields.base import Share
 from datamodules.fields.collate import collate
 from datamodules.pixels import device_rendering
 from datamodules.pixels.device_finish import Orders, carry_out, make_orders
-from datamodules.pixels.device_rendering import Encoded, Job, make_job
+from datamodules.pixels.device_rendering import Decoding, Encoded, make_decoding
 from datamodules.pixels.finish import Clips, Finish
 from datamodules.pixels.mixup import mix_rows
 from datamodules.pixels.recipe import Recipe
@@ -32,7 +32,7 @@ _RENDERED = 0, 1, 2, 4, 5, 3
 
 
 @dataclass(frozen=True)
-class Layout:
+class Axes:
     """How a batch's axes are ordered."""
 
     video: bool
@@ -58,7 +58,7 @@ class Stack(NamedTuple):
     pixels: Any
     keep: slice
     orders: Orders | None = None
-    jobs: Sequence[Job] = ()
+    decodings: Sequence[Decoding] = ()
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Room:
 @dataclass
 class Stacker:
     recipe: Recipe
-    layout: Layout
+    axes: Axes
     normalizing: Finish
     _buffers: dict[int, Buffers] = field(default_factory=lambda: defaultdict(Buffers))
     """By view, as one pool would drop the small views' buffers whenever a large one is asked for."""
@@ -85,7 +85,7 @@ class Stacker:
 
     def make_room(self, count: int, frames: int, size: Size) -> Room | None:
         recipe = self.recipe
-        final = self.layout.channels_last and not (recipe.normalize or recipe.mixup or recipe.augment.erase_prob)
+        final = self.axes.channels_last and not (recipe.normalize or recipe.mixup or recipe.augment.erase_prob)
         if not (self._defers or final) or recipe.decode == "device" or not self._shares():
             return None
         lease = self._buffers[0].lease((count, 1, frames, 3, *size), _RENDERED, torch.uint8)
@@ -121,7 +121,7 @@ class Stacker:
         for row, (output, *_) in enumerate(values):
             if isinstance(output, Encoded):
                 encoded.setdefault(output.shape, {})[row] = output
-        return stack._replace(jobs=[self._job(files) for files in encoded.values()]) if encoded else stack
+        return stack._replace(decodings=[self._decoding(files) for files in encoded.values()]) if encoded else stack
 
     def stack_clips(self, clips: Clips, erasures: dict[tuple[int, int], Any], share: Share, view: int = 0) -> Stack:
         frames, height, width, channels = clips[0][0].shape
@@ -135,7 +135,7 @@ class Stacker:
             return Stack(shape, share.keep, orders)
         dtype = torch.uint8 if (self._defers and not finish.floats) or finish.as_uint8 else torch.float32
         sent, out = self._memory(
-            self._buffers[view], shape, _RENDERED if self._defers else self.layout.memory_order, dtype
+            self._buffers[view], shape, _RENDERED if self._defers else self.axes.memory_order, dtype
         )
         if finish.needed and not self._defers:
             finish(clips, out)
@@ -145,28 +145,28 @@ class Stacker:
             room.lease.cancel()
         return Stack(sent, share.keep, orders)
 
-    def _job(self, files: dict[int, Encoded]) -> Job:
+    def _decoding(self, files: dict[int, Encoded]) -> Decoding:
         parts = [np.frombuffer(each.data, np.uint8) for each in files.values()]
         size = 1 << sum(map(len, parts)).bit_length()  # rounded up, so that a buffer fits the next batch too
         sent, data = self._memory(self._files, (size,), (0,), torch.uint8)
         np.concatenate(parts, out=data.numpy()[: sum(map(len, parts))])
-        return make_job(files, sent)
+        return make_decoding(files, sent)
 
     def finish(self, stack: Stack) -> Tensor:
         """Raises MediaError if the device's decoder refuses one of the JPEGs."""
-        device, order = self.recipe.device, self.layout.memory_order
+        device, order = self.recipe.device, self.axes.memory_order
         if isinstance(stack.pixels, Tensor):
             pixels = upload(stack.pixels, device)
         else:
             pixels = torch.zeros(stack.pixels, dtype=torch.uint8, device=device)
-        for job in stack.jobs:
-            rendered = device_rendering.run(job)
-            pixels[:, 0, 0, :, : rendered.shape[2], : rendered.shape[3]][job.rows] = rendered
+        for decoding in stack.decodings:
+            rendered = device_rendering.run(decoding)
+            pixels[:, 0, 0, :, : rendered.shape[2], : rendered.shape[3]][decoding.rows] = rendered
         if stack.orders is not None:
             pixels = carry_out(stack.orders, pixels, order)
         elif not pixels.permute(order).is_contiguous():
             pixels = torch.empty_permuted(pixels.shape, order, dtype=torch.uint8, device=device).copy_(pixels)
-        return self.layout.rows(pixels[stack.keep])
+        return self.axes.rows(pixels[stack.keep])
 
     def finish_one(self, output: Rendered) -> Tensor:
         frames, height, width, channels = output.clip.shape
@@ -175,7 +175,7 @@ class Stacker:
             (1, 1, frames, channels, height, width), dtype=torch.uint8 if finish.as_uint8 else torch.float32
         )
         finish([[output.clip]], out)
-        return out[0, 0] if self.layout.video else out[0, 0, 0]
+        return out[0, 0] if self.axes.video else out[0, 0, 0]
 
     def collate(self, values: list[list[Any]], share: Share) -> Any:
         """Batch what the user's own code made."""
@@ -187,9 +187,9 @@ class Stacker:
             for view in views:
                 mix_rows(view, share.mixes)
             views = [view[share.keep] for view in views]
-        if self.layout.video and all(isinstance(view, Tensor) and view.ndim == 5 for view in views):
-            views = [self.layout.rows(torch.stack(views[at::count], 1)).contiguous() for at in range(count)]
-        elif self.layout.channels_last:
+        if self.axes.video and all(isinstance(view, Tensor) and view.ndim == 5 for view in views):
+            views = [self.axes.rows(torch.stack(views[at::count], 1)).contiguous() for at in range(count)]
+        elif self.axes.channels_last:
             views = tree_map_only(
                 Tensor, lambda x: x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x, views
             )

@@ -31,7 +31,7 @@ class UserCode:
 
     def __init__(self, recipe: Recipe, stacker: Stacker, caller: Caller, sample: Sample) -> None:
         self._caller = caller
-        self._recipe, self._stacker, self._sample, self._video = recipe, stacker, sample, stacker.layout.video
+        self._recipe, self._stacker, self._sample, self._video = recipe, stacker, sample, stacker.axes.video
         self._labels_given: dict[int, Any] = {}
         self.transform = recipe.transform
         if self.transform is None and recipe.augment.backend == "timm":

@@ -43,7 +43,7 @@ class _Files:
     views: list[View]
 
 
-class Job(NamedTuple):
+class Decoding(NamedTuple):
     """Files of one output size, and their `rows` in the batch."""
 
     files: _Files
@@ -64,21 +64,21 @@ def _after_window(view: View) -> Sequence[Any]:
     return view.moves[1:] if view.moves and view.moves[0][0] == "window" and view.moves[0][2] else view.moves
 
 
-def make_job(files: dict[int, Encoded], data: Any) -> Job:
+def make_decoding(files: dict[int, Encoded], data: Any) -> Decoding:
     views, ends = [each.view for each in files.values()], np.cumsum([len(each.data) for each in files.values()])
     windows = [view.moves[: len(view.moves) - len(_after_window(view))] for view in views]
     cuts = [View(view.box, view.size, view.interpolation, window) for view, window in zip(views, windows)]
     fills = np.array([window[0][2] if window else (0, 0, 0) for window in windows], np.float32)
     stages = tensor_kernels.make_stages([(*_after_window(view), *view.ops) for view in views], views[0].output_size)
-    return Job(_Files(data, ends.tolist(), cuts), np.array(list(files)), fills[..., None, None], stages)
+    return Decoding(_Files(data, ends.tolist(), cuts), np.array(list(files)), fills[..., None, None], stages)
 
 
-def run(job: Job) -> Tensor:
-    """`[files, 3, H, W]` uint8, on the device that the job's arrays are on."""
-    images = _decode(list(job.files.data.tensor_split(job.files.ends)[:-1]), job.rows.device)
-    values = torch.stack(list(map(_placed, images, job.files.views)))
-    pixels = torch.where(values.isnan(), job.fills, values).round_().clamp_(0, 255).byte()
-    tensor_kernels.apply(pixels, job.stages)
+def run(decoding: Decoding) -> Tensor:
+    """`[files, 3, H, W]` uint8, on the device that the decoding's arrays are on."""
+    images = _decode(list(decoding.files.data.tensor_split(decoding.files.ends)[:-1]), decoding.rows.device)
+    values = torch.stack(list(map(_placed, images, decoding.files.views)))
+    pixels = torch.where(values.isnan(), decoding.fills, values).round_().clamp_(0, 255).byte()
+    tensor_kernels.apply(pixels, decoding.stages)
     return pixels
 
 

@@ -28,7 +28,7 @@ class Hook:
     with_label: bool = False
 
 
-def for_split(function: Any, *, training: bool) -> Any:
+def in_mode(function: Any, *, training: bool) -> Any:
     """A callable with training and evaluation modes gets a copy in the right one."""
     method = next((name for name in _MODES[training] if callable(getattr(function, name, None))), None)
     if method is not None:

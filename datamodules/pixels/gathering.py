@@ -12,7 +12,7 @@ from datamodules.pixels.rendering import place
 from datamodules.pixels.views import View
 
 
-def as_rgb(images: np.ndarray) -> np.ndarray:
+def three_channels(images: np.ndarray) -> np.ndarray:
     """`[N, H, W, 3]` from `[N, H, W, 1 to 4]`."""
     if images.shape[3] >= 3:
         return np.ascontiguousarray(images[..., :3])

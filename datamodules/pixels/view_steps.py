@@ -64,7 +64,7 @@ class ViewSteps:
         own: list[OwnStep] = []
         for each in [given] if isinstance(given, str) or callable(given) else given:
             if callable(each):
-                own.append(OwnStep(ViewSteps(tuple(steps)), foreign.for_split(each, training=False)))
+                own.append(OwnStep(ViewSteps(tuple(steps)), foreign.in_mode(each, training=False)))
                 steps = []
                 continue
             steps.append(_parsed(each))

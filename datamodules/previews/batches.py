@@ -99,7 +99,7 @@ def visible(pipeline: Pipeline, sample: Tensor, among: Any = None) -> np.ndarray
 
     Bands are stretched to the values that they have `among` a batch, so that its images can be compared.
     """
-    layout, finish = pipeline.image.stacker.layout, pipeline.image.stacker.normalizing
+    layout, finish = pipeline.image.stacker.axes, pipeline.image.stacker.normalizing
     if not isinstance(sample, Tensor) or sample.ndim != 3 + layout.video:
         raise SettingError(
             f"The inputs are {type(sample).__name__}{list(np.shape(sample))}. Only images and clips can be drawn."

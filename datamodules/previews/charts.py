@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from datamodules.errors import SettingError
-from datamodules.previews.drawing import AS_TEXT, Picture
+from datamodules.previews.drawing import AS_TEXT, NotebookFigure
 from datamodules.samplers.feeds import Feed, TrainingFeed
 from datamodules.samplers.plan import Plan
 from datamodules.settings import check_count
@@ -29,7 +29,7 @@ def draw_classes(tables: dict[str, Samples], make_feed: Callable[[], Feed], noun
     names = max((table.names for table in tables.values()), key=len)
     counts = {label: np.pad(values, (0, len(names) - len(values))) for label, values in counts.items()}
     order = np.argsort(-next(iter(counts.values())), kind="stable")
-    figure = Picture(9, 3.6)
+    figure = NotebookFigure(9, 3.6)
     axes, width = figure.subplots(), 0.8 / len(counts)
     for at, (label, values) in enumerate(counts.items()):
         if len(names) > _MOST_NAMED:
@@ -48,7 +48,7 @@ def draw_classes(tables: dict[str, Samples], make_feed: Callable[[], Feed], noun
 def _draw_values(values: dict[str, np.ndarray], names: Sequence[str], noun: str) -> Figure:
     """A histogram for each of the first few columns."""
     count = min(max(len(names), 1), 6)
-    figure = Picture(9, 1 + 2 * count)
+    figure = NotebookFigure(9, 1 + 2 * count)
     for at, axes in enumerate(figure.subplots(count, squeeze=False).flat):
         columns = {split: each if each.ndim == 1 else each[:, at] for split, each in values.items()}
         known = {split: each[np.isfinite(each)] for split, each in columns.items()}
@@ -65,7 +65,7 @@ def draw_schedule(feed: Feed, epochs: int, *, video: bool) -> Figure:
     steps = (plan.step(epoch, at) for epoch in range(epochs) for at in range(len(plan)))
     values = np.array([(step.shape.size[0], len(step.indices), step.shape.frames) for step in steps])
     titles = ["height in pixels", "global batch size", "frames"][: 2 + video]
-    figure = Picture(9, 1.9 * len(titles))
+    figure = NotebookFigure(9, 1.9 * len(titles))
     for axes, title, column in zip(figure.subplots(len(titles), sharex=True), titles, values.T):
         axes.plot(column, ".", markersize=5 if len(column) < 500 else 1)
         axes.set(ylabel=title, ylim=(0, column.max() * 1.1))

@@ -11,7 +11,7 @@ AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Class and file names may hold `$`."""
 
 
-class Picture(Figure):
+class NotebookFigure(Figure):
     """A figure that a notebook shows by itself, and that leaves pyplot's global state alone."""
 
     def __init__(self, width: float, height: float) -> None:
@@ -25,7 +25,7 @@ class Picture(Figure):
 
 def tiles(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
     """A grid of bare axes, each this many inches."""
-    figure = Picture(columns * width, rows * height)
+    figure = NotebookFigure(columns * width, rows * height)
     grid = figure.subplots(rows, columns, squeeze=False)
     for axes in grid.flat:
         axes.set(xticks=[], yticks=[], frame_on=False)

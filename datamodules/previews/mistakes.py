@@ -10,7 +10,7 @@ from datamodules.answers.table import PredictionTable
 from datamodules.errors import SettingError
 from datamodules.loading.pipeline import Pipeline
 from datamodules.previews.batches import visible
-from datamodules.previews.drawing import AS_TEXT, Picture, caption, tiles
+from datamodules.previews.drawing import AS_TEXT, NotebookFigure, caption, tiles
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
 from datamodules.settings import check_count
@@ -23,7 +23,7 @@ def draw_confusion(matrix: np.ndarray, names: list[str]) -> Figure:
     shown = _most_confused(matrix)
     counts, side = matrix[np.ix_(shown, shown)], 2.5 + 0.3 * max(len(shown), 6)
     shares = counts / matrix[shown].sum(1, keepdims=True).clip(1)
-    figure = Picture(side + 1, side)
+    figure = NotebookFigure(side + 1, side)
     axes = figure.subplots()
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), shrink=0.7, label="share of the label's samples")
     for row, column in zip(*counts.nonzero()):

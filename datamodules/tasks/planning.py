@@ -217,8 +217,8 @@ class Planning(Data):
         source = table if cache is None else table.for_caching({})
         stored = cache and (cache.folder, self.cache_gb, [store.edition for store in source.all_stores])
         key = table, contents((recipe, fields, stored, raises, self.timeout, substitutes, self.find_seed())) or object()
-        hooks = [replace(hook, function=foreign.for_split(hook.function, training=training)) for hook in hooks]
-        recipe = replace(recipe, transform=foreign.for_split(transform, training=training), hooks=hooks)
+        hooks = [replace(hook, function=foreign.in_mode(hook.function, training=training)) for hook in hooks]
+        recipe = replace(recipe, transform=foreign.in_mode(transform, training=training), hooks=hooks)
         fields = {name: field.bound(recipe) for name, field in fields.items()}
         checked = CheckedJpegs(cache_root(self.cache_dir)) if recipe.decode == "device" else None
         pool, epochs = self.make_pool_options(split, device), Epochs(_datasets(source), self.find_seed())

@@ -23,6 +23,7 @@ from typing import Any
 
 import cloudpickle
 
+from datamodules.callables import is_installed
 from datamodules.errors import SettingError, some, warn
 
 UNSENT = 70
@@ -152,11 +153,6 @@ def _switches(given: tuple[Any, ...] | None = None) -> tuple[Any, ...]:
     return ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS, torch.get_default_dtype()
 
 
-def _is_installed(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return file is None or bool({"site-packages", "dist-packages"} & set(Path(file).parts))
-
-
 class Sealed:
     """A value that a new process receives as bytes, and unpickles only when it opens it."""
 
@@ -176,7 +172,7 @@ class Sealed:
                 f"The dataset, transform or collate function cannot be sent to a new worker process: {error}. Open "
                 "such an object on first use instead, use the start method 'fork' (on Linux), or set num_workers=0."
             ) from error
-        own = sorted(name for name in pickler.foreign - {"__main__"} if not _is_installed(name))
+        own = sorted(name for name in pickler.foreign - {"__main__"} if not is_installed(name))
         if own and self._script is not None and self._script.lacks_guard:
             warn(
                 f"The workers import {some(own)} afresh, and miss anything that your script has changed in it. Put "
