@@ -61,10 +61,10 @@ class _ByLabel(Protocol):
         self._labels, self._order = query.labels, np.argsort(gallery.labels, kind="stable")
         self._sorted = gallery.labels[self._order]
         self._cameras = query.column("camera"), gallery.column("camera")
-        asked, found = _identities(query), _identities(gallery)
-        positions = {path: at for at, path in enumerate(found)}
+        asked, held = _identities(query), _identities(gallery)
+        positions = {path: at for at, path in enumerate(held)}
         self._itself = np.array([positions.get(path, -1) for path in asked])
-        self.is_one_set = asked == found
+        self.is_one_set = asked == held
         self._junk = np.array([], int)
         if name == "reid":
             self._junk = np.flatnonzero(gallery.labels == (gallery.names.index("-1") if "-1" in gallery.names else -2))
