@@ -3,28 +3,31 @@ BIN := .venv/bin
 NEWEST ?= python3.14
 QUICK := tests/contract/test_guarantees.py tests/contract/test_formats.py tests/decoding tests/tasks/test_video.py \
 	tests/loading/test_stand_in.py tests/trainer/test_launchers.py
-TOOLS := hypothesis psutil pytest pytest-timeout pytest-xdist
+TOOLS := hypothesis psutil pydicom pytest pytest-timeout pytest-xdist
 UV := UV_COMPILE_BYTECODE=1 $(BIN)/uv --quiet --native-tls
 
-.PHONY: demo test lint peers test-oldest test-newest
+.PHONY: demo test test-long lint peers test-oldest test-newest
 
 demo: .venv/installed
 	$(BIN)/python -m datamodules.synthetic images outputs/demo-data
 	$(BIN)/datamodules train experiment=demo datamodule.data=outputs/demo-data
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long"
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m long
 
 # Every dependency at its lower bound. Lightning 2.3 imports pkg_resources, which newer setuptools lacks.
 test-oldest: $(BIN)/uv
 	$(UV) venv --clear --python $(PYTHON) .venv-oldest
-	$(UV) pip install --python .venv-oldest --resolution lowest-direct -r pyproject.toml --extra lightning
+	$(UV) pip install --python .venv-oldest --resolution lowest-direct -r pyproject.toml --extra lightning --extra tiff
 	$(UV) pip install --python .venv-oldest $(TOOLS) "setuptools<81"
 	$(call test-wheel,.venv-oldest,$(QUICK) tests/trainer/test_resume.py tests/pixels/test_fast_paths.py)
 
 test-newest: $(BIN)/uv
 	$(UV) venv --clear --python $(NEWEST) .venv-newest
-	$(UV) pip install --python .venv-newest -r pyproject.toml --extra lightning --extra gpu $(TOOLS)
+	$(UV) pip install --python .venv-newest -r pyproject.toml --extra lightning --extra gpu --extra tiff $(TOOLS)
 	$(call test-wheel,.venv-newest,$(QUICK))
 
 # Installs a wheel, trains with it outside the checkout, and runs some tests against it.
@@ -34,7 +37,7 @@ define test-wheel
 	job=$$(mktemp -d) && cd $$job && $(CURDIR)/$(1)/bin/python -m datamodules.synthetic images data \
 		&& $(CURDIR)/$(1)/bin/datamodules train experiment=demo datamodule.data=data trainer.max_epochs=1 \
 		trainer.enable_progress_bar=false && rm -r $$job
-	$(1)/bin/pytest -q -n 2 --dist worksteal -k "default or not test_guarantees" $(2)
+	$(1)/bin/pytest -q -n 2 --dist worksteal -m "not long" -k "default or not test_guarantees" $(2)
 endef
 
 lint: .venv/installed-dev

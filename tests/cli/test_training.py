@@ -122,6 +122,7 @@ def test_presets_train(run, media, overrides):
     assert np.isfinite(list(scores("run").values())).all()
 
 
+@pytest.mark.long
 def test_a_sweep_on_two_devices_with_the_users_own_configs(run, images):
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/mine.yaml").write_text(
@@ -189,6 +190,7 @@ def test_training_without_a_validation_split_is_quiet(run, images, recwarn):
     assert not [warning for warning in recwarn if "Total length" in str(warning.message)]
 
 
+@pytest.mark.long
 def test_a_small_model_segments_the_generated_shapes(run):
     data = f"datamodule.data={synthetic.masks('shapes', 160)}"
     common = "experiment=demo_segmentation", data, "datamodule.num_workers=0"

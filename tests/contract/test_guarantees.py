@@ -1,4 +1,4 @@
-"""The seven guarantees, for every task, sampler and cache."""
+"""The first seven guarantees, for every task, sampler and cache."""
 
 import gc
 import os
@@ -16,7 +16,11 @@ import cases
 import datamodules as d
 import kit
 
-pytestmark = pytest.mark.parametrize("case", cases.CASES)
+# `make test` has every sampler on one task, and every task, cache and kind of data. The other pairs are long.
+SHORT = {case for case in cases.CASES if case.startswith("classification") or "-default" in case}
+pytestmark = pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[] if case in SHORT else pytest.mark.long) for case in cases.CASES]
+)
 
 
 def two_epochs(dm):

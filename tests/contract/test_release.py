@@ -18,6 +18,7 @@ TASKS = ("classification", "retrieval", *(["video"] if int(av.__version__.split(
 CASES = [case for case in cases.CASES if case.split("-")[0] in TASKS]
 
 
+@pytest.mark.long
 def test_its_batches_checkpoints_states_and_caches_stay_good(media):
     archive = ["git", "-C", kit.REPOSITORY, "archive", f"--output={Path('release.tar').absolute()}", RELEASE]
     if not shutil.which("git") or subprocess.run(archive, check=False).returncode:

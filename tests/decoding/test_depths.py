@@ -1,7 +1,6 @@
 import functools
 from pathlib import Path
 
-import albumentations
 import cv2
 import numpy as np
 import pydicom
@@ -252,6 +251,7 @@ def test_erasing_and_mixing_are_the_same_when_left_to_a_device():
 
 
 def test_own_transforms_and_steps_get_floats():
+    albumentations = pytest.importorskip("albumentations")
     pixels = d.Pixels(channels="all", range=TWELVE)
     for transform in (v2.RandomVerticalFlip(1), albumentations.Compose([albumentations.VerticalFlip(p=1)])):
         dm = make(npy(BANDS), pixels=pixels)

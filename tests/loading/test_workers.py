@@ -124,6 +124,7 @@ cases.trainer(max_epochs=1).fit(cases.Recorder(), dm)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.long
 def test_a_job_that_is_suspended_while_it_loads_blames_no_file(images, workers):
     job = kit.start("-c", PAUSED, images, workers, start_new_session=True)
     while job.poll() is None and psutil.Process(job.pid).status() != psutil.STATUS_STOPPED:

@@ -17,6 +17,7 @@ CHEAPER = {"retrieval": ("PER_CLASS, SIZE = 40, 128", "PER_CLASS, SIZE = 20, 96"
 
 
 @pytest.mark.parametrize("path", sorted(kit.REPOSITORY.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.long
 def test_a_notebook_runs_and_draws(path):
     notebook = nbformat.read(path, 4)
     if path.stem in CHEAPER:

@@ -66,6 +66,7 @@ def read(task, text, **options):
 
 
 @pytest.mark.parametrize("kind", LISTS)
+@pytest.mark.long
 def test_every_list_reads_the_same(kind):
     task, header, rows, expected = LISTS[kind]
     reference = read(task, spelt(header, rows))

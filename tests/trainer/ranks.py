@@ -30,9 +30,10 @@ class Scorer(Recorder):
     def validation_step(self, batch, index):
         super().validation_step(batch, index)
         self.log("rows", float(len(batch.labels)), on_step=True, sync_dist=True)
+        inputs = batch.inputs[-1] if isinstance(batch.inputs, list) else batch.inputs
         for meter in self.meters:
             pixels = isinstance(meter, MeanIoU)
-            meter.update(batch.inputs.argmax(1) if pixels else batch.inputs.flatten(1)[:, ::150][:, :4], batch)
+            meter.update(inputs[:, :4].argmax(1) if pixels else inputs.flatten(1)[:, ::150][:, :4], batch)
 
     def on_validation_epoch_end(self):
         self.scores = [meter.compute() for meter in self.meters]

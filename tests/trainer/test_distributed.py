@@ -90,6 +90,7 @@ def test_a_rank_with_too_many_bad_files_stops_the_job():
     assert "past the limit of 20" in output
 
 
+@pytest.mark.long
 def test_two_nodes_agree_with_one_process(media):
     launch = *TORCHRUN, f"--master-port={kit.free_port()}", "--nnodes=2", "--nproc-per-node=1"
     with contextlib.ExitStack() as stack:
@@ -113,6 +114,7 @@ def test_two_nodes_agree_with_one_process(media):
 
 
 @pytest.mark.parametrize("strategy", ["ddp_notebook", "ddp_spawn"])
+@pytest.mark.long
 def test_launchers_that_copy_the_datamodule(media, strategy):
     script = Path("script.py")
     script.write_text(

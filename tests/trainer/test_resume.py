@@ -89,6 +89,7 @@ def test_a_run_stopped_on_an_epochs_last_batch_and_again_trains_no_extra_epoch(m
 @pytest.mark.parametrize("window", [1, 3])
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 9}], ids=["epochs", "steps"])
 @pytest.mark.parametrize("validates", [0, 1])
+@pytest.mark.long
 def test_chains_of_interruptions_add_up_to_an_uninterrupted_run(media, limit, window, validates):
     loop = limit | {"accumulate_grad_batches": window, "limit_val_batches": validates, "num_sanity_val_steps": 0}
     whole, rng = fit(media, loop), random.Random(window + validates)
