@@ -339,6 +339,8 @@ def test_masks_may_be_saved_as_numpy_has_them(kind):
 
 
 def test_a_transform_that_leaves_floats_on_another_scale_is_named():
+    albumentations = pytest.importorskip("albumentations")
+
     def run(transform, normalize=True):
         pixels = d.Pixels(channels=1, range=TWELVE)
         return first(make(png(GREY), pixels=pixels, transform=transform, normalize=normalize))

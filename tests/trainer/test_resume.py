@@ -137,7 +137,7 @@ def test_the_checkpoint_brings_its_seed_and_class_map(media, tmp_path):
     assert fit(media, LOOPS["epochs"], path="step-2.ckpt").trained == whole.trained[2:]
     assert fit(media, LOOPS["epochs"]).trained != whole.trained
     kit.save(tmp_path / "few/dog/0.jpg")
-    dm = d.ClassificationDataModule({"test": tmp_path / "few"}, num_workers=0)
+    dm = d.ClassificationDataModule({"test": tmp_path / "few"}, image_size=20, num_workers=0)
     trainer().test(Recorder(), dm, ckpt_path="step-2.ckpt", verbose=False)
     assert dm.classes == kit.CLASSES and next(iter(dm.test_dataloader())).labels.tolist() == [3]
 
