@@ -304,7 +304,7 @@ def test_a_changed_reader_is_not_served_from_the_cache():
 def test_public_pngs_against_opencv(real):
     paths = list((real / "formats/pngsuite").glob("basn*.png"))
     for path in paths:
-        expected = np.atleast_3d(cv2.imread(path, cv2.IMREAD_UNCHANGED))
+        expected = np.atleast_3d(cv2.imread(str(path), cv2.IMREAD_UNCHANGED))
         media = d.Pixels(channels="all").open(path.read_bytes())
         (found,) = media.frames([0], media.whole)
         order = {1: [0], 2: [0, 3], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[found.shape[2]]

@@ -137,6 +137,7 @@ def test_members_are_read_in_parts_whatever_their_size(folder, read, monkeypatch
 
 @pytest.mark.parametrize(("name", "scheme"), [("a.mp4", "s3"), ("a.mkv", "http")])
 def test_remote_files_are_read_in_ranges_through_faults(folder, read, monkeypatch, name, scheme):
+    pytest.importorskip("s3fs" if scheme == "s3" else "aiohttp")
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULT_REGION="us-east-1", NO_PROXY="127.0.0.1")
     monkeypatch.setattr(stores, "MAX_FILE_BYTES", 2**20)
     monkeypatch.setattr(stores, "RETRY_WAITS", (0.001,) * 2)
