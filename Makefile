@@ -23,7 +23,7 @@ test-oldest: $(BIN)/uv
 	$(UV) venv --clear --python $(PYTHON) .venv-oldest
 	$(UV) pip install --python .venv-oldest --resolution lowest-direct -r pyproject.toml --extra lightning --extra tiff
 	$(UV) pip install --python .venv-oldest $(TOOLS) "setuptools<81"
-	$(call test-wheel,.venv-oldest,$(QUICK) tests/trainer/test_resume.py tests/pixels/test_fast_paths.py)
+	$(call test-wheel,.venv-oldest,$(QUICK) tests/contract/test_answers.py tests/trainer/test_resume.py tests/pixels/test_fast_paths.py)
 
 test-newest: $(BIN)/uv
 	$(UV) venv --clear --python $(NEWEST) .venv-newest
