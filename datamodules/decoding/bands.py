@@ -49,7 +49,7 @@ class TiffFacts(NamedTuple):
 
 
 def read_bands(data: bytes) -> Bands:
-    if data[:6] == b"\x93NUMPY":
+    if is_npy(data):
         with _reporting():
             return from_array(np.load(io.BytesIO(data), allow_pickle=False))
     if is_deep_png(data):  # of colour, Pillow keeps 8 bits
@@ -65,6 +65,10 @@ def read_bands(data: bytes) -> Bands:
     if is_tiff(data) and not (facts := tiff_facts(data)).ordinary:
         return Bands(_read_tiff(data), facts.alpha)
     return from_image(load_with_pillow(data))
+
+
+def is_npy(data: bytes) -> bool:
+    return data[:6] == b"\x93NUMPY"
 
 
 def is_deep_png(data: bytes) -> bool:

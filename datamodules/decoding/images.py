@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from datamodules.decoding.bands import is_deep_png, is_tiff, read_bands, tiff_facts
+from datamodules.decoding.bands import is_deep_png, is_npy, is_tiff, read_bands, tiff_facts
 from datamodules.decoding.jpeg import Jpeg, read_header
 from datamodules.decoding.media import Decoded, Loss, Media
 from datamodules.decoding.pillow import UNKNOWN_RANGE, from_pillow, load_with_pillow, lost_by, upright
@@ -19,7 +19,7 @@ def open_image(data: bytes, background: tuple[int, ...] | None = None) -> Media:
     """As 8-bit RGB."""
     if (header := read_header(data)) is not None:
         return Jpeg(data, header)
-    if data[:6] == b"\x93NUMPY":
+    if is_npy(data):
         raise MediaError("it is a NumPy array, which `pixels=Pixels(channels='all')` reads")
     if data[128:132] == b"DICM" and not is_tiff(data):
         raise MediaError("it is a DICOM file, which needs `pixels=Pixels(reader=...)`")

@@ -139,7 +139,8 @@ class Image(Field):
         self, images: np.ndarray, table: Samples, work: Work
     ) -> tuple[Callable[[Share], Any], Callable[[], Size]]:
         """Render a work's `[N, H, W, C]` images. It gives the ways to join them, and to tell their size."""
-        self.note(Loss.BANDS if images.shape[3] in (2, 4) else Loss(0), table.path(work.rows[0]))
+        if images.shape[3] in (2, 4):
+            self.note(Loss.BANDS, table.path(work.rows[0]))
         images, recipe, size = three_channels(images), self.recipe, work.shape.size
         if not recipe.is_ours:
             samples = [Sample(table, row, seed, work.shape) for row, seed in zip(work.rows, work.seeds)]
