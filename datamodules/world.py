@@ -1,7 +1,6 @@
 """Which rank this is, and which cores are its own."""
 
 import os
-import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,6 @@ import loky
 import torch
 import torch.distributed as dist
 
-_group: Any = lambda: None  # noqa: E731
-
 
 @dataclass(frozen=True)
 class World:
@@ -19,12 +16,18 @@ class World:
     Attributes:
         rank: Which of the `devices` shares of each batch this process takes. Tensor-parallel ranks take the same.
         local: This process's position among all on its node, and their number, where the rest does not imply them.
+        copies: How many processes take each share.
     """
 
     rank: int = 0
     devices: int = 1
     nodes: int = 1
     local: tuple[int, int] | None = None
+    copies: int = 1
+
+    @property
+    def processes(self) -> int:
+        return self.devices * self.copies
 
     @property
     def per_node(self) -> int:
@@ -41,7 +44,7 @@ def strategy_world(strategy: Any) -> World | None:
         return None
     nodes, devices = getattr(strategy, "num_nodes", 1), shares["num_replicas"]
     local = strategy.local_rank, max(strategy.world_size // nodes, 1)
-    return World(shares["rank"], devices, min(nodes, devices), local)
+    return World(shares["rank"], devices, min(nodes, devices), local, max(strategy.world_size // devices, 1))
 
 
 def launched_world() -> World:
@@ -62,18 +65,6 @@ def _count(*variables: str) -> int:
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def count_ranks(flag: bool) -> tuple[int, int]:
-    """How many ranks raise the flag, and of how many. A gloo group of our own never waits for the GPU."""
-    global _group
-    group = _group()
-    if group is None or group not in dist.distributed_c10d._world.pg_map:
-        group = dist.new_group(backend="gloo")
-        _group = weakref.ref(group)
-    count = torch.tensor(int(flag))
-    dist.all_reduce(count, group=group)
-    return int(count), dist.get_world_size()
 
 
 def usable_cores(world: World) -> int:

@@ -10,6 +10,7 @@ import torch
 from lightning_fabric.utilities import move_data_to_device
 
 from datamodules import trainer
+from datamodules.collectives import count_ranks
 from datamodules.errors import SettingError, warn
 from datamodules.loading.indices import IndexBatches, Indices
 from datamodules.loading.pipeline import Parcel
@@ -21,7 +22,7 @@ from datamodules.trainer import Run
 from datamodules.trainer.fabric import SelfSharding
 from datamodules.workers import shared_memory
 from datamodules.workers.pool import Pool, PoolOptions, attempt
-from datamodules.world import count_ranks, is_distributed
+from datamodules.world import is_distributed
 
 
 class BaseLoader(SelfSharding):

@@ -13,6 +13,7 @@ LAYERS = [
         "settings",
         "batch",
         "world",
+        "collectives",
         "synthetic",
         "sources",
         "samplers",
