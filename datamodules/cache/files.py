@@ -1,6 +1,7 @@
 """Files that many threads and processes read at once, and files that appear whole."""
 
 import contextlib
+import functools
 import io
 import os
 import threading
@@ -13,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import platformdirs
 from filelock import FileLock, Timeout
 
+from datamodules.cache.permissions import copy_permissions
 from datamodules.decoding.watchdog import progress
 
 _UNUSED_SECONDS = 30 * 86_400
@@ -51,11 +53,15 @@ class Record(NamedTuple):
 
 @contextlib.contextmanager
 def replacing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
-    """A file that takes the place of `path` only once it is complete."""
+    """A file that takes the place of `path` only once it is complete, and has its permissions from the start."""
     unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     path.parent.mkdir(parents=True, exist_ok=True)
+    replaces = path.is_file()
+    opener = functools.partial(os.open, mode=0o600 if replaces else 0o666)
     try:
-        with open(unfinished, mode, **options) as file:
+        with open(unfinished, mode, opener=opener, **options) as file:
+            if replaces:
+                copy_permissions(path, unfinished)
             yield file
         unfinished.replace(path)
     finally:
