@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from datamodules.errors import DataError, warn
+from datamodules.loading.identity import differences, is_same_kind
 from datamodules.samplers.feeds import ResumableFeed
 from datamodules.samplers.plan import Place
 from datamodules.seeds import DRAWS, derive
@@ -157,7 +158,7 @@ def fit_cursor(run: Run, owner: Owner) -> FitCursor:
 def _claim(run: Run, owner: Owner) -> State | None:
     """The saved state that is most like this owner's, of those that are of its kind."""
     identity = owner.make_course().facts()["identity"] if run.saved else {}
-    alike = [state for state in run.saved if state["identity"].keys() == identity.keys()]
+    alike = [state for state in run.saved if is_same_kind(state["identity"], identity)]
     state = min(alike, key=lambda state: len(differences(state["identity"], identity)), default=None)
     run.saved = [other for other in run.saved if other is not state]
     return state
@@ -169,10 +170,6 @@ def check_version(state: State) -> None:
             f"The saved state has format version {state.get('version')!r}, but this release reads versions up to "
             f"{DRAWS}. Upgrade datamodules."
         )
-
-
-def differences(saved: State, current: State) -> list[str]:
-    return [f"{name}: saved {was}, now {current.get(name)}" for name, was in saved.items() if was != current.get(name)]
 
 
 def _state(course: Course, anchor: Anchor, epoch: int, step: int) -> dict[str, Any]:

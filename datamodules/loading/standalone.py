@@ -13,9 +13,10 @@ from datamodules import trainer
 from datamodules.errors import DataError, SettingError
 from datamodules.fields.collate import collate as default_collate
 from datamodules.loading.failures import Failures
+from datamodules.loading.identity import differences
 from datamodules.loading.items import ItemPipeline, Keys
 from datamodules.loading.loader import TrainingLoader
-from datamodules.loading.position import Course, Cursor, State, differences
+from datamodules.loading.position import Course, Cursor, State
 from datamodules.loading.streams import StreamFeed
 from datamodules.samplers.base import ShuffleSampler
 from datamodules.samplers.feeds import ResumableFeed, TrainingFeed
