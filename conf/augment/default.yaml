@@ -1,14 +1,14 @@
 # A random resized crop and a flip, with the model's own preprocessing.
 _target_: datamodules.Augment
 size: null
-crop: null  # resized, or in segmentation rescaled
+crop: null  # resized; in segmentation rescaled, and for regression the whole picture
 scale: [0.08, 1.0]
 ratio: [0.75, 1.3333333333333333]
 rescale: [0.5, 2.0]
 short_side: null
 padding: 4
 padding_mode: black
-hflip: 0.5
+hflip: null  # 0.5, or for regression 0
 vflip: 0.0
 quarter_turns: false
 rotate: 0.0

@@ -6,3 +6,5 @@ _target_: datamodules.ClassificationDataModule
 views: 1  # or simclr, dino, fixmatch
 eval_views: null
 masking: null
+no_flip: []
+flip_labels: false

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,8 +43,6 @@ class Clip(Image):
     """
 
     video = True
-    _changed: dict[object, Any]
-    """By a class's name and by its index: what a flip makes of it, or None if it is not to be flipped."""
     _listings: dict[str, Sequence[str]]
 
     def __init__(
@@ -59,21 +56,14 @@ class Clip(Image):
         alpha: int | None,
         time_second: bool,
     ) -> None:
-        super().__init__(views)
-        self.sampling, self.flips, self.crops, self.root = sampling, flips, crops, root
+        super().__init__(views, flips=flips)
+        self.sampling, self.crops, self.root = sampling, crops, root
         self.alpha, self.time_second = alpha, time_second
 
     def bound(self, recipe: Recipe) -> Self:
         if recipe.transform is not None and self.crops > 1 and not recipe.training:
             raise SettingError("eval_crops=3 is part of `augment`, which `transform` replaces. Set eval_crops=1.")
-        other, changed = super().bound(recipe), self.flips.by_class(recipe.classes)
-        # A sample has one label, so it can follow only one view, and only a flip from left to right.
-        (augment, _), *more = self.views.recipes(recipe)
-        if more or augment.vflip or augment.quarter_turns or any(hook.with_label for hook in recipe.hooks):
-            changed = dict.fromkeys(changed)
-        position = {name: at for at, name in enumerate(recipe.classes)}
-        other._changed = {position[name]: position.get(to or "") for name, to in changed.items()}
-        other._changed.update(changed)
+        other = super().bound(recipe)
         other._listings = {}
         return other
 
@@ -122,20 +112,6 @@ class Clip(Image):
             return [[0] * shape.frames] * shape.clips
         rng, seconds = rng if self.recipe.training else None, _window_seconds(sample.table, sample.row)
         return self.sampling.draw(sample.media, shape.frames, shape.clips, rng, seconds)
-
-    def may_flip(self, sample: Sample) -> bool:
-        changes = [self._changed[label] for label in np.ravel(sample.label).tolist() if label in self._changed]
-        return not changes or (None not in changes and sample.shape.clips == 1)
-
-    def render(self, samples: list[Sample]) -> list[list[Any]]:
-        outputs = super().render(samples)
-        for sample in samples if self._changed else ():
-            if sample.views and ("hflip",) in sample.views[0].moves:
-                labels = np.ravel(sample.label).tolist()
-                if any(self._changed.get(label) is not None for label in labels):
-                    swapped = [self._changed.get(label, label) for label in labels]
-                    sample.label = swapped if np.ndim(sample.label) else swapped[0]
-        return outputs
 
     def finish(self, joined: Any) -> Any:
         fast, axis = super().finish(joined), 1 if self.time_second else 2

@@ -18,15 +18,18 @@ from datamodules.pixels import kernels
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.device_rendering import Encoded
 from datamodules.pixels.finish import Finish
+from datamodules.pixels.flips import Flips
 from datamodules.pixels.foreign import as_clip
 from datamodules.pixels.gathering import render_together, three_channels
 from datamodules.pixels.generators import Caller
+from datamodules.pixels.matching import check_counterpart
 from datamodules.pixels.multiview import Views
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.rendering import Rendered, place, render
 from datamodules.pixels.view_steps import ViewSteps, bgr_statistics
 from datamodules.pixels.views import View
 from datamodules.samplers.feeds import Work
+from datamodules.samplers.plan import Shape
 from datamodules.settings import Size
 from datamodules.sources.samples import Samples
 from datamodules.sources.stores import Store
@@ -47,9 +50,12 @@ class Image(Field):
     _recipes: list[tuple[Augment, Size | None]]
     _caller: Caller
     _checked: set[int]
+    _is_matched: bool
+    _changed: dict[object, Any]
+    """By a class's name and by its index: what a flip makes of it, or None if it is not to be flipped."""
 
-    def __init__(self, views: Views | None = None, steps: ViewSteps | None = None) -> None:
-        self.views, self.steps = views or Views(), steps
+    def __init__(self, views: Views | None = None, steps: ViewSteps | None = None, flips: Flips | None = None) -> None:
+        self.views, self.steps, self.flips = views or Views(), steps, flips or Flips()
 
     def bound(self, recipe: Recipe) -> Self:
         other, augment, floats = super().bound(recipe), recipe.augment, not recipe.pixels.plain
@@ -70,9 +76,28 @@ class Image(Field):
         other.stacker = Stacker(recipe, Axes(self.video, self.time_second, recipe.channels_last), finish)
         other.notices, other._recipes, other._checked = {}, self.views.recipes(recipe), set()
         other._caller = Caller(other.notices)
+        other._changed = other._changed_by_flips() if recipe.training else {}
+        other._is_matched = recipe.counterpart is None
         if recipe.pixels.count is not None:
             other._check_channels(recipe.pixels.count)
         return other
+
+    def _changed_by_flips(self) -> dict[object, Any]:
+        recipe, ((augment, _), *more) = self.recipe, self._recipes
+        changed: dict[Any, Any] = self.flips.by_class(recipe.classes)
+        # A sample has one label, so it can follow only one view, and only a flip of ours from left to right.
+        others = augment.vflip or augment.quarter_turns or augment.backend == "timm"
+        if more or others or any(hook.with_label for hook in recipe.hooks):
+            changed = dict.fromkeys(changed)
+        position = {name: at for at, name in enumerate(recipe.classes if changed else ())}
+        return {position[name]: position.get(to) for name, to in changed.items()} | changed
+
+    def _match(self, channels: int, shape: Shape) -> None:
+        """It waits for the first pixels, as inputs that a dataset has finished are on no scale of ours."""
+        if not self._is_matched:
+            sized = not (self.recipe.training or self.steps)
+            check_counterpart(self.recipe, self.stacker.normalizing.for_channels(channels), shape, self.video, sized)
+            self._is_matched = True
 
     def _check_channels(self, count: int) -> None:
         if count not in self._checked:
@@ -105,6 +130,8 @@ class Image(Field):
                 sample.media = self.recipe.pixels.scaled(sample.media, sample.path)
                 self.note(sample.media.loss, sample.path)
                 self._check_channels(sample.media.bands or 3)
+        if isinstance(samples[0].media, Media):
+            self._match(samples[0].media.bands or 3, samples[0].shape)
         if self.recipe.is_ours and isinstance(samples[0].media, Media) and not (self.steps and self.steps.own):
             for sample in samples:
                 rng = random.Random(sample.seed)
@@ -116,7 +143,19 @@ class Image(Field):
             several = self.recipe.training or self.recipe.transform is not None  # and not evaluation's crops
             sample.rows = 1 if not self.video else min(sample.shape.clips, len(made)) if several else len(made)
             sample.size = _size_of(made[0])
+            if self._changed and sample.views and ("hflip",) in sample.views[0].moves:
+                self._swap_label(sample)
         return outputs
+
+    def may_flip(self, sample: Sample) -> bool:
+        if not self._changed or self.recipe.followed:  # a mask may show any of the classes
+            return not self._changed
+        changes = [self._changed[label] for label in np.ravel(sample.label).tolist() if label in self._changed]
+        return not changes or (None not in changes and sample.shape.clips == 1)
+
+    def _swap_label(self, sample: Sample) -> None:
+        swapped = [self._changed.get(label, label) for label in np.ravel(sample.label).tolist()]
+        sample.label = swapped if np.ndim(sample.label) else swapped[0]
 
     def make_room(self, work: Work) -> Room | None:
         """For a batch whose samples each have one output of the planned shape."""
@@ -127,7 +166,7 @@ class Image(Field):
         return self.stacker.make_room(len(work.rows), shape.frames, shape.size)
 
     def can_gather(self, table: Samples) -> bool:
-        usual = self._is_single and not (self.video or self.steps or self.recipe.hooks)
+        usual = self._is_single and not (self.video or self.steps or self.recipe.hooks or self._changed)
         return usual and self.recipe.augment.crop_mode != "own" and not self.recipe.pixels.edition()
 
     @property
@@ -142,6 +181,7 @@ class Image(Field):
         if images.shape[3] in (2, 4):
             self.note(Loss.BANDS, table.path(work.rows[0]))
         images, recipe, size = three_channels(images), self.recipe, work.shape.size
+        self._match(3, work.shape)
         if not recipe.is_ours:
             samples = [Sample(table, row, seed, work.shape) for row, seed in zip(work.rows, work.seeds)]
             outputs = [self._user_code(sample).transformed([clip]) for sample, clip in zip(samples, images[:, None])]
@@ -164,9 +204,6 @@ class Image(Field):
     def _outputs(self, sample: Sample, rng: random.Random | None) -> list[_Output]:
         picks = self.frames(sample, rng)
         return [(frames, augment, size or sample.shape.size) for frames in picks for augment, size in self._recipes]
-
-    def may_flip(self, sample: Sample) -> bool:
-        return True
 
     def evaluation_views(self, sample: Sample, box: Box) -> list[View]:
         augment = self.recipe.augment
@@ -193,7 +230,7 @@ class Image(Field):
         return views
 
     def _user_code(self, sample: Sample) -> UserCode:
-        return UserCode(self.recipe, self.stacker, self._caller, sample)
+        return UserCode(self.recipe, self.stacker, self._caller, sample, may_flip=self.may_flip(sample))
 
     def _with_user_code(self, sample: Sample) -> list[Any]:
         """One sample from start to end, as users' code draws from the global generators."""

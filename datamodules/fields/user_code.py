@@ -17,7 +17,8 @@ from datamodules.fields.stacking import Stacker
 from datamodules.pixels import foreign
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.foreign import Hook
-from datamodules.pixels.generators import Caller
+from datamodules.pixels.generators import Caller, name_of
+from datamodules.pixels.movement import moves_pixels, size_of
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.rendering import Rendered
 from datamodules.seeds import seed_globals
@@ -29,13 +30,13 @@ _MOST_TIMM_PIXELS = 2**26
 class UserCode:
     """It seeds the global generators, so use it inside `kept_globals`."""
 
-    def __init__(self, recipe: Recipe, stacker: Stacker, caller: Caller, sample: Sample) -> None:
+    def __init__(self, recipe: Recipe, stacker: Stacker, caller: Caller, sample: Sample, *, may_flip: bool) -> None:
         self._caller = caller
         self._recipe, self._stacker, self._sample, self._video = recipe, stacker, sample, stacker.axes.video
         self._labels_given: dict[int, Any] = {}
         self.transform = recipe.transform
         if self.transform is None and recipe.augment.backend == "timm":
-            self.transform = _timm_transform(recipe.augment, sample.shape.size, recipe.training)
+            self.transform = _timm_transform(recipe.augment, sample.shape.size, recipe.training, may_flip)
         if recipe.draws_from_torch_alone:  # seeding the other two takes longer than a small image's transform
             torch.default_generator.manual_seed(sample.seed)
         elif not recipe.is_ours:
@@ -62,11 +63,6 @@ class UserCode:
                 raise SettingError(
                     f"The transform added at position={stage!r} returned {kind}. "
                     f"Return {wanted}, or add it at position='normalized'."
-                )
-            if self._recipe.followed and pixels.shape != clip.shape:
-                raise SettingError(
-                    f"The transform added at position={stage!r} changed the image's size, which its mask or other "
-                    "fields cannot follow. Add only steps that leave every pixel in its place."
                 )
             clip = pixels
         return clip
@@ -99,15 +95,14 @@ class UserCode:
             return
         expected = recipe.normalize and not self.hooks("normalized") and (floats or recipe.augment.given("mean"))
         if floats and foreign.divides_by_255(self.transform):
-            self._caller.notices["scale"] = (
+            raise SettingError(
                 "Albumentations' Normalize divides by 255, but with `pixels` a transform gets floats from 0 to 1, so "
                 "every image comes out almost flat. Give it max_pixel_value=1."
             )
-        elif expected and 0 <= output.min() < output.max() <= 1:
+        if expected and 0 <= output.min() < output.max() <= 1:
             self._caller.notices["scale"] = (
-                "`transform` returns floats from 0 to 1. They are final, so `mean` and `std` are not applied, as they "
-                "are in a split without a transform. End it with a Normalize, use `add_transform` in its place, or set "
-                "normalize=False to keep that scale."
+                "`transform` returns floats from 0 to 1. They are final, so `mean` and `std` are not applied. "
+                "End it with a Normalize, use `add_transform` in its place, or set normalize=False to keep that scale."
             )
 
     def take_prepared(self, value: Any) -> list[Any]:
@@ -151,18 +146,33 @@ class UserCode:
         return values
 
     def _call(self, hook: Hook, value: Any) -> Any:
-        sample = self._sample
-        if not hook.with_label:
-            return self._run(hook.function, value, self.rng.getrandbits(32))
-        if sample.row < 0:  # a blank has no label to offer
+        sample, size = self._sample, size_of(value)
+        if hook.with_label and sample.row < 0:  # a blank has no label to offer
             return value
         # Every view starts from the sample's own label, so that a change is not made once for each.
         label = self._labels_given.setdefault(id(hook), sample.label)
-        value, sample.label = self._caller(hook.function, operator.call, (value, label), sample.seed)
-        return value
+        if self._recipe.followed and id(hook) not in self._caller.in_place:
+            if moves_pixels(hook, value, label):
+                raise _unfollowed(hook, "moves pixels")
+            self._caller.in_place.add(id(hook))
+        if hook.with_label:
+            result, sample.label = self._caller(hook.function, operator.call, (value, label), sample.seed)
+        else:
+            result = self._run(hook.function, value, self.rng.getrandbits(32))
+        if self._recipe.followed and size and size_of(result) not in (None, size):
+            raise _unfollowed(hook, "changed the image's size")
+        return result
 
     def _run(self, function: Any, value: Any, seed: int) -> Any:
         return self._caller(function, foreign.call, (value, seed), seed)
+
+
+def _unfollowed(hook: Hook, fault: str) -> SettingError:
+    return SettingError(
+        f"The transform {name_of(hook.function)}, added at position={hook.stage!r}, {fault}, which a mask or other "
+        "field cannot follow. Add only steps that leave every pixel in its place, and crop, flip or rotate with "
+        "`augment`."
+    )
 
 
 def _check_timm_can_resize(source: Size, size: Size, crop_mode: str | None) -> None:
@@ -176,5 +186,5 @@ def _check_timm_can_resize(source: Size, size: Size, crop_mode: str | None) -> N
 
 
 @functools.lru_cache(maxsize=64)
-def _timm_transform(augment: Augment, size: Size, training: bool) -> Callable[[Any], Any]:
-    return augment.timm_transform(size, training=training)
+def _timm_transform(augment: Augment, size: Size, training: bool, may_flip: bool) -> Callable[[Any], Any]:
+    return augment.timm_transform(size, training=training, may_flip=may_flip)

@@ -21,11 +21,13 @@ from datamodules.pixels.warping import rotation
 from datamodules.seeds import DRAWS
 from datamodules.settings import MAX_SIDE, Size, as_range, as_size, check_choice, check_count, check_number, settings
 
-_USUAL = {"crop": "resized", "interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"} | {
+_TRAINING = {"crop": "resized", "hflip": 0.5}
+_EVALUATION = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"} | {
     "mean": (0.485, 0.456, 0.406),
     "std": (0.229, 0.224, 0.225),
 }
-_FOR_EVALUATION = {*_USUAL, "model", "backend", "size", "eval_size", "eval_short_side"} - {"crop"}
+_USUAL = _TRAINING | _EVALUATION
+_FOR_EVALUATION = {*_EVALUATION, "model", "backend", "size", "eval_size", "eval_short_side"}
 _NOT_IN_TIMM = "quarter_turns", "rotate", "solarize_prob", "eval_short_side"
 _QUARTER_TURNS = (), (("transpose",), ("vflip",)), (("hflip",), ("vflip",)), (("transpose",), ("hflip",))
 _SOLARIZED = np.minimum(np.arange(256), 255 - np.arange(256))
@@ -34,6 +36,8 @@ _SOLARIZED = np.minimum(np.arange(256), 255 - np.arange(256))
 @settings
 class Augment:
     """How pixels are prepared, in training and in evaluation. The default is a random resized crop and a flip.
+
+    For numbers to regress, the default is the whole picture, resized and not flipped, in evaluation too.
 
     Args:
         size: Of the training crop, as an integer or (height, width). The DataModule's `image_size` by default.
@@ -49,7 +53,7 @@ class Augment:
             recipes. It selects crop="rescaled".
         padding: Pixels on each side of a padded crop.
         padding_mode: "black", or "reflect" for a mirror image.
-        hflip: The probability of a left-right flip.
+        hflip: The probability of a left-right flip: 0.5 by default, and 0 for regression.
         vflip: The probability of an upside-down flip.
         quarter_turns: Turn by 0, 90, 180 or 270 degrees at random, for data that has no up.
         rotate: Rotate by up to this many degrees either way; 180 gives any angle. Corners take the mean colour.
@@ -88,7 +92,7 @@ class Augment:
     short_side: Sequence[int] | None = None
     padding: int = 4
     padding_mode: str = "black"
-    hflip: float = 0.5
+    hflip: float | None = None
     vflip: float = 0.0
     quarter_turns: bool = False
     rotate: float = 0.0
@@ -125,10 +129,16 @@ class Augment:
         self._fill_in({})
 
     def with_defaults(self, **defaults: Any) -> "Augment":
-        """A copy with a task's own `crop`, `crop_pct` or `crop_mode`, wherever the user has left them open."""
+        """A copy with a task's own `crop`, `hflip`, `crop_pct` or `crop_mode`, wherever the user has left them open."""
         other = copy.copy(self)
-        other._fill_in(defaults)
+        other._fill_in(vars(self)["_task"] | defaults)
         return other
+
+    def for_regression(self) -> "Augment":
+        # A crop or a flip may change the number, so there is only what the user chose.
+        other = self.with_defaults(hflip=0.0, crop="center" if self.backend == "fast" else "resized")
+        whole = other.crop == "center" and not (self.given("crop_pct") or self.eval_short_side)
+        return other.with_defaults(crop_pct=1.0, crop_mode="squash") if whole else other
 
     def given(self, name: str) -> Any:
         # A setting as the user gave it, or None if it was filled in.
@@ -137,7 +147,9 @@ class Augment:
     def changes(self, *, training: bool) -> list[str]:
         # The settings that differ from their defaults: those that only training uses, or the others.
         chosen = (each for each in dataclasses.fields(self) if (each.name in _FOR_EVALUATION) != training)
-        return [each.name for each in chosen if self.given(each.name) not in (None, each.default)]
+        return [
+            each.name for each in chosen if self.given(each.name) not in (None, _TRAINING.get(each.name, each.default))
+        ]
 
     def _fill_in(self, task: dict[str, Any]) -> None:
         """It can run again, so that what was filled in follows a later change of `model` or `crop`."""
@@ -151,7 +163,7 @@ class Augment:
         usual |= {"crop": "rescaled"} if self.short_side else {}
         usual |= {"crop_pct": 1.0, "crop_mode": "border"} if self.crop == "letterbox" else {}
         filled = {name for name in _USUAL if known[name] is None or name in known.get("_filled", ())}
-        known.update({name: usual[name] for name in filled}, _filled=frozenset(filled))
+        known.update({name: usual[name] for name in filled}, _filled=frozenset(filled), _task=task)
         known.update(mean=_per_channel("mean", self.mean, -255), std=_per_channel("std", self.std, 1e-6))
         self._check()
 
@@ -268,7 +280,7 @@ class Augment:
         )
         turns = rng.randrange(4) * may_flip if self.quarter_turns else 0
         view = self._cropped(box, size[::-1] if turns % 2 else size, interpolation, rng)
-        if rng.random() < self.hflip and may_flip:
+        if rng.random() < (self.hflip or 0) and may_flip:
             view.moves += (("hflip",),)
         if rng.random() < self.vflip and may_flip:
             view.moves += (("vflip",),)
@@ -327,7 +339,7 @@ class Augment:
             return []
         return erasing.draw((frames, channels, *size), self.erase_mode, self.erase_count, rng, version)
 
-    def timm_transform(self, size: Size, *, training: bool) -> Callable[[Any], Any]:
+    def timm_transform(self, size: Size, *, training: bool, may_flip: bool = True) -> Callable[[Any], Any]:
         from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train
 
         shared: dict[str, Any] = {"img_size": size, "mean": self.mean, "std": self.std}
@@ -340,8 +352,8 @@ class Augment:
             )
         shared |= {"scale": self.scale, "ratio": self.ratio}
         return transforms_imagenet_train(
-            hflip=self.hflip,
-            vflip=self.vflip,
+            hflip=(self.hflip or 0) * may_flip,
+            vflip=self.vflip * may_flip,
             color_jitter=self._jitter or None,  # type: ignore[arg-type]
             color_jitter_prob=None if self.color_jitter_prob == 1 else self.color_jitter_prob,
             force_color_jitter=self.force_color_jitter,

@@ -27,6 +27,8 @@ class Caller:
     def __init__(self, notices: dict[object, str]) -> None:
         self.notices = notices
         self.has_seen_output = False
+        self.in_place: set[int] = set()
+        """The steps that were found to move no pixel."""
         self._generators: dict[int, list[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -37,37 +39,61 @@ class Caller:
         if id(function) not in self._generators:
             with kept_globals():
                 self._try(function, lambda each: run(each, *copy.deepcopy(given)))
-            self._generators[id(function)] = _generators_in(function)
-        with _seeded(self._generators[id(function)], seed):
+            self._generators[id(function)] = generators_in(function)
+        with seeded(self._generators[id(function)], seed):
             return run(function, *given)
 
     def _try(self, function: Any, run: Callable[[Any], Any]) -> None:
-        try:  # on a copy, as the function may count or record its calls
-            twin = pickle.loads(cloudpickle.dumps(function))
-            run(twin)
+        try:
+            run(twin := twin_of(function))
         except Exception:  # the real call reports whatever is the function's own fault
             return
-        if len(generators := _generators_in(twin)) > len(_generators_in(function)):
+        if len(generators := generators_in(twin)) > len(generators_in(function)):
             run(function)  # it makes them in its first call
 
         def result(seed: int) -> list[bytes]:
             seed_globals(seed)
-            with _seeded(generators, seed):
+            with seeded(generators, seed):
                 return _pixels_in(run(twin))
 
         if any(result(seed) != result(seed) for seed in range(_TRIALS)):
             self.notices[id(function)] = (
-                f"The transform {getattr(function, '__name__', type(function).__name__)} gave two results for one "
+                f"The transform {name_of(function)} gave two results for one "
                 "image and seed, so batches will not repeat. Let it draw from `random`, `numpy.random` or `torch`, or "
                 "from a generator or pipeline that it keeps, and not from one that it makes in each call."
             )
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def twin_of(function: Any) -> Any:
+    """A copy to try out, as the function may count or record its calls."""
+    return pickle.loads(cloudpickle.dumps(function))
+
+
+@contextlib.contextmanager
+def trying(function: Any, run: Callable[[Any, Any, int], Any]) -> Iterator[Callable[[Any, int], Any]]:
+    """Gives a way to `run` the function on a made-up value under a seed, which leaves no trace."""
+    with contextlib.suppress(Exception):  # one that cannot be copied is tried itself
+        function = twin_of(function)
+    generators = generators_in(function)
+
+    def attempt(value: Any, seed: int) -> Any:
+        seed_globals(seed)
+        with seeded(generators, seed):
+            return run(function, value, seed)
+
+    with kept_globals():
+        yield attempt
 
 
 def is_albumentations(value: Any) -> bool:
     return any(kind.__module__.startswith("albumentations") for kind in type(value).__mro__)
 
 
-def _generators_in(function: Any) -> list[Any]:
+def generators_in(function: Any) -> list[Any]:
     """Those inside it, such as an Albumentations pipeline's in a lambda or a class."""
     if is_albumentations(function):  # `foreign.call` seeds it, which replaces its generators
         return []
@@ -78,7 +104,7 @@ def _generators_in(function: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _seeded(generators: list[Any], seed: int) -> Iterator[None]:
+def seeded(generators: list[Any], seed: int) -> Iterator[None]:
     """They are put back afterwards, as the user's other code may draw from them too."""
     with contextlib.ExitStack() as stack:
         for at, each in enumerate(generators):

@@ -59,6 +59,7 @@ class Views:
                 "`views` with recipes takes the place of a training `transform` and of backend='timm'. "
                 "Give one; a transform may return a list of views."
             )
+        views = [view.for_regression() for view in views] if recipe.regression else views
         sizes = [None if view.size is None else as_size("size", view.size) for view in views]
         if recipe.mixup is not None and len({size or as_size("image_size", self.image_size) for size in sizes}) > 1:
             raise SettingError("`mixup` needs all `views` to have one size. Drop it, or give them one.")

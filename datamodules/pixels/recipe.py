@@ -21,6 +21,8 @@ class Recipe:
     Attributes:
         needs_pixels: The user asked for augmentation, so an input that is already a float tensor is a mistake.
         followed: Some field follows the image's geometry, so the user's steps must leave that alone.
+        regression: The targets are numbers, which a crop or a flip may change.
+        counterpart: The transform of training, if this is evaluation and was given none, or the other way round.
     """
 
     augment: Augment
@@ -37,6 +39,8 @@ class Recipe:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     needs_pixels: bool = False
     followed: bool = False
+    regression: bool = False
+    counterpart: Callable[[Any], Any] | None = None
     draws: int = DRAWS
     pixels: Pixels = field(default_factory=Pixels)
 

@@ -1,12 +1,13 @@
 """Image classification."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import HiddenPatches
 from datamodules.pixels.augment import Augment
+from datamodules.pixels.flips import Flips
 from datamodules.pixels.masks import Masking
 from datamodules.pixels.multiview import Views
 from datamodules.pixels.view_steps import ViewSteps
@@ -24,6 +25,10 @@ class ClassificationDataModule(DataModule):
         eval_views: Steps that make each evaluation image's views, for test-time augmentation, such as
             ["shorter_side:256", "ten_crop"]. With more than one view, inputs are a list.
         masking: Adds SimMIM masks to every batch.
+        no_flip: Classes that are never flipped, because they depend on direction. Nor are those with "left" or "right"
+            in their name, unless `flip_labels` says what they become.
+        flip_labels: A flip swaps these pairs of classes, given as a mapping. True pairs the names that differ only by
+            "left" and "right".
 
     Example:
         dm = ClassificationDataModule("photos/", batch_size=128, val_split=0.1)
@@ -33,6 +38,8 @@ class ClassificationDataModule(DataModule):
     views: int | str | Sequence[Augment] = 1
     eval_views: Sequence[str | Callable[[Any], Any]] | None = None
     masking: Masking | None = None
+    no_flip: Sequence[str] = ()
+    flip_labels: bool | Mapping[str, str] = False
 
     def check_settings(self) -> None:
         self.image_size = Views(self.views, self.image_size).image_size_with(self.augment)
@@ -45,4 +52,5 @@ class ClassificationDataModule(DataModule):
     def make_fields(self) -> dict[str, Field]:
         steps = ViewSteps.parse(self.eval_views) if self.eval_views else None
         hidden = {"masks": HiddenPatches(snapshot(self.masking))} if self.masking else {}
-        return super().make_fields() | {"inputs": Image(Views(self.views, self.image_size), steps)} | hidden
+        image = Image(Views(self.views, self.image_size), steps, Flips.of(self.no_flip, self.flip_labels))
+        return super().make_fields() | {"inputs": image} | hidden

@@ -1,10 +1,11 @@
 """From a DataModule's settings to what one pass runs on: a course, a feed and a pipeline."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,10 +16,11 @@ from datamodules.cache.entry import Codec
 from datamodules.cache.files import cache_root
 from datamodules.cache.folder import COMPACT_MAX_SIDE, Cache
 from datamodules.decoding.pixels import Pixels
-from datamodules.errors import DataError, SettingError, some, warn
+from datamodules.errors import DataError, DataModulesError, SettingError, some
 from datamodules.fields.image import Image
 from datamodules.fields.numbers import Extra
 from datamodules.loading.failures import Failures
+from datamodules.loading.identity import of_shards
 from datamodules.loading.pipeline import EXTRA, Pipeline
 from datamodules.loading.position import Course
 from datamodules.loading.statistics import measure
@@ -41,7 +43,7 @@ from datamodules.sources.epochs import Epochs, listeners
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples
 from datamodules.tasks.data import Data
-from datamodules.tasks.options import for_split
+from datamodules.tasks.options import PerSplit, for_split
 from datamodules.workers.pool import PoolOptions
 from datamodules.workers.tuning import AUTO, Choice, Tuning, default_workers
 from datamodules.world import World, numa_cores
@@ -68,7 +70,19 @@ class Planning(Data):
 
     def make_augment(self) -> Augment:
         """The recipe for one pass. Override it to give a task its own defaults, through `Augment.with_defaults`."""
-        return snapshot(self.augment) or self._views().first or Augment()
+        augment = snapshot(self.augment) or self._views().first or Augment()
+        return augment.for_regression() if self._regresses() else augment
+
+    def _regresses(self) -> bool:
+        if (target := self.make_request().target) is None and self.given_classes is None:
+            with contextlib.suppress(DataModulesError):  # serving needs no data, and any other use reports the fault
+                target = self.read_catalog().target
+        return target == "value"
+
+    def without_data(self, split: str, classes: list[str]) -> Self:
+        other = super().without_data(split, classes)
+        other.target = "value" if self._regresses() else self.target
+        return other
 
     def _views(self) -> Views:
         image = self.make_fields()["inputs"]
@@ -115,6 +129,12 @@ class Planning(Data):
 
     def find_seed(self) -> int:
         return default_seed(self.seed if self.shared_seed is None else self.shared_seed)
+
+    def identify(self, split: str) -> dict[str, Any]:
+        # What must be the same on all the ranks that share the split.
+        catalog = self.read_catalog()
+        table = catalog.table(split)
+        return {"samples": len(table), "digest of their names and labels": catalog.digest(split), **of_shards(table)}
 
     def _global_size(self, world: World) -> int:
         return self.batch_size * world.devices if self.batch_size else self.global_batch_size or 0
@@ -208,6 +228,8 @@ class Planning(Data):
             device=torch.device("cpu") if collate else self.find_device(device),
             needs_pixels=resizes or ((self.augment is not None or self._views().has_recipes) and transform is None),
             followed=any(field.follows for field in fields.values()),
+            regression=self._regresses(),
+            counterpart=_counterpart(self.transform, role),
             draws=self.draws,
             pixels=self.make_pixels(),
         )
@@ -234,17 +256,17 @@ class Planning(Data):
         """`transform` and `augment` each take the other's place, which is easily overlooked."""
         augment = snapshot(self.augment) or Augment()
         self._views().check_replaces(self.augment)
-        if split == "train" and transform is not None and (unused := augment.changes(training=True)):
-            warn(
-                f"`transform` takes the place of `augment` in training, so {some(unused)} of `augment` is not used. "
-                "To add a step of your own to `augment`, use `add_transform`."
+        if split != "train":
+            return
+        if transform is not None and (unused := augment.changes(training=True)):
+            raise SettingError(
+                f"`transform` takes the place of `augment` in training, so {some(unused)} of `augment` would not be "
+                "used. Leave that out, or add your step to `augment` with `add_transform`."
             )
-        alone = isinstance(self.transform, Mapping) and self.transform.keys() == {"train"} and self.transform["train"]
-        if split != "train" and alone and not augment.changes(training=False) and not getattr(self, "eval_views", None):
-            warn(
-                "`transform` is for training alone, so evaluation has the defaults: a centre crop of "
-                f"{self.image_size} pixels, and ImageNet's mean and deviation. Add an 'eval' transform to match, or "
-                "'eval': None to keep those."
+        if transform is None and augment.backend == "timm" and self._regresses() and not augment.given("crop"):
+            raise SettingError(
+                "backend='timm' crops at random, which may change the numbers to regress. Use backend='fast', or "
+                "choose that with crop='resized'."
             )
 
     def epoch_listeners(self, **_: Any) -> list[Any]:
@@ -263,6 +285,15 @@ class Planning(Data):
                 self.cache_gb,
             )
         return None
+
+
+def _counterpart(transform: PerSplit, split: str) -> Any:
+    """The other side's transform, where training or evaluation is not named at all."""
+    if not isinstance(transform, Mapping):
+        return None
+    if split == "train":
+        return None if "train" in transform else for_split(transform, "val")
+    return transform.get("train") if transform.keys().isdisjoint((split, "eval", "test", "val")) else None
 
 
 def _datasets(table: Samples) -> list[Any]:
@@ -307,6 +338,7 @@ def _facts(catalog: Catalog, sampler: Sampler, shape: Shape, seed: int, mined: M
         "sampler": describe(sampler),
         "image size": list(shape.size) if changes_size(sampler) else None,
         "seed": seed,
+        **of_shards(catalog.table("train")),
     }
     negatives = {epoch: None if rows is None else torch.from_numpy(rows) for epoch, rows in mined.items()}
     return {"version": draws, "classes": list(catalog.classes), "identity": identity, "negatives": negatives}

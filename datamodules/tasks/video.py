@@ -117,8 +117,6 @@ class VideoDataModule(DataModule):
                 f"num_frames={self.num_frames} at fps={self.fps} do not fit in a window of {self.windows.seconds} s. "
                 "Leave `fps` unset to spread the frames over the window, or lengthen it."
             )
-        if not isinstance(self.flip_labels, bool | Mapping):
-            raise SettingError(f"flip_labels={self.flip_labels!r} must be True, False or a mapping between classes.")
         check_count("slowfast_alpha", self.slowfast_alpha, optional=True)
         if self.slowfast_alpha and (self.num_frames % self.slowfast_alpha or self.views != 1):
             raise SettingError(
@@ -166,12 +164,11 @@ class VideoDataModule(DataModule):
         spread = self.segments or bool(self.windows and not self.frame_stride and not self.fps)
         evaluated = self.num_frames, self.eval_clips
         sampling = ClipSampling(self.frame_stride or 4, self.fps, spread, self.short_videos, evaluated)
-        no_flip = [self.no_flip] if isinstance(self.no_flip, str) else list(map(str, self.no_flip))
         root, views = cache_root(self.cache_dir), Views(self.views, self.image_size)
         clip = Clip(
             sampling,
             views,
-            Flips(no_flip, self.flip_labels),
+            Flips.of(self.no_flip, self.flip_labels),
             crops=self.eval_crops,
             root=root,
             alpha=self.slowfast_alpha,

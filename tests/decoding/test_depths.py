@@ -347,7 +347,7 @@ def test_a_transform_that_leaves_floats_on_another_scale_is_named():
 
     with pytest.warns(d.DataWarning, match="`mean` and `std` are not applied"):
         run(v2.CenterCrop(8))
-    with pytest.warns(d.DataWarning, match="max_pixel_value=1"):
+    with pytest.raises(d.SettingError, match="max_pixel_value=1"):
         run(albumentations.Compose([albumentations.Normalize(0.5, 0.2)]))
     assert run(v2.CenterCrop(8), normalize=False).min() >= 0
     assert run(albumentations.Compose([albumentations.Normalize(0.5, 0.2, max_pixel_value=1)])).min() < -2

@@ -176,18 +176,6 @@ def test_clips_get_their_axes_whatever_a_transform_returns(videos, frames):
         assert torch.equal(clips(lambda clip: clip.transpose(0, 1) / 255), raw)
 
 
-def test_what_a_transform_leaves_out_or_replaces_is_named(images):
-    crop = v2.RandomResizedCrop(16)
-    with pytest.warns(d.DataWarning, match="'eval' transform"):
-        next(iter(make(images, transform={"train": crop}).val_dataloader()))
-    with pytest.warns(d.DataWarning, match="erase_prob.* of `augment` is not used"):
-        next(iter(make(images, transform=crop, augment=d.Augment(erase_prob=1)).train_dataloader()))
-    next(iter(make(images, transform={"train": crop, "eval": None}).val_dataloader()))
-    dm = make(images, transform={"train": crop}, augment=d.Augment(mean=0, std=1))
-    for loader in (dm.train_dataloader(), dm.val_dataloader()):
-        assert 0 <= kit.inputs(loader).min() < kit.inputs(loader).max() <= 1
-
-
 def test_no_pillow_image_is_left_in_a_batch(images):
     crop = v2.CenterCrop(8)
     alone = kit.inputs(make(images, transform=crop).val_dataloader())
