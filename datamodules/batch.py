@@ -1,13 +1,16 @@
 """What every loader yields."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 NO_LABEL = -100
 """The label of padding and of unlabelled samples. PyTorch's losses ignore it."""
@@ -16,6 +19,29 @@ _OF_INPUTS = frozenset(
     squeeze unsqueeze unfold contiguous chunk split unbind float half bfloat16 mean sub div mul""".split()  # noqa: SIM905
 )
 """What models ask of their input first."""
+_of_targets = WeakIdKeyDictionary()
+"""What a score needs of a batch besides its targets, for those who pass only these."""
+
+
+class Original(NamedTuple):
+    """A mask at its size in the file, as runs of equal values.
+
+    Attributes:
+        rows: For each of its rows, the input's row in which that lies, or -1 if it was cut off. `columns` likewise.
+    """
+
+    values: np.ndarray
+    lengths: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+
+
+class Unread(NamedTuple):
+    """The samples of a step that could not be read, each with its label and mask, or None where that is unknown."""
+
+    indices: np.ndarray
+    labels: list[Any]
+    originals: list[Original | None]
 
 
 def upload(tensor: Tensor, device: torch.device | str, non_blocking: bool = True) -> Tensor:
@@ -31,7 +57,7 @@ def _on_inputs(name: str) -> Callable[[Any, Any], Tensor]:
 class Batch:
     """One step's data for one device. It unpacks as `x, y = batch`.
 
-    A model that is given the whole batch, as `torch.optim.swa_utils.update_bn` does, sees its inputs.
+    `torch.optim.swa_utils.update_bn` takes it for that pair. PyTorch's operations on the whole batch act on its inputs.
 
     Attributes:
         inputs: `[B, C, H, W]` images or `[B, C, T, H, W]` clips. A list of them where an image has several views.
@@ -48,6 +74,8 @@ class Batch:
         cameras: For re-identification data, each image's camera.
         extras: The columns in `extras`, and a task's further fields, by name.
         times: With `windows`, `[B, 2]` float32: each row's start and end in seconds; NaN for padding.
+        unread: In evaluation, the `indices` and `labels` of this step's files that could not be read, and so have no
+            row. None if there are none.
     """
 
     inputs: Any
@@ -61,6 +89,21 @@ class Batch:
     cameras: Tensor | None = None
     extras: dict[str, Any] = field(default_factory=dict)
     times: Tensor | None = None
+    unread: Unread | None = None
+    originals: list[Original | None] | None = None
+    padded: bool = False  # as `valid` says, without waiting for the device
+    soft: bool = False  # whether `targets` are class probabilities
+
+    def __post_init__(self) -> None:
+        if self.unread or self.originals or self.padded:
+            rest = {name: vars(self)[name] for name in ("indices", "valid", "unread", "originals", "padded")}
+            for each in (each for each in (self.targets, self.labels) if isinstance(each, Tensor)):
+                _of_targets[each] = rest
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # `update_bn` unpacks only lists and tuples. To be one for all would let DDP rebuild a batch as a plain pair.
+        return tuple if sys._getframe(1).f_code.co_name == "update_bn" else type(self)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.inputs, self.targets))
@@ -100,5 +143,22 @@ class Batch:
 
     def __repr__(self) -> str:
         shapes = tree_map_only(Tensor, lambda t: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}", vars(self))
+        shapes |= {"unread": self.unread and self.unread.indices.tolist()} | dict.fromkeys(
+            ("originals", "padded", "soft")
+        )
         fields = ", ".join(f"{name}={shape}" for name, shape in shapes.items() if shape not in (None, {}))
         return f"Batch({fields})".replace("'", "")
+
+
+def batch_of(targets: Batch | Tensor) -> Batch:
+    """The batch that these targets or labels came in, without its inputs. Any others are taken as they are."""
+    if isinstance(targets, Batch):
+        return targets
+    rows = torch.arange(len(targets), device=targets.device)
+    return Batch(None, targets, targets, **_of_targets.get(targets) or {"indices": rows, "valid": rows >= 0})
+
+
+def padding_of(value: Any) -> Tensor | None:
+    """`batch.valid`, if the value is the targets or labels of a batch that has padding."""
+    rest = _of_targets.get(value) if _of_targets and isinstance(value, Tensor) else None
+    return rest["valid"] if rest and rest["padded"] else None

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from datamodules.answers.memory import Memory
+from datamodules.batch import Batch
 from datamodules.errors import SettingError, some, warn
+from datamodules.metrics.outputs import KINDS, out_of_range, read_both_ways
+from datamodules.metrics.predictions import combine_views
 from datamodules.sources.catalog import Catalog
 
-OUTPUTS = (None, "logits", "probabilities", "features")
+OUTPUTS = (*KINDS, "features")
 
 
 @dataclass
@@ -38,12 +41,34 @@ class Meaning:
         names = memory.classes if memory is not None and memory.classes and not catalog.given else catalog.classes
         return Meaning("multilabel" if target == "multilabel" else "class", list(names), outputs)
 
-    def read(self, outputs: Any, valid: Tensor) -> Tensor:
-        """The valid rows as float32 probabilities, values or features. A list holds views, which are averaged."""
-        views = outputs if isinstance(outputs, list) and outputs else [outputs]
-        return torch.stack([self._read(view, valid) for view in views]).mean(0)
+    def piece(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        """The "indices" of a batch's samples, with their "outputs" as float32 probabilities, values or features.
 
-    def _read(self, view: Any, valid: Tensor) -> Tensor:
+        While the model's outputs may be probabilities already, they are there as "given" too. Those are right if every
+        piece of the split has them.
+        """
+        valid = batch.valid.cpu()
+        indices, rows = combine_views(batch.indices.cpu()[valid], self._readings(outputs, valid), "mean")
+        return {"indices": indices} | {name: each.clone() for name, each in zip(("outputs", "given"), rows.unbind(1))}
+
+    def read(self, outputs: Any, valid: Tensor) -> Tensor:
+        """The valid rows of a whole split."""
+        return self._readings(outputs, valid)[:, -1]
+
+    def _readings(self, outputs: Any, valid: Tensor) -> Tensor:
+        """`[N, 1 or 2, K]`. A list holds views, which are averaged."""
+        views = [self._rows(view, valid) for view in (outputs if isinstance(outputs, list) and outputs else [outputs])]
+        if self.target not in ("class", "multilabel"):
+            rows = torch.stack(views).mean(0)
+            return rows.masked_fill(~rows.isfinite().all(1, keepdim=True), torch.nan)[:, None]
+        both, logits = read_both_ways(views, several=self.target == "multilabel" or len(self.names) == 1)
+        if self.outputs != "probabilities":
+            return both[:, :1] if self.outputs == "logits" or logits.any() else both
+        if any(out_of_range(view).any() for view in views):
+            raise SettingError("outputs='probabilities', but the model's are not from 0 to 1. Leave it unset.")
+        return both[:, 1:]
+
+    def _rows(self, view: Any, valid: Tensor) -> Tensor:
         scores = self.target in ("class", "multilabel")
         fits = isinstance(view, Tensor) and view.shape[:1] == valid.shape and (view.is_floating_point() or not scores)
         if not fits or (view.ndim > 2 and self.outputs != "features"):
@@ -56,15 +81,7 @@ class Meaning:
         binary = self.target == "class" and len(self.names) == 2 and rows.shape[1] == 1
         if self.target != "features" and not binary:
             self._name(rows.shape[1])
-        if not scores:
-            return rows
-        if self.outputs == "probabilities":
-            if (rows < 0).any() or (rows > 1).any():
-                raise SettingError("outputs='probabilities', but the model's are not from 0 to 1. Leave it unset.")
-        else:
-            self._doubt(rows, several=binary or self.target == "multilabel")
-            rows = rows.sigmoid() if binary or self.target == "multilabel" else rows.softmax(1)
-        return torch.cat([1 - rows, rows], 1) if binary else rows
+        return rows
 
     def _name(self, width: int) -> None:
         if not self.names and self.target == "value":
@@ -80,15 +97,4 @@ class Meaning:
                 f"The model gives {width} outputs, but there are {len(self.names)} "
                 f"{'values' if self.target == 'value' else 'classes'} ({some(self.names)}). Give the model's `classes` "
                 "or `target`, use the DataModule's `load_from_checkpoint`, or set outputs='features'."
-            )
-
-    def _doubt(self, rows: Tensor, *, several: bool) -> None:
-        """Logits hardly ever look like probabilities, and a second softmax or sigmoid would flatten those."""
-        if self.outputs is not None or not rows.numel() or not ((rows >= 0) & (rows <= 1)).all():
-            return
-        if rows.numel() >= 32 if several else rows.shape[1] > 1 and ((rows.sum(1) - 1).abs() < 4e-3).all():
-            self.outputs = "logits"
-            warn(
-                "The model's outputs are taken for logits, but look like probabilities. Say which they are, with "
-                "outputs='probabilities' or outputs='logits'."
             )

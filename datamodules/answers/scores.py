@@ -1,4 +1,7 @@
-"""Scores for each class, and the worst mistakes."""
+"""Scores for each class, and the worst mistakes. A row of NaN is a sample without an answer, which counts as wrong.
+
+Pairs are `[N, 3]`: a label, a prediction and how often it was made. Either is -1 where it is none of the classes.
+"""
 
 from typing import Any
 
@@ -16,11 +19,35 @@ def _counted(names: list[str], hits: np.ndarray, samples: np.ndarray, predicted:
     return {"class": names, "samples": samples, "predicted": predicted} | shares
 
 
-def of_confusion(names: list[str], matrix: np.ndarray) -> pa.Table:
-    """For masks, whose samples are pixels."""
-    hits, samples, predicted = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
+def _unanswered(counts: np.ndarray) -> dict[str, Any]:
+    return {"unanswered": counts} if counts.any() else {}
+
+
+def totals(classes: np.ndarray, counts: np.ndarray, size: int) -> np.ndarray:
+    return np.bincount(classes[classes >= 0], counts[classes >= 0], size).astype(np.int64)
+
+
+def matrix(pairs: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The counts among these classes alone, with a row for each label."""
+    place = np.full(max(pairs[:, :2].max(initial=0), classes.max(initial=0)) + 2, -1)
+    place[classes] = np.arange(len(classes))
+    at, counts = place[pairs[:, :2]], np.zeros((len(classes), len(classes)), np.int64)
+    np.add.at(counts, tuple(at[(at >= 0).all(1)].T), pairs[(at >= 0).all(1), 2])
+    return counts
+
+
+def of_pixels(names: list[str], pairs: np.ndarray) -> pa.Table:
+    truth, guess, pixels = pairs.T
+    hits, samples, lost = (totals(truth, pixels * kept, len(names)) for kept in (truth == guess, True, guess < 0))
+    predicted = totals(guess, pixels, len(names))
     with np.errstate(invalid="ignore"):
-        return _table(_counted(names, hits, samples, predicted) | {"iou": hits / (samples + predicted - hits)})
+        iou = hits / (samples + predicted - hits)
+    return _table(_counted(names, hits, samples, predicted) | {"iou": iou} | _unanswered(lost))
+
+
+def best(outputs: np.ndarray) -> np.ndarray:
+    """Each row's highest class, or -1 where it has no answer."""
+    return np.where(np.isnan(outputs).any(1), -1, outputs.argmax(1))
 
 
 def marks(truth: np.ndarray, count: int) -> np.ndarray:
@@ -30,34 +57,52 @@ def marks(truth: np.ndarray, count: int) -> np.ndarray:
     return marked[:, :count]
 
 
-def of_classes(names: list[str], outputs: np.ndarray, truth: np.ndarray, threshold: float | None) -> pa.Table:
-    """Without a threshold, the highest class is the one prediction."""
-    true = marks(truth, len(names))
-    chosen = marks(outputs.argmax(1)[:, None], len(names)) if threshold is None else outputs >= threshold
-    precision, area = np.array([_ranked(*pair) for pair in zip(outputs.T, true.T)]).T
+def of_classes(names: list[str], outputs: np.ndarray, true: np.ndarray, threshold: float | None) -> pa.Table:
+    """`true` marks each row's classes. Without a threshold, the highest class is the one prediction."""
+    highest, ranked = best(outputs), np.full((2, len(names)), np.nan)
+    lost = highest < 0
+    chosen = marks(highest[:, None], len(names)) if threshold is None else (outputs >= threshold) & ~lost[:, None]
+    for at in np.flatnonzero(true.any(0)):
+        ranked[:, at] = _ranked(outputs[:, at], true[:, at], lost)
     counted = _counted(names, (true & chosen).sum(0), true.sum(0), chosen.sum(0))
-    return _table(counted | {"average_precision": precision, "roc_auc": area})
+    return _table(counted | {"average_precision": ranked[0], "roc_auc": ranked[1]} | _unanswered(true[lost].sum(0)))
 
 
-def _ranked(scores: np.ndarray, true: np.ndarray) -> tuple[float, float]:
-    """Average precision and the area under the ROC curve. Equal scores share a rank."""
-    hits, misses = np.sort(scores[true]), np.sort(scores[~true])
-    if not len(hits):
-        return np.nan, np.nan
+def _ranked(scores: np.ndarray, true: np.ndarray, lost: np.ndarray) -> tuple[float, float]:
+    """Average precision and the area under the ROC curve. Equal scores share a rank.
+
+    A `lost` sample is never found, and every pair that it is in counts as in the wrong order.
+    """
+    hits, misses = np.sort(scores[true & ~lost]), np.sort(scores[~true & ~lost])
     hits_above, below = len(hits) - hits.searchsorted(hits), misses.searchsorted(hits)
-    area = (below + misses.searchsorted(hits, "right")).mean() / (2 * len(misses)) if len(misses) else np.nan
-    return (hits_above / (hits_above + len(misses) - below)).mean(), area
+    pairs = true.sum() * (~true).sum()
+    area = (below + misses.searchsorted(hits, "right")).sum() / (2 * pairs) if pairs else np.nan
+    return (hits_above / (hits_above + len(misses) - below)).sum() / true.sum(), area
+
+
+def value_errors(outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """`[N, K]` absolute errors, and NaN where the truth is missing.
+
+    Without an answer it is the distance to the farthest true value, or the largest error if that is more. It is
+    infinite if nothing has an answer.
+    """
+    truth = truth.astype(float)
+    errors, answered = abs(outputs - truth), np.isfinite(outputs).all(1, keepdims=True)
+    low, high = (extreme.reduce(truth, initial=np.nan) for extreme in (np.fmin, np.fmax))
+    largest = np.fmax.reduce(errors[answered[:, 0]], initial=0 if answered.any() else np.inf)
+    return np.where(answered, errors, np.maximum(np.maximum(truth - low, high - truth), largest))
 
 
 def of_values(names: list[str], outputs: np.ndarray, truth: np.ndarray) -> pa.Table:
-    truth = truth.astype(float)
-    count, errors = (~np.isnan(truth)).sum(0), outputs - truth
+    truth, known = truth.astype(float), ~np.isnan(truth)
+    count, errors = known.sum(0), value_errors(outputs, truth)
     with np.errstate(invalid="ignore", divide="ignore"):
         squares, spread = np.nansum(errors**2, 0), np.nansum((truth - np.nansum(truth, 0) / count) ** 2, 0)
-        columns = {"mae": np.nansum(abs(errors), 0) / count, "rmse": np.sqrt(squares / count)}
-        return _table(
-            {"value": names, "samples": count} | columns | {"r2": np.where(spread, 1 - squares / spread, np.nan)}
-        )
+        columns = {"mae": np.nansum(errors, 0) / count, "rmse": np.sqrt(squares / count)}
+        columns["r2"] = np.where(spread, 1 - squares / spread, np.nan)
+    return _table(
+        {"value": names, "samples": count} | columns | _unanswered(known[~np.isfinite(outputs).all(1)].sum(0))
+    )
 
 
 def mistakes(target: str, outputs: np.ndarray, truth: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
@@ -73,5 +118,6 @@ def mistakes(target: str, outputs: np.ndarray, truth: np.ndarray, threshold: flo
             true = marks(truth, outputs.shape[1])
             errors = abs(outputs - true) * ((outputs >= threshold) != true)
         columns, worst = errors.argmax(1), errors.max(1)
+    worst = np.where(np.isnan(outputs).any(1), 0, worst)  # there is no answer to show
     rows = np.argsort(-worst, kind="stable")[: np.count_nonzero(worst)]
     return rows, columns[rows]

@@ -26,7 +26,7 @@ class PredictionTable:
     `extras`; and `error`, which says why a file has no answer.
 
     Attributes:
-        outputs: `[N, K]` float32 probabilities, values or features. NaN where a file could not be read.
+        outputs: `[N, K]` float32 probabilities, values or features. NaN where a file has no answer.
         classes: What the K outputs are: the class names, or the names of the regressed values.
         target: "class", "multilabel", "value" or "features".
         split: The split that was predicted.
@@ -44,6 +44,8 @@ class PredictionTable:
     """`[N, K]` values, or `[N, most]` positions in `classes`, where the data has them."""
     extras: dict[str, Any] = field(default_factory=dict)
     threshold: float = 0.5
+    maker: str = ""
+    """For features, the model that gave them, as JSON."""
 
     def __len__(self) -> int:
         return len(self.outputs)
@@ -76,7 +78,7 @@ class PredictionTable:
             rows = ("|".join(self.classes[at] for at in np.flatnonzero(row >= self.threshold)) for row in self.outputs)
             columns["prediction"] = pa.array(list(rows), pa.string(), mask=missing)
         elif self.target == "class":
-            best = pa.array(self.outputs.argmax(1), mask=missing | np.isnan(self.outputs).any(1))
+            best = pa.array(highest := scores.best(self.outputs), mask=missing | (highest < 0))
             columns["prediction"] = pa.array(self.classes, pa.string()).take(best)
             columns["confidence"] = pa.array(self.outputs.max(1), mask=missing)
         if every_output and self.target == "features":
@@ -118,6 +120,7 @@ class PredictionTable:
         for name in [name for name, array in arrays.items() if array.dtype == object]:
             arrays[name] = np.array(["" if cell is None else str(cell) for cell in columns[name].to_pylist()])
         arrays |= {"labels": self.truth} if self.target == "value" and self.truth is not None else {}
+        arrays |= {"maker": self.maker} if self.maker else {}
         return arrays | {"version": VERSION, _ARRAYS[self.target]: self.outputs, "classes": np.array(self.classes, str)}
 
     @staticmethod
@@ -144,44 +147,61 @@ class PredictionTable:
         return replace(first, outputs=total, errors=errors)
 
     def scored_rows(self) -> np.ndarray:
-        # Those with both an answer and a label.
+        # Those with a label, even one that the model does not know, and whether or not they have an answer.
         if self.truth is None:
             return np.zeros(0, int)
         if self.target == "value":
-            labelled = ~np.isnan(self.truth).all(1)
-        else:  # among several labels, having none is a label too
-            labelled = (self.truth[:, 0] >= 0) | (self.target == "multilabel")
-        return np.flatnonzero(labelled & ~np.isnan(self.outputs).any(1))
+            return np.flatnonzero(~np.isnan(self.truth).all(1))
+        named = False if self.labels is None else self.labels.is_valid().to_numpy(zero_copy_only=False)
+        # Among several labels, having none is a label too.
+        return np.flatnonzero((self.truth[:, 0] >= 0) | named | (self.target == "multilabel"))
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
         # Their outputs and their truth.
-        if self.truth is None or not len(rows := self.scored_rows()):
+        if self.truth is None or not self.has_scores:
             raise DataError(
-                f"The {self.split} split has nothing to score: no readable file has a label that the model knows. "
+                f"The {self.split} split has nothing to score: no file has a label that the model knows. "
                 "Predict a labelled split, as with split='val'."
             )
-        return self.outputs[rows], self.truth[rows]
+        return self.outputs[rows := self.scored_rows()], self.truth[rows]
+
+    @property
+    def has_scores(self) -> bool:
+        # Whether some label is one that the model knows.
+        return self.truth is not None and bool(
+            (self.target == "value" or (self.truth >= 0).any()) and len(self.scored_rows())
+        )
 
     def class_scores(self) -> pa.Table:
-        """A row for each class, over the readable files with labels. A score with nothing to count is null.
+        """A row for each class, over all files with labels. A score with nothing to count is null.
 
         Returns:
             A PyArrow table of `class`, `samples`, `predicted`, `precision`, `recall`, `f1`, `average_precision` and
-            `roc_auc`. For regression, of `value`, `samples`, `mae`, `rmse` and `r2`.
+            `roc_auc`. For regression, of `value`, `samples`, `mae`, `rmse` and `r2`. Files without an answer count as
+            wrong, and if there are any, `unanswered` says how many.
         """
         outputs, truth = self.scored()
         if self.target == "value":
             return scores.of_values(self.classes, outputs, truth)
-        return scores.of_classes(self.classes, outputs, truth, self.threshold if self.target == "multilabel" else None)
+        threshold = self.threshold if self.target == "multilabel" else None
+        return scores.of_classes(self.classes, outputs, scores.marks(truth, len(self.classes)), threshold)
 
-    def confusion(self) -> np.ndarray:
-        """`[K, K]` counts, with a row for each label and a column for each prediction."""
+    def pairs(self) -> np.ndarray:
+        # The confusion matrix without its zeros, as `scores` takes it.
         if self.target != "class":
             raise SettingError(
                 f"A confusion matrix needs one class for each sample, but the target is {self.target!r}."
             )
-        (outputs, truth), count = self.scored(), len(self.classes)
-        return np.bincount(truth[:, 0] * count + outputs.argmax(1), minlength=count**2).reshape(count, count)
+        outputs, truth = self.scored()
+        found = np.stack([truth[:, 0].clip(-1), scores.best(outputs)], 1)
+        return np.column_stack(np.unique(found, axis=0, return_counts=True))
+
+    def confusion(self) -> np.ndarray:
+        """`[K, K]` counts, with a row for each label and a column for each prediction.
+
+        A file without an answer is in no column, so take the totals from `class_scores`.
+        """
+        return scores.matrix(self.pairs(), np.arange(len(self.classes)))
 
     def __repr__(self) -> str:
         unread = f", {count:,} without an answer" if (count := int((~self.readable).sum())) else ""

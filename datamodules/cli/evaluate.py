@@ -5,14 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from omegaconf import DictConfig
 from pytorch_lightning.utilities import rank_zero_info
 from pytorch_lightning.utilities.model_helpers import is_overridden
-from torch import Tensor
 
-from datamodules.answers.files import write_csv, writing
+from datamodules.answers.files import write_csv
 from datamodules.answers.table import SUFFIXES, PredictionTable
 from datamodules.cli.checkpoints import restore
 from datamodules.cli.models import Classifier, Embedder, OwnEmbedder, Reference, Segmenter
@@ -114,11 +112,9 @@ class Writer(Callback):
             return
         if isinstance(model, Segmenter):
             _announce(write_confusion(dm.classes, kept, self._folder))
-        elif isinstance(model, Classifier):
+        else:
             table = dm.make_table(model.split, kept[0].cpu(), kept[1].cpu(), labels=labels and labels[1].cpu())
-            _write_table(dm, table, self._folder, self._path)
-        elif self._path:
-            _write_embeddings(self._path, dm, model.split, kept[0].tolist(), kept[1].cpu())
+            _write_table(dm, _with_roles(dm, table) if isinstance(model, Embedder) else table, self._folder, self._path)
 
 
 def _announce(paths: list[Path]) -> None:
@@ -147,18 +143,9 @@ def _with_first_columns(table: PredictionTable, *, stream: bool) -> pa.Table:
     return columns.add_column(columns.column_names.index("confidence") + 1, "predicted labels", every)
 
 
-def _write_embeddings(path: Path, dm: DataModule, split: str, rows: list[int], outputs: Tensor) -> None:
-    table = dm.read_catalog().table(split)
-    flags = {f"is_{role}": table.column(role)[rows] for role in ("query", "gallery")}
-    flags |= {f"extra_{name}": _plain(table.cells[name].take(rows)) for name in dm.extras if name in table.cells}
-    paths = [table.path(row) for row in rows]
-    labels = ["|".join(table.names[label] for label in np.ravel(table.labels[row]) if label >= 0) for row in rows]
-    with writing(path, "wb") as file:
-        np.savez(file, version=1, embeddings=outputs.numpy(), paths=paths, labels=labels, **flags)  # type: ignore[arg-type]
-    print(f"Wrote {path}")
-
-
-def _plain(cells: Any) -> np.ndarray:
-    """Without Python objects, which NumPy would pickle."""
-    array = cells.to_numpy()
-    return array.astype(str) if array.dtype == object else array
+def _with_roles(dm: DataModule, table: PredictionTable) -> PredictionTable:
+    """Embeddings say which are queries and which the gallery, and have `labels` even where there are none."""
+    samples = dm.read_catalog().table(table.split)
+    roles = {f"is_{role}": pa.array(samples.column(role)) for role in ("query", "gallery")}
+    labels = pa.nulls(len(table), pa.string()) if table.labels is None else table.labels
+    return replace(table, places=table.places | roles, labels=labels)

@@ -1,25 +1,35 @@
-"""Scores for targets other than one class. They gather all samples first, so they are exact on any devices."""
+"""Scores for targets other than one class. They gather all samples first, and are then those of a table."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torchmetrics.functional.classification import binary_average_precision
 from torchmetrics.utilities import dim_zero_cat
 
+from datamodules.answers import scores
 from datamodules.batch import Batch
 from datamodules.metrics import Predictions
 
 
 class _Pairs(Predictions):
-    def update(self, outputs: Any, batch: Batch) -> None:
-        super().update(torch.stack([outputs, batch.labels.view(len(outputs), -1).expand_as(outputs)], 1), batch)
+    """An unreadable file is here with NaN for its outputs."""
 
-    def pairs(self) -> tuple[Tensor, ...]:
+    def update(self, outputs: Any, batch: Batch) -> None:
+        super().update(torch.stack([outputs, self._truth(batch.labels, outputs)], 1), batch)
+        if batch.unread:
+            nothing = outputs.new_full((len(batch.unread.indices), outputs.shape[1]), torch.nan)
+            self.indices.append(batch.indices.new_tensor(batch.unread.indices))
+            self.outputs.append(torch.stack([nothing, self._truth(batch.unread.labels, nothing)], 1))
+
+    def _truth(self, labels: Any, like: Tensor) -> Tensor:
+        return torch.as_tensor(labels).to(like).view(len(like), -1).expand_as(like)
+
+    def pairs(self) -> np.ndarray:
         """Outputs and targets, each `[N, K]`."""
         # Not `gathered`, as the ranks of a sharded stream give different samples the same indices.
-        return dim_zero_cat(self.outputs)[dim_zero_cat(self.indices) >= 0].cpu().double().unbind(1)
+        return dim_zero_cat(self.outputs)[dim_zero_cat(self.indices) >= 0].cpu().double().numpy().swapaxes(0, 1)
 
 
 class MultilabelScores(_Pairs):
@@ -28,11 +38,9 @@ class MultilabelScores(_Pairs):
     def compute(self) -> dict[str, Tensor]:
         probabilities, labels = self.pairs()
         present = (labels > 0.5).any(0)
-        probabilities, truth = probabilities[:, present], labels[:, present] > 0.5
-        precisions = [binary_average_precision(*pair) for pair in zip(probabilities.T, truth.T.long())]
-        said = probabilities >= 0.5
-        f1 = 2 * (said & truth).sum(0) / (said.sum(0) + truth.sum(0))
-        return {"mAP": torch.tensor(precisions).mean(), "f1": f1.mean()}
+        each = scores.of_classes([""] * len(present), probabilities, labels > 0.5, 0.5)
+        columns = {"mAP": "average_precision", "f1": "f1"}
+        return {name: torch.tensor(each[column].to_numpy()[present]).mean() for name, column in columns.items()}
 
 
 class ValueScores(_Pairs):
@@ -44,10 +52,17 @@ class ValueScores(_Pairs):
 
     def compute(self) -> dict[str, Tensor]:
         outputs, targets = self.pairs()
-        known = targets.isfinite()
-        errors = torch.where(known, outputs - targets, 0)
-        spread = (targets - targets.nanmean(0)).square().nansum(0)
-        scores = {"mae": errors.abs().sum() / known.sum(), "mse": errors.square().sum() / known.sum()}
-        if (spread > 0).any():
-            scores["r2"] = (1 - errors.square().sum(0) / spread)[spread > 0].mean()
-        return scores | {f"mae/{name}": each for name, each in zip(self._names, errors.abs().sum(0) / known.sum(0))}
+        errors = torch.tensor(scores.value_errors(outputs, targets))
+        r2 = torch.tensor(scores.of_values([""] * errors.shape[1], outputs, targets)["r2"].to_numpy()).nanmean()
+        found = {"mae": errors.nanmean(), "mse": errors.square().nanmean()} | ({} if r2.isnan() else {"r2": r2})
+        return found | {f"mae/{name}": each for name, each in zip(self._names, errors.nanmean(0))}
+
+
+class MeanLoss(_Pairs):
+    """Of `[B, 1]` losses. A sample without one has the largest."""
+
+    def _truth(self, labels: Any, like: Tensor) -> Tensor:
+        return torch.zeros_like(like)
+
+    def compute(self) -> Tensor:
+        return torch.tensor(scores.value_errors(*self.pairs())).mean()

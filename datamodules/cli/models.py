@@ -10,14 +10,16 @@ from omegaconf import DictConfig
 from pytorch_lightning import LightningModule
 from timm.optim import create_optimizer_v2
 from torch import Tensor, nn
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import Metric
 
 from datamodules.batch import Batch
-from datamodules.cli.meters import MultilabelScores, ValueScores
+from datamodules.cli.meters import MeanLoss, MultilabelScores, ValueScores
 from datamodules.cli.networks import STACKED_FRAMES, EarlyFusion, Pyramid, create_network, pooled
 from datamodules.cli.own_models import build_own
+from datamodules.cli.scores import NAN_ROWS
 from datamodules.errors import SettingError
 from datamodules.metrics import Accuracy, MeanIoU, VideoAccuracy
+from datamodules.metrics.outputs import read_both_ways
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.retrieval import RetrievalDataModule
 from datamodules.tasks.segmentation import SegmentationDataModule
@@ -106,7 +108,7 @@ class Reference(LightningModule):
         self.log("train/loss", loss, prog_bar=True, batch_size=len(batch.labels))
         return loss
 
-    def validation_step(self, batch: Batch, index: int, dataloader_idx: int = 0) -> None:
+    def validation_step(self, batch: Batch, index: int, dataloader_idx: int = 0) -> dict[str, Tensor]:
         if dataloader_idx not in self._meters:
             self._meters[dataloader_idx] = {name: meter.to(self.device) for name, meter in self.meters().items()}
         outputs = self.measure(batch, self._meters[dataloader_idx])
@@ -114,6 +116,7 @@ class Reference(LightningModule):
             self.kept.update(outputs, batch)
         if self.kept_labels is not None:
             self.kept_labels.update(batch.labels, batch)
+        return {NAN_ROWS: outputs.isnan().flatten(1).any(1)}
 
     def on_validation_epoch_end(self) -> None:
         scores: dict[str, float] = {}
@@ -172,16 +175,17 @@ class Classifier(Reference):
             self.dm.read_catalog().table(self.split).used_labels()
         ):
             return {}
+        tops = {"accuracy": 1} | ({"top5": 5} if self.num_classes > 10 else {})
         kind = VideoAccuracy if self.dm.make_request().video else Accuracy
         several = {"mAP": MultilabelScores()} if self.dm.read_catalog().target == "multilabel" else {}
-        return several | {"accuracy": kind()} | ({"top5": kind(top_k=5)} if self.num_classes > 10 else {})
+        return several | {name: kind(top_k=k, outputs="logits") for name, k in tops.items()}
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
         several = self.dm.read_catalog().target == "multilabel"
         views = [self(view).float() for view in self.views(batch)]
-        probabilities = torch.stack([view.sigmoid() if several else view.softmax(1) for view in views]).mean(0)
+        probabilities = read_both_ways(views, several=several or self.num_classes == 1)[0][:, 0]
         for name, meter in meters.items():
-            meter.update(probabilities if name == "mAP" else views if len(views) > 1 else views[0], batch)
+            meter.update(probabilities if name == "mAP" else views, batch)
         return probabilities
 
 
@@ -200,6 +204,13 @@ class Regressor(Classifier):
         self.register_buffer("centre", known.nanmean(0).nan_to_num())
         spread = (known - self.centre).square().nanmean(0).sqrt()
         self.register_buffer("spread", torch.where(spread > 0, spread, 1))
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """In half precision the centre would round, and shift every answer."""
+        centre, spread = self.centre, self.spread
+        super()._apply(fn, recurse)
+        self.centre, self.spread = centre.to(self.centre.device), spread.to(self.spread.device)
+        return self
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.network(inputs).float() * self.spread + self.centre
@@ -241,8 +252,8 @@ class Segmenter(Reference):
         return {"mean_iou": MeanIoU(self.num_classes, ignore_index=self.dm.ignore_index)}
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
-        meters["mean_iou"].update(predicted := self(batch.inputs).argmax(1), batch)
-        return predicted
+        meters["mean_iou"].update(logits := self(batch.inputs), batch)
+        return logits
 
 
 class Embedder(Reference):
@@ -315,9 +326,9 @@ class SimMIM(Reference):
         return self._errors(inputs, batch).mean()
 
     def meters(self) -> dict[str, Metric]:
-        return {"loss": MeanMetric()}
+        return {"loss": MeanLoss()}
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
-        errors = self._errors(self.views(batch)[0], batch)
-        meters["loss"].update(errors, batch.valid.float())
+        errors = self._errors(self.views(batch)[0], batch).float()[:, None]
+        meters["loss"].update(errors, batch)
         return errors

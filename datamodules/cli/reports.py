@@ -11,32 +11,40 @@ from datamodules.answers.files import write_csv, writing
 from datamodules.answers.table import PredictionTable
 from datamodules.tasks.base import DataModule
 
-MOST_CLASSES = 5000
-"""For a confusion matrix, which grows with their square."""
+_LISTED, MOST_CLASSES = 1000, 5000
+"""A confusion matrix grows with their square. Past the first it has those that occur, and past the second none."""
 
 
 def write_reports(dm: DataModule, table: PredictionTable, folder: Path) -> list[Path]:
-    if not len(table.scored_rows()):
+    if not table.has_scores:
         return []
     files = {"classes.csv": table.class_scores()}
-    if table.target == "class" and len(table.classes) <= MOST_CLASSES:
-        files |= _confusion(table.classes, table.confusion())
+    if table.target == "class":
+        files |= _confusion(table.classes, table.pairs())
     if not dm.read_catalog().is_stream(table.split):
         files["mistakes.png"] = dm.show_mistakes(table)
     return _write(files, folder)
 
 
-def write_confusion(names: list[str], matrix: Any, folder: Path) -> list[Path]:
+def write_confusion(names: list[str], pairs: Any, folder: Path) -> list[Path]:
     """For masks."""
-    matrix = np.asarray(matrix.cpu())
-    return _write({"classes.csv": scores.of_confusion(names, matrix)} | _confusion(names, matrix), folder)
+    pairs = np.asarray(pairs.cpu())
+    return _write({"classes.csv": scores.of_pixels(names, pairs)} | _confusion(names, pairs), folder)
 
 
-def _confusion(names: list[str], matrix: np.ndarray) -> dict[str, Any]:
+def _confusion(names: list[str], pairs: np.ndarray) -> dict[str, Any]:
     from datamodules.previews.mistakes import draw_confusion
 
-    counts = pa.table([names, *matrix.T], ["label", *(f"predicted {name}" for name in names)])
-    return {"confusion.csv": counts, "confusion.png": draw_confusion(matrix, names)}
+    picture = {"confusion.png": draw_confusion(pairs, names)}
+    classes = np.arange(len(names)) if len(names) <= _LISTED else np.setdiff1d(pairs[pairs[:, 2] > 0, :2], -1)
+    if len(classes) > MOST_CLASSES:
+        return picture
+    listed, lost = (
+        [names[at] for at in classes],
+        scores.totals(pairs[:, 0], pairs[:, 2] * (pairs[:, 1] < 0), len(names)),
+    )
+    counts = pa.table([listed, *scores.matrix(pairs, classes).T], ["label", *(f"predicted {name}" for name in listed)])
+    return {"confusion.csv": counts.append_column("unanswered", [lost[classes]]) if lost.any() else counts} | picture
 
 
 def _write(files: dict[str, Any], folder: Path) -> list[Path]:

@@ -2,15 +2,21 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from datamodules import collectives
 from datamodules.answers.files import writing
+from datamodules.batch import Batch
 from datamodules.errors import SettingError, suggest
 from datamodules.settings import check_choice
 from datamodules.trainer.namespaces import Callback
+from datamodules.world import World, strategy_world
 
 SCORES_FILE = "scores.json"
+NAN_ROWS = "rows with NaN"
+"""The key under which a step returns those."""
 _MODES = {
     "min": "loss error err mae mse rmse nll",
     "max": "accuracy acc top iou miou dice map ap auc auroc f1 r2 recall precision kappa psnr ssim",
@@ -33,6 +39,7 @@ class Scores(Callback):
             raise SettingError(f"Is monitor={monitor} better low or high? Set monitor_mode=min or monitor_mode=max.")
         self.monitor, self.mode, self._folder, self._note = monitor, mode, folder, note
         self.latest: dict[str, float] = {}
+        self._lost: list[tuple[str, int, Any]] = []
 
     def state_dict(self) -> dict[str, Any]:
         return {"latest": self.latest}
@@ -40,9 +47,26 @@ class Scores(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.latest = state_dict["latest"]
 
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if isinstance(batch, Batch) and batch.unread:
+            self._lost.append(("unreadable files", dataloader_idx, batch.unread.indices))
+        if isinstance(outputs, dict) and NAN_ROWS in outputs:
+            self._lost.append(("NaN outputs", dataloader_idx, batch.indices.where(outputs[NAN_ROWS], -1)))
+
+    on_test_batch_end = on_validation_batch_end
+
+    def _count_lost(self, trainer: Any) -> dict[str, int]:
+        """The samples of all ranks that had no answer, by the cause."""
+        own = {(cause, at, row) for cause, at, rows in self._lost for row in rows.tolist() if row >= 0}
+        self._lost, world = [], strategy_world(trainer.strategy) or World()
+        return dict(sorted(Counter(cause for cause, *_ in set().union(*collectives.gather(own, world))).items()))
+
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         # `callback_metrics` would also hold those of training.
         scores = {name: float(value) for name, value in trainer._results.metrics(False)["callback"].items()}
+        lost = self._count_lost(trainer)
         if trainer.sanity_checking:
             return
         if self.monitor is None:
@@ -51,7 +75,9 @@ class Scores(Callback):
         elif scores and self.monitor not in scores:
             hint = suggest(self.monitor, scores) or f" It logs {', '.join(scores)}."
             raise SettingError(f"monitor={self.monitor} is not a score that validation logs.{hint}")
-        self.latest = dict(sorted(scores.items(), key=lambda score: score[0] != self.monitor))
+        self.latest = dict(sorted(scores.items(), key=lambda score: score[0] != self.monitor)) | (
+            lost if scores else {}
+        )
 
     on_test_end = on_validation_end
 

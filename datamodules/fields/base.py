@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from datamodules.batch import Original
 from datamodules.errors import DataError, MediaError, SettingError
 from datamodules.fields.collate import collate
+from datamodules.fields.seeding import seeded
 from datamodules.pixels.mixup import Mix
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.views import View
@@ -32,6 +34,7 @@ class Sample:
         rows: How many rows of the batch it makes. Any further outputs are views of them.
         values: What each field has rendered.
         room: Its slot in the batch's memory, if that is taken already.
+        original: In evaluation, its mask as the file has it.
     """
 
     table: Samples
@@ -47,6 +50,7 @@ class Sample:
     rows: int = 1
     values: dict[str, list[Any]] = field(default_factory=dict)
     room: np.ndarray | None = None
+    original: Original | None = None
 
     @property
     def path(self) -> str:
@@ -72,12 +76,14 @@ class Share(NamedTuple):
     keep: slice
     rows: int
     room: Any = None
+    seeds: Sequence[int] = ()
 
 
 class Field:
     """One thing that a sample has. Subclass it, override what differs, and name it in `DataModule.make_fields`.
 
-    Its methods run in the workers, on one sample's value at a time.
+    Its methods run in the workers, on one sample's value at a time. They may draw from `random`, `numpy.random`,
+    `torch` or a generator that the field keeps: each is seeded for the sample, or in `pad` and `stack` for the batch.
 
     Args:
         column: The table's column, or the part of a dataset's item, that it reads.
@@ -184,10 +190,18 @@ class Field:
         except DataError as error:
             raise DataError(f"The {self.column} of {sample.path}: {error}") from None
 
+    def label_unread(self, sample: Sample) -> Any:
+        # For a target: the label of a sample that could not be read, as plain numbers. None if it is unknown.
+        return None
+
     def join(self, values: list[list[Any]], share: Share) -> Any:
         if share.mixes and type(self).mix is not Field.mix:
             pairs = (zip(own, values[min(at ^ 1, len(values) - 1)]) for at, own in enumerate(values))
-            values = [[self.mix(own, other, mix) for own, other in views] for views, mix in zip(pairs, share.mixes)]
+            mixed = []
+            for pair, mix, seed in zip(pairs, share.mixes, share.seeds):
+                with seeded(self, seed, "mix", self.column or ""):
+                    mixed.append([self.mix(own, other, mix) for own, other in pair])
+            values = mixed
         if share.rows > 1:
             return self.stack([each[view % len(each)] for each in values[share.keep] for view in range(share.rows)])
         views = [self.stack(list(view)) for view in zip(*values[share.keep])]

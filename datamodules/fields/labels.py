@@ -40,6 +40,9 @@ class Label(Field):
         row[[each for each in np.ravel(label).tolist() if each >= 0]] = 1
         return row
 
+    def label_unread(self, sample: Sample) -> Any:
+        return np.asarray(self.load(sample)).tolist()
+
     def encode(self, label: Any) -> Any:
         """A label from the table, a stream or a hook as a class index, or a list of them."""
         label = label.tolist() if hasattr(label, "tolist") else label

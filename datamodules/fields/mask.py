@@ -11,9 +11,10 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from datamodules.batch import Original
 from datamodules.decoding.images import encoded
 from datamodules.decoding.masks import spell, stored_values
-from datamodules.errors import DataError, MediaError, NoLabelsError, SettingError, some, warn
+from datamodules.errors import DataError, MediaError, NoLabelsError, SettingError, some
 from datamodules.exhaustion import check_machine
 from datamodules.fields import mask_codes
 from datamodules.fields.base import Field, Sample
@@ -58,16 +59,27 @@ class Mask(Field):
             if self.recipe.training:
                 raise DataError(f"{sample.path} has no mask. Name the items' field with columns={{'mask': ...}}.")
             return np.full(size, self.ignore_index, np.int16)
-        try:
-            values = _stored(mask, colours=self._lookup.colours)
-        except MediaError as error:
-            raise MediaError(f"its mask {_name(sample.table, sample.row)}: {error}") from None
+        values = self._indices(sample, mask)
         if values.shape != size:
             raise DataError(
                 f"The mask {_name(sample.table, sample.row)} is {values.shape[1]} x {values.shape[0]} pixels, but its "
                 f"image {sample.path} is {size[1]} x {size[0]} when upright. Save both at one size, or "
                 "`exclude` the image."
             )
+        if len(sample.views) == 1 and not self.recipe.training:
+            sample.original = _original(values, sample.views[0])
+        return values
+
+    def label_unread(self, sample: Sample) -> None:
+        with contextlib.suppress(MediaError):
+            if (mask := sample.files.get(MASK) if sample.item is None else sample.cell(MASK)) is not None:
+                sample.original = _original(self._indices(sample, mask), None)
+
+    def _indices(self, sample: Sample, mask: Any) -> np.ndarray:
+        try:
+            values = _stored(mask, colours=self._lookup.colours)
+        except MediaError as error:
+            raise MediaError(f"its mask {_name(sample.table, sample.row)}: {error}") from None
         indices = self._lookup(values)
         if indices.min() == UNKNOWN:
             found = some([spell(value) for value in np.unique(values[indices == UNKNOWN]).tolist()])
@@ -132,7 +144,7 @@ class Mask(Field):
         codes, names, notes = self._meaning(tables, classes)
         lookup = Lookup(codes, names, self.ignore_index)  # so that a mistake shows now
         if self.values is not None:
-            self._warn_if_flattened(tables, lookup)
+            self._refuse_flattening(tables, lookup)
         changes: dict[str, Any] = {"codes": codes, "names": names, "naming": "given"}
         return {
             split: {name: replace(table.unlabelled(), **changes).noting(*notes) for name, table in sets.items()}
@@ -165,34 +177,46 @@ class Mask(Field):
         )
         return codes, names, [Note("read", f"{len(chosen):,} of the {sum(map(len, tables)):,} masks: {meaning}")]
 
-    def _warn_if_flattened(self, tables: list[Samples], lookup: Lookup) -> None:
+    def _refuse_flattening(self, tables: list[Samples], lookup: Lookup) -> None:
         """A threshold meant for white puts red on black, or a palette's indices, all in one class."""
-        chosen = _spread(tables, _GLANCED)
-        found = _distinct(chosen, colours=lookup.colours)
-        varied = [(at, values) for at, values in zip(chosen, found) if (lookup(values) != self.ignore_index).sum() > 1]
-        meant = {index for values in found for index in lookup(values).tolist()} - {self.ignore_index}
-        if len(meant) != 1 or not varied or UNKNOWN in meant:
-            return
-        at, values = varied[0]
-        warn(
-            f"`mask_values` puts all pixels of the {len(chosen)} masks that were tried in one class, though "
-            f"{_name(*at)} holds values from {spell(int(values[0]))} to {spell(int(values[-1]))}. Check the mapping."
-        )
+        chosen, meant, varied = _spread(tables, sum(map(len, tables)) or 1), set[int](), None
+        parts = -(-len(chosen) // _GLANCED)
+        for part in (chosen[start::parts] for start in range(parts)):  # a second class may be rare, and ends the search
+            for at, values in zip(part, _distinct(part, colours=lookup.colours)):
+                meant |= set(lookup(values).tolist()) - {self.ignore_index}
+                varied = varied or ((at, values) if (lookup(values) != self.ignore_index).sum() > 1 else None)
+            if len(meant) != 1 or UNKNOWN in meant or not varied:
+                return
+        if varied:
+            raise SettingError(
+                f"`mask_values` puts all pixels of the {len(chosen):,} masks in one class, though {_name(*varied[0])} "
+                f"holds values from {spell(int(varied[1][0]))} to {spell(int(varied[1][-1]))}. Correct the mapping."
+            )
 
     def labelled(self, table: Samples) -> Samples:
         """Each row's labels are the classes in its mask, the rarest first. It reads every mask once."""
         if table not in _labelled:
             lookup = Lookup(table.codes, table.names, self.ignore_index)
             rows = ((table, row) for row in range(len(table) if _has_masks(table) else 0))
-            present = np.zeros((len(table), len(table.names)), bool)
-            for row, values in enumerate(_distinct(rows, colours=lookup.colours)):
-                found = lookup(values)
-                present[row, found[(found >= 0) & (found < len(table.names)) & (found != self.ignore_index)]] = True
-            rarest = np.argsort(present.sum(0), kind="stable").astype(np.int32)
-            first = np.argsort(~present[:, rarest], axis=1, kind="stable")[:, : present.sum(1).max(initial=1)]
-            labels = np.where(np.take_along_axis(present, rarest[first], 1), rarest[first], np.int32(UNLABELLED))
+            found = (np.unique(lookup(values)) for values in _distinct(rows, colours=lookup.colours))
+            present = [each[(each >= 0) & (each < len(table.names)) & (each != self.ignore_index)] for each in found]
+            images = np.bincount(np.concatenate([np.zeros(0, int), *present]))
+            labels = np.full((len(table), max([1, *map(len, present)])), UNLABELLED, np.int32)
+            for row, each in zip(labels, present):
+                row[: len(each)] = each[np.argsort(images[each], kind="stable")]
             _labelled[table] = replace(table, labels=labels)
         return _labelled[table]
+
+
+def _original(mask: np.ndarray, view: View | None) -> Original:
+    """An evaluation view only resizes, cuts and pads, so each axis can be followed alone."""
+    flat, places = mask.ravel(), [np.full(side, -1) for side in mask.shape]
+    starts = np.flatnonzero(np.r_[True, flat[1:] != flat[:-1]])
+    if view is not None:
+        landed = np.floor(view.points(np.arange(max(mask.shape)).repeat(2) + 0.5)[0] + 1e-4).astype(int).T[::-1]
+        for own, at, side in zip(places, landed, view.output_size):
+            own[:] = np.where((at >= 0) & (at < side), at, -1)[: len(own)]
+    return Original(flat[starts], np.diff(starts, append=len(flat)).astype(np.int32), *places)
 
 
 def _has_masks(table: Samples) -> bool:

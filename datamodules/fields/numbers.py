@@ -30,6 +30,9 @@ class Value(Field):
         except (TypeError, ValueError):
             raise DataError(f"{sample.path} has the label {sample.label!r}, but the target is a number.") from None
 
+    def label_unread(self, sample: Sample) -> Any:
+        return self.load(sample).tolist()
+
     def mix(self, value: np.ndarray, other: np.ndarray, mix: Mix) -> np.ndarray:
         return _blend(value, other, mix) if self._blends else value
 

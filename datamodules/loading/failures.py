@@ -15,6 +15,8 @@ MOST_FAILURES = 20
 MOST_FAILED_SHARE = 0.05
 _HOPELESS = 1000
 """Failures that end a pass early, if they are also most of its reads."""
+_FEW = 2
+"""Failures that stop nothing, however small the split."""
 _sharing: Counter[str] = Counter()
 
 
@@ -60,14 +62,24 @@ class Failures:
 
     def check(self, failed: set[str], read: int, samples: int | None) -> None:
         """The limit is a share of all `samples`, as bad files often lie side by side. A stream's comes at its end."""
-        too_many = samples is not None and len(failed) > max(MOST_FAILURES, MOST_FAILED_SHARE * samples)
-        if too_many or len(failed) > max(_HOPELESS, read / 2):
-            examples = some([f"{path} ({self.causes.get(path)})" for path in sorted(failed)], 3)
-            limit = (
-                f"{MOST_FAILURES} files and {MOST_FAILED_SHARE:.0%}" if too_many else f"{_HOPELESS:,} files and half"
-            )
-            raise MediaError(
-                f"{len(failed):,} files have failed, past the limit of {limit} of the "
-                f"{f'{samples:,} samples' if too_many else f'{read:,} reads so far'}. {examples}. "
-                "Run `datamodules check` and pass its list as `exclude`."
-            )
+        causes = {path: self.causes.get(path, "") for path in failed}
+        if samples is not None and len(failed) > max(MOST_FAILURES, MOST_FAILED_SHARE * samples):
+            raise _too_many(causes, f"{MOST_FAILURES} files and {MOST_FAILED_SHARE:.0%} of the {samples:,} samples")
+        least = MOST_FAILURES if samples is None else _HOPELESS  # a stream may be left before its end
+        if len(failed) > max(least, read / 2):
+            raise _too_many(causes, f"{least:,} files and half of the {read:,} reads so far")
+        if samples is not None:
+            check_most(causes, samples)
+
+
+def check_most(causes: Mapping[str, str], tried: int) -> None:
+    if len(causes) > max(_FEW, tried / 2):
+        raise _too_many(causes, f"half of the {tried:,} that were tried")
+
+
+def _too_many(causes: Mapping[str, str], limit: str) -> MediaError:
+    examples = some([f"{path} ({cause})" for path, cause in sorted(causes.items())], 3)
+    return MediaError(
+        f"{len(causes):,} files have failed, past the limit of {limit}. {examples}. "
+        "Run `datamodules check` and pass its list as `exclude`."
+    )

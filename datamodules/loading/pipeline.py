@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from datamodules.batch import Batch, upload
+from datamodules.batch import Batch, Original, Unread, upload
 from datamodules.decoding.media import Box
 from datamodules.errors import MediaError, warn
 from datamodules.fields.base import Sample, Share
+from datamodules.fields.labels import Label
+from datamodules.fields.seeding import seeded
 from datamodules.loading import block
 from datamodules.loading.device import one_ahead
 from datamodules.loading.reading import PADDING, Reader
@@ -30,7 +32,7 @@ from datamodules.workers.pool import PoolOptions, attempt
 EXTRA = "extras."
 """Starts the name of a user's column, which may be called `source` or `labels` too."""
 _TINY = 64
-_OWN_PLACES = {each.name for each in fields(Batch)}
+_OWN_PLACES = {each.name for each in fields(Batch)} - {"unread", "originals", "padded", "soft"}
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Parcel:
         facts: The batch's indices, padding and mixing weights.
         block: For a device, the arrays of both, which `values` then points into.
         collated: What a collate function made, to be yielded in place of a Batch.
+        seed: For what the user's code draws for the batch as a whole.
     """
 
     work: Work
@@ -50,7 +53,10 @@ class Parcel:
     facts: dict[str, np.ndarray] = field(default_factory=dict)
     block: Any = None
     collated: Any = None
+    seed: int = 0
     padded: bool = False
+    unread: Unread | None = None
+    originals: list[Original | None] | None = None
     failures: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
@@ -76,6 +82,7 @@ class Pipeline(Reader):
     def __call__(self, work: Work) -> Parcel:
         # The items come back only where the work may have to be done again.
         parcel = Parcel(work if self.recipe.decode == "device" else replace(work, items=None, seeds=[]))
+        parcel.seed = work.seed or next(iter(work.seeds), 0)  # evaluation's steps have none of their own
         self.epochs.tell(work.epoch)
         if self._images is not None and len(work.rows) >= work.size:
             self._gather(work, parcel)
@@ -110,27 +117,32 @@ class Pipeline(Reader):
             join, size = self.image.render_array(images[places[rows]], self.table, work)
         share = self._share(work, parcel, rows, size, slice(*work.keep), 1)
         for name, each in self.fields.items():
-            parcel.values[name] = join(share) if each is self.image else each.gather(self.table, rows, share)
+            with seeded(each, parcel.seed, "join", name):
+                parcel.values[name] = join(share) if each is self.image else each.gather(self.table, rows, share)
 
     def _assemble(self, work: Work, parcel: Parcel) -> None:
-        room = self.image.make_room(work)
-        samples, keep = self.read(work, parcel.failures, room.slots if room else None), slice(*work.keep)
+        room, left_out, keep = self.image.make_room(work), list[Sample](), slice(*work.keep)
+        samples = self.read(work, parcel.failures, room.slots if room else None, left_out)
+        parcel.unread = self.unread(left_out) if left_out else None
         if not samples and self.recipe.pad_label is None:
             parcel.notices.append(
                 "A device had no sample for a step, so it got one padding row (valid=False, and no label). "
-                "The metrics in datamodules.metrics ignore it; give others only the rows where `batch.valid` is true."
+                "Metrics leave it out; for sums of your own, take only the rows where `batch.valid` is true."
             )
         if len(samples) < work.size:
-            samples, keep, parcel.padded = samples + self._padding(samples, work), slice(None), True
+            samples, keep, parcel.padded = samples + self._padding(samples, work, parcel.seed), slice(None), True
         outputs = [next(iter(sample.values.values())) for sample in samples]
         indices = np.array([sample.row for sample in samples])
         share = self._share(work, parcel, indices, samples[0].image_size, keep, samples[0].rows)._replace(room=room)
         for name, each in self.fields.items():
-            parcel.values[name] = each.join([sample.values[name] for sample in samples], share)
+            with seeded(each, parcel.seed, "join", name):
+                parcel.values[name] = each.join([sample.values[name] for sample in samples], share)
+        if any(sample.original for sample in samples):
+            parcel.originals = [sample.original for sample in samples]
         if self.recipe.collate is not None:
             items = self._items(self.batch(parcel), outputs[keep])
             with kept_globals():
-                seed_globals(derive(work.seed, "collate", work.first))
+                seed_globals(derive(parcel.seed, "collate", work.first))
                 parcel.collated = self.recipe.collate(items)
 
     def _share(
@@ -142,12 +154,14 @@ class Pipeline(Reader):
             mixes = self.recipe.mixup.draw(work.seed, work.epoch, work.first, len(indices), size())
             facts["mix_weights"] = np.array([mix.weight for mix in mixes], np.float32)
         parcel.facts = {name: values[keep].repeat(repeats) for name, values in facts.items()}
-        return Share(mixes, keep, repeats)
+        return Share(mixes, keep, repeats, seeds=work.seeds or [parcel.seed])
 
-    def _padding(self, samples: list[Sample], work: Work) -> list[Sample]:
-        like = samples[0] if samples else self.filler(work)
-        values = {name: list(map(each.pad, like.values[name])) for name, each in self.fields.items()}
-        return [replace(like, row=PADDING, values=values)] * (work.size - len(samples))
+    def _padding(self, samples: list[Sample], work: Work, seed: int) -> list[Sample]:
+        like, values = samples[0] if samples else self.filler(work), {}
+        for name, each in self.fields.items():
+            with seeded(each, seed, "pad", name):
+                values[name] = list(map(each.pad, like.values[name]))
+        return [replace(like, row=PADDING, values=values, original=None)] * (work.size - len(samples))
 
     def _items(self, batch: Batch, outputs: list[list[Any]]) -> list[tuple[Any, Any]]:
         """What a user's collate function takes."""
@@ -167,9 +181,13 @@ class Pipeline(Reader):
         else:
             uploaded = upload(torch.as_tensor(parcel.block), self.recipe.device)
             values = block.unpack(values, uploaded)
-        values = {name: self.fields[name].finish(v) if name in self.fields else v for name, v in values.items()}
+        for name, each in self.fields.items():
+            with seeded(each, parcel.seed, "finish", name):
+                values[name] = each.finish(values[name])
         values = values if uploaded is None else block.apart_from(values, uploaded)
         extras = {name.removeprefix(EXTRA): values.pop(name) for name in list(values) if name not in _OWN_PLACES}
+        values |= {"unread": parcel.unread, "originals": parcel.originals, "padded": parcel.padded}
+        values["soft"] = isinstance(self.fields["targets"], Label)
         batch = Batch(**{"labels": values["targets"]} | values, source=parcel.work.source, extras=extras)
         return batch if self.recipe.device.type == "cpu" else batch.to(self.recipe.device, non_blocking=True)
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from datamodules.batch import Unread
 from datamodules.cache.checked import CheckedJpegs
 from datamodules.cache.folder import Cache
 from datamodules.cache.stamps import Origin
@@ -25,6 +26,8 @@ from datamodules.errors import DataModulesError, MediaError, SettingError
 from datamodules.exhaustion import checking_machine
 from datamodules.fields.base import Field, Sample
 from datamodules.fields.image import Image, Source
+from datamodules.fields.seeding import is_users, seeded
+from datamodules.loading.failures import MOST_FAILURES, check_most
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
 from datamodules.seeds import derive, kept_globals, seed_globals
@@ -35,7 +38,7 @@ from datamodules.sources.stores import LocalFiles, Store
 
 CONCURRENT_READS = 16
 PADDING = -1
-_SUBSTITUTE_TRIES = 20
+_SUBSTITUTE_TRIES, _CLASS_TRIES = 20, 100
 # Small pictures are rendered together. A large one would gain little, and hold much memory while it waited.
 _GROUP, _SMALL = 32, 2**20
 
@@ -92,11 +95,9 @@ class Reader:
         sample.views, sample.values = [], {}
         if table.stream is None:
             sample.label = self._label(row)
-        for name, files in table.linked.items():
-            try:
-                sample.files[name] = self._read_linked(files.store(row), files.key(row))
-            except MediaError as error:
-                raise MediaError(f"its {name} {files.path(row)}: {error}") from None
+        self._read_files(sample)
+        if self.image.recipe.pixels.reader is not None and not self.remote:  # remote files are opened in threads
+            seed_globals(derive(sample.seed, "reader"))
         if isinstance(store, Items):
             self._open_item(sample, store)
         else:
@@ -104,6 +105,13 @@ class Reader:
             sample.media = self._open_file(store, key, self.image.source(store, key, table, row))
         if self.checked is not None and isinstance(sample.media, Jpeg):
             self.checked.check(sample.media)
+
+    def _read_files(self, sample: Sample) -> None:
+        for name, files in self.table.linked.items():
+            try:
+                sample.files[name] = self._read_linked(files.store(sample.row), files.key(sample.row))
+            except MediaError as error:
+                raise MediaError(f"its {name} {files.path(sample.row)}: {error}") from None
 
     def _label(self, row: int) -> Any:
         if self.table.values is not None:
@@ -166,8 +174,14 @@ class Reader:
             sample.media = self.image.from_value(value) or value
 
     @checking_machine
-    def read(self, work: Work, failures: dict[str, str], slots: list[np.ndarray] | None = None) -> list[Sample]:
-        """The work's samples, rendered. Bad files are added to `failures`."""
+    def read(
+        self,
+        work: Work,
+        failures: dict[str, str],
+        slots: list[np.ndarray] | None = None,
+        left_out: list[Sample] | None = None,
+    ) -> list[Sample]:
+        """The work's samples, rendered. Bad files are added to `failures`, and in evaluation to `left_out`."""
         if self.cache is not None:
             self.cache.refresh()
         items = work.items or [None] * len(work.rows)
@@ -188,10 +202,40 @@ class Reader:
                             self._retry(sample, error if len(group) == 1 else None, failures)
             finally:
                 threads.shutdown(cancel_futures=True)
+            if self.table.stream is None and 0 < len(samples) < len(self.table) and 2 * len(failures) >= len(samples):
+                check_most(*self._survey(work.shape))
         good = [sample for sample in samples if sample.values]
         if good and self.image.recipe.training:  # a stream has no others to draw from
             return [sample if sample.values else good[at % len(good)] for at, sample in enumerate(samples)]
+        if left_out is not None and not self.image.recipe.training:
+            left_out += [sample for sample in samples if not sample.values]
         return good
+
+    def unread(self, samples: list[Sample]) -> Unread:
+        """What a score needs of samples that were left out."""
+        labels, target = [], self.fields.get("labels", self.fields["targets"])
+        for sample in samples:
+            with contextlib.suppress(MediaError), watchdog(None if self.remote else self.timeout):
+                self._read_files(sample)
+            labels.append(target.label_unread(sample))
+        return Unread(np.array([sample.row for sample in samples]), labels, [sample.original for sample in samples])
+
+    def _survey(self, shape: Shape) -> tuple[dict[str, str], int]:
+        """The bad ones among some files from all over the split, and how many were tried. It is done once.
+
+        A pass may be left before it reaches any limit, and its first files alone say little.
+        """
+        if "_surveyed" not in vars(self):
+            rows = random.Random(0).sample(range(len(self.table)), min(len(self.table), 2 * MOST_FAILURES))
+            causes = {}
+            for sample in (Sample(self.table, row, 0, shape) for row in rows):
+                try:
+                    self.open(sample)
+                    self._render([sample])
+                except MediaError as error:
+                    causes[sample.path] = str(error)
+            vars(self)["_surveyed"] = causes, len(rows)
+        return vars(self)["_surveyed"]
 
     def _opened(
         self, samples: list[Sample], threads: ThreadPoolExecutor, failures: dict[str, str]
@@ -221,7 +265,7 @@ class Reader:
     @checking_machine
     def _render(self, samples: list[Sample]) -> None:
         try:
-            rendered = [field.render(samples) for field in self.fields.values()]
+            rendered = [_rendered(name, field, samples) for name, field in self.fields.items()]
         finally:
             for sample in samples:
                 if isinstance(sample.media, Media):
@@ -244,11 +288,12 @@ class Reader:
                 if self.substitutes is None:
                     return
                 if others is None:
-                    others = _stand_ins(self.table.first_labels, self.substitutes, sample.row, sample.seed)
+                    others, label = self._stand_ins(sample.row, sample.seed), int(self.table.first_labels[sample.row])
                 if (other := next(others, None)) is None:
+                    kind = f"file of the class {self.table.names[label]!r}" if label >= 0 else "sample"
                     raise MediaError(
-                        f"Cannot read {name}: {error}, and found no readable sample to stand in. "
-                        "Run `datamodules check` to list the bad files."
+                        f"Cannot read {name}: {error}, and found no readable {kind} to stand in. "
+                        "Run `datamodules check` to list the bad files, and replace or `exclude` them."
                     ) from None
                 sample.row = other
             try:
@@ -256,6 +301,22 @@ class Reader:
                 return self._render([sample])
             except MediaError as failure:
                 error = failure
+
+    def _stand_ins(self, row: int, seed: int) -> Iterator[int]:
+        """Some of the row's class. Others will do only where the row is all of its class, or has none."""
+        rows, labels, rng = self.substitutes, self.table.first_labels, random.Random(seed)
+        assert rows is not None
+
+        def some_of(chosen: np.ndarray, most: int) -> Iterator[int]:
+            others = rows[chosen & (rows != row)]
+            return reversed(others[rng.sample(range(len(others)), min(len(others), most))].tolist())
+
+        yield from some_of(labels[rows] == labels[row], _SUBSTITUTE_TRIES)
+        kin = (self.table.labels[rows].reshape(len(rows), -1) == labels[row]).any(1) & (rows != row)
+        if labels[row] != UNLABELLED and kin.any():
+            yield from some_of(kin, _CLASS_TRIES)
+        else:
+            yield from some_of(labels[rows] != labels[row], _SUBSTITUTE_TRIES)
 
     def filler(self, work: Work) -> Sample:
         """Something of the right shape, for a batch that has no sample to copy."""
@@ -274,12 +335,14 @@ class Reader:
         return sample
 
 
-def _stand_ins(labels: np.ndarray, rows: np.ndarray, row: int, seed: int) -> Iterator[int]:
-    """Some of the row's class, and then some of the other classes."""
-    same, rng = labels[rows] == labels[row], random.Random(seed)
-    for chosen in (same & (rows != row), ~same):
-        others = rows[chosen]
-        yield from reversed(others[rng.sample(range(len(others)), min(len(others), _SUBSTITUTE_TRIES))].tolist())
+def _rendered(name: str, field: Field, samples: list[Sample]) -> list[list[Any]]:
+    if not is_users(field):
+        return field.render(samples)
+    values = []
+    for sample in samples:
+        with seeded(field, sample.seed, "field", name):
+            values += field.render([sample])
+    return values
 
 
 def _written(label: Any) -> str:

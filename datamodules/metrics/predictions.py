@@ -22,12 +22,11 @@ def combine_views(indices: Tensor, values: Tensor, combine: str) -> tuple[Tensor
     )
 
 
-def combine_list(outputs: Tensor | list[Tensor], combine: str, *, logits: bool = False) -> Tensor:
-    """An image's views come as a list. Logits are combined as probabilities."""
+def combine_list(outputs: Tensor | list[Tensor], combine: str) -> Tensor:
+    """An image's views come as a list."""
     if isinstance(outputs, Tensor):
-        return outputs.float().softmax(1) if logits else outputs
-    views = torch.stack([view.float().softmax(1) if logits else view for view in outputs])
-    return views.amax(0) if combine == "max" else views.mean(0)
+        return outputs
+    return torch.stack(outputs).amax(0) if combine == "max" else torch.stack(outputs).mean(0)
 
 
 class Predictions(Metric):

@@ -17,7 +17,7 @@ class SegmentationDataModule(DataModule):
     """Images with a class for each pixel, as `[B, 3, H, W]` inputs and `[B, H, W]` int64 targets.
 
     It takes the shared settings too. Training rescales, crops with padding, flips and jitters colour. Evaluation
-    resizes the whole image to `image_size`, or leaves it as it is with `Augment(crop_mode="own")`.
+    fits the whole image into `image_size` and pads it, or leaves it as it is with `Augment(crop_mode="own")`.
 
     Args:
         masks: A folder whose files match the images by stem, or one for each split. Not needed where `data` has a
@@ -52,4 +52,6 @@ class SegmentationDataModule(DataModule):
     def make_augment(self) -> Augment:
         jitter = 0.4 if self.make_pixels().count == 3 else (0.4, 0.4, 0)
         chosen = Augment(color_jitter=jitter) if self.augment is None else super().make_augment()
-        return chosen.with_defaults(crop="rescaled", crop_pct=1.0, crop_mode="squash")
+        # Evaluation keeps the aspect that training has, and only a padded crop stretches the image.
+        mode = "squash" if chosen.crop == "padded" else "border"
+        return chosen.with_defaults(crop="rescaled", crop_pct=1.0, crop_mode=mode)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from datamodules.batch import Batch
-from datamodules.errors import warn
+from datamodules.errors import SettingError, warn
+from datamodules.trainer import padding
 
 _WEIGHT = "cumulated_batch_size"
 
@@ -17,7 +18,12 @@ class LoggedMeans:
         self._before: dict[str, dict[str, Any]] | None = None
         self._warned: set[str] = set()
 
-    def begin_step(self, results: Any) -> None:
+    def end_pass(self) -> None:
+        self.padded = False
+        padding.set_step(None)
+
+    def begin_step(self, results: Any, batch: Any = None) -> None:
+        padding.set_step(batch)
         self._before = None
         if self.padded:
             self._before = {key: {name: getattr(m, name) for name in m._defaults} for key, m in _totals(results)}
@@ -33,12 +39,17 @@ class LoggedMeans:
                     setattr(metric, name, value.to(metric.value.device, copy=True))
             elif _WEIGHT in before and (real is None or real < len(batch.valid)) and key not in self._warned:
                 weight = int(getattr(metric, _WEIGHT)) - int(before[_WEIGHT])
-                if weight and weight != real:
+                if weight and real is not None and weight != real:
+                    raise SettingError(
+                        f"self.log({metric.meta.name!r}, ...) counts padding rows, so its mean over the epoch would be "
+                        "off. Compute it on the rows where `batch.valid` is true and pass their number as "
+                        "`batch_size`, or log a torchmetrics metric."
+                    )
+                if weight and real is None:
                     self._warned.add(key)
                     warn(
-                        f"self.log({metric.meta.name!r}, ...) counts padding rows, so its mean over the epoch is off. "
-                        "Compute it on the rows where `batch.valid` is true and pass their number as `batch_size`, or "
-                        "use a metric from datamodules.metrics."
+                        f"self.log({metric.meta.name!r}, ...) counts padding rows, which `collate` does not mark, so "
+                        "its mean over the epoch is off. Leave `collate` unset for this split."
                     )
 
     def keep_fractions(self, results: Any) -> None:

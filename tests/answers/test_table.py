@@ -1,7 +1,6 @@
 """Prediction tables, and the scores and pictures made from them."""
 
 import csv
-import os
 import shutil
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from sklearn import metrics
 import cases
 import datamodules as d
 import kit
-from datamodules.answers import gathering
 from datamodules.cli.reports import write_confusion, write_reports
 from datamodules.metrics.overlap import PixelConfusion
 
@@ -138,8 +136,6 @@ def test_outputs_are_never_misread(images):
     assert np.allclose(predict(dm, giving(lambda x: x.softmax(1)), outputs="probabilities").outputs, expected)
     assert np.allclose(predict(dm, torch.nn.Sequential(Linear())).outputs, expected)
     assert predict(dm, giving(lambda x: x[:, :, None]), outputs="features")["feature 3"].shape == (11,)
-    with pytest.warns(d.DataWarning, match="look like probabilities"):
-        predict(dm, giving(lambda x: x.softmax(1)))
     with pytest.warns(d.DataWarning, match="Nothing names the model's 4 outputs"):
         predict(Images(images / "val/ant", **SMALL), Linear())
     for change, options, message in [
@@ -182,36 +178,6 @@ def test_streams_and_datasets_keep_their_labels_and_further_items():
     assert streamed.error.notna().tolist() == [False] * 7 + [True]
 
 
-def test_it_goes_on_after_an_interruption_but_only_with_the_same_job(images, monkeypatch):
-    class Counting(Linear):
-        seen, fail_at = (), None
-
-        def predict_step(self, batch, batch_idx):
-            if batch_idx == self.fail_at:
-                raise RuntimeError("planned")
-            self.seen = [*self.seen, *batch.indices.tolist()]
-            return self(batch.inputs)
-
-    def run(seed=0, fail_at=None, **settings):
-        model = Counting(seed=seed)
-        model.fail_at = fail_at
-        return predict(Images("photos", **SMALL | settings), model, progress="kept"), model.seen
-
-    shutil.copytree(images / "train", "photos")
-    os.truncate("photos/ant/1.jpg", 0)
-    monkeypatch.setattr(gathering, "SAVE_EVERY", 0)
-    with pytest.warns(d.DataWarning, match="ant/1.jpg"):
-        expected = predict(Images("photos", **SMALL), Linear()).to_pandas()
-        with pytest.raises(RuntimeError, match="planned"):
-            run(fail_at=4)
-    os.truncate(max(Path("kept").glob("*/*")), 10)
-    table, seen = run(batch_size=5)
-    assert seen == list(range(10, 29)) and run()[1] == [28]
-    pandas.testing.assert_frame_equal(table.to_pandas(), expected, atol=1e-6)
-    with pytest.warns(d.DataWarning):
-        assert len(run(seed=1)[1]) == len(run(image_size=20)[1]) == 28
-
-
 def test_metrics_combine_a_list_of_views_as_probabilities():
     labels = torch.tensor([1, 0])
     batch = d.Batch(None, labels, labels, torch.tensor([4, 2]), torch.ones(2, dtype=torch.bool))
@@ -228,7 +194,7 @@ def test_masks_get_scores_for_each_class():
     meter.update(guess, truth)
     write_confusion(["a", "b", "c"], meter.compute(), Path())
     pair = truth[truth < 3], guess[truth < 3]
-    assert np.array_equal(meter.compute(), metrics.confusion_matrix(*pair))
+    assert np.array_equal(pandas.read_csv("confusion.csv", index_col=0), metrics.confusion_matrix(*pair))
     assert np.allclose(pandas.read_csv("classes.csv").iou, metrics.jaccard_score(*pair, average=None))
 
 

@@ -85,7 +85,9 @@ def test_masks_follow_a_policys_rotations_and_shears():
 def test_evaluation_resizes_as_pytorch_does_or_keeps_each_size():
     masks = painted()
     expected = F.interpolate(torch.tensor(np.stack(masks))[None].float(), (32, 40), mode="nearest-exact")[0].long()
-    assert torch.equal(next(iter(make().val_dataloader())).targets, expected)
+    assert torch.equal(next(iter(make(augment=d.Augment(crop="padded")).val_dataloader())).targets, expected)
+    fitted = F.interpolate(torch.tensor(np.stack(masks))[None].float(), (30, 40), mode="nearest-exact")[0].long()
+    assert torch.equal(next(iter(make().val_dataloader())).targets, F.pad(fitted, (0, 0, 1, 1), value=255))
     kit.save("data/images/val/9.png", kit.picture(0, 20, 70))
     masks.append(np.asarray(Image.open(kit.save("data/masks/val/9.png", kit.regions(9, 20, 70)))))
     assert targets(make(augment=OWN)) == [mask.tolist() for mask in masks]
@@ -144,7 +146,7 @@ def test_masks_that_disagree_or_a_mapping_that_flattens_them_are_named():
     with pytest.raises(d.DataError, match=r"val/1.png holds 1 and .* holds 255"):
         make().summary()
     painted(store=lambda mask: mask * 76, highest=1)
-    with pytest.warns(d.DataWarning, match="in one class, though .* from 0 to 76"):
+    with pytest.raises(d.SettingError, match=r"in one class, though .* from 0 to 76"):
         make(mask_values=THRESHOLD).summary()
 
 
@@ -277,6 +279,50 @@ def test_mean_iou_is_scikit_learns():
     expected = jaccard_score(masks[masks != 255], scores.argmax(1)[masks != 255], average=None)
     assert each.compute()[:5].tolist() == pytest.approx(expected) and each.compute()[5].isnan()
     assert mean.compute() == pytest.approx(expected.mean())
+
+
+def iou_of(dm, predict, **options):
+    iou = MeanIoU(dm.num_classes, per_class=True, **options)
+    for batch in dm.val_dataloader():
+        iou.update(predict(batch), batch.targets if options else batch)
+    return iou.compute().tolist()
+
+
+def test_mean_iou_counts_the_pixels_of_the_files_however_they_are_predicted():
+    masks = np.stack(painted(store=lambda mask: mask, size=(45, 90), highest=1))
+    masks[:, :, 31] = 1  # too thin for the inputs
+    for number, mask in enumerate(masks):
+        kit.save(f"data/masks/val/{number}.png", mask)
+    dm = make(image_size=30, batch_size=3, pad_label=0)
+    small = torch.cat([batch.targets[batch.valid] for batch in dm.val_dataloader()])[:, 7:23]
+    small = small[:, (small != 255).all(2).all(0)]
+    expected = jaccard_score(masks.ravel(), small.repeat_interleave(3, 1).repeat_interleave(3, 2).ravel(), average=None)
+    assert small.shape == (4, 15, 30) and expected.max() < 1
+    for predict in (
+        lambda batch: batch.targets,
+        lambda batch: F.one_hot((batch.targets == 1).long(), 2).movedim(3, 1).float().log_softmax(1),
+        lambda batch: (batch.targets == 1)[:, None] * 0.6 - 0.3,
+        lambda batch: (batch.targets == 1) * 0.6 + 0.2,
+    ):
+        assert iou_of(dm, predict) == pytest.approx(expected)
+    assert iou_of(dm, lambda batch: batch.targets, ignore_index=255) == pytest.approx(expected)
+    assert iou_of(dm, lambda batch: list(torch.tensor(masks)[batch.indices])) == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:Cannot read", "ignore:A device had no sample")
+def test_pixels_without_an_answer_are_missed():
+    masks = np.stack(painted(highest=1))
+    share = [(masks[1:] == value).sum() / (masks == value).sum() for value in (0, 1)]
+
+    def scores(batch):
+        return F.one_hot(batch.targets.clamp(max=1), 2).movedim(3, 1).float()
+
+    with pytest.warns(d.DataWarning, match="MeanIoU counts as wrong 1 images"):
+        lost = iou_of(make(augment=OWN), lambda batch: scores(batch) * (torch.nan if batch.indices[0] == 0 else 1))
+        Path("data/images/val/0.png").write_bytes(Path("data/images/val/0.png").read_bytes()[:90])
+        assert lost == iou_of(make(augment=OWN), scores) == pytest.approx(share)
+        Path("data/masks/val/0.png").write_text("no mask")
+        assert iou_of(make(augment=OWN), scores) == pytest.approx([0.75, 0.75], abs=1e-3)
 
 
 def test_the_overlay_names_its_classes():
