@@ -1,7 +1,6 @@
 """The fast path for ordinary JPEGs: libjpeg-turbo, stopped below the last row that is needed."""
 
 import math
-import re
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,10 +8,10 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, Image
 
 from datamodules import compiled
+from datamodules.decoding import jpeg_scans as scans
 from datamodules.decoding.media import Box, Media, check_pixels
 from datamodules.decoding.pillow import decode_with_pillow
 from datamodules.errors import MediaError
@@ -22,9 +21,7 @@ BLOCK = 16
 """Rows that are decoded together when colour is subsampled."""
 CHANNELS = "RGB" if compiled.native else "RGBA"
 """What the resize takes most quickly."""
-_SEQUENTIAL, _PROGRESSIVE, _SCAN, _EXIF = (0xC0, 0xC1), 0xC2, 0xDA, 0xE1
-_DAMAGE = ("premature end", "bad huffman code", "instead of rst")
-_LEFT_OVER = re.compile("extraneous bytes before marker 0xd[0-79]")
+_EXIF = 0xE1
 # For each EXIF orientation: transpose, then flip top to bottom, then left to right.
 TURNS = {2: (0, 0, 1), 3: (0, 1, 1), 4: (0, 1, 0), 5: (1, 0, 0), 6: (1, 0, 1), 7: (1, 1, 1), 8: (1, 1, 0)}
 
@@ -35,23 +32,24 @@ class Header(NamedTuple):
     scan_at: int
     progressive: bool
     orientation: int
+    restarts: bool
 
 
 def read_header(data: bytes) -> Header | None:
     """None for anything but an 8-bit grey or colour JPEG."""
-    at, orientation, frame = 2, 1, None
-    while data[:2] == b"\xff\xd8" and at + 10 <= len(data) and data[at] == 0xFF:
-        marker, length = data[at + 1], data[at + 2] << 8 | data[at + 3]
-        if marker in _SEQUENTIAL or marker == _PROGRESSIVE:
+    orientation, frame, restarts = 1, None, False
+    for marker, at, end in scans.segments(data):
+        if marker in scans.FRAMES:
             bits, height, width, channels = struct.unpack_from(">BHHB", data, at + 4)
             if bits != 8 or channels not in (1, 3) or not height * width:
                 return None
-            frame = (height, width), at + 5, marker == _PROGRESSIVE
+            frame = (height, width), at + 5, marker == scans.PROGRESSIVE
         elif marker == _EXIF and data[at + 4 : at + 10] == b"Exif\0\0":
-            orientation = _orientation(data[at + 4 : at + 2 + length])
-        elif marker == _SCAN:
-            return frame and Header(frame[0], frame[1], at + 2 + length, frame[2], orientation)
-        at += 2 + length
+            orientation = _orientation(data[at + 4 : end])
+        elif marker == scans.INTERVAL:
+            restarts = True
+        elif marker == scans.SCAN:
+            return frame and Header(frame[0], frame[1], end, frame[2], orientation, restarts)
     return None
 
 
@@ -104,16 +102,11 @@ class Jpeg(Media):
         if rows < 8 * shrink or width < 8 * shrink:
             rows = height
         if rows < height:
-            data = b"".join((data[:at], rows.to_bytes(2), memoryview(data)[at + 2 :]))
+            end = scans.end_of_rows(data, rows) if self.header.restarts else len(data)
+            data = b"".join((data[:at], rows.to_bytes(2), memoryview(data)[at + 2 : end], scans.END))
         pixels = np.empty((math.ceil(rows / shrink), math.ceil(width / shrink), len(CHANNELS)), np.uint8)
         smallest = {"min_height": pixels.shape[0], "min_width": pixels.shape[1]} if shrink > 1 else {}
-        try:
-            simplejpeg.decode_jpeg(data, CHANNELS, buffer=pixels, strict=True, **smallest)
-        except ValueError as error:
-            message = str(error).lower()
-            if any(sign in message for sign in _DAMAGE):
-                raise MediaError(str(error)) from None
-            # Having read every row it was told of, the decoder remarks on the data that is left.
-            if not _LEFT_OVER.search(message):
-                return None
-        return pixels
+        if scans.decode(data, CHANNELS, buffer=pixels, **smallest):
+            return pixels
+        scans.check(self.data)
+        return None
