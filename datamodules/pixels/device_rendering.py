@@ -1,6 +1,7 @@
 """`decode="device"`: JPEGs are decoded, resized and augmented on the training device."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,11 @@ from datamodules.errors import MediaError, SettingError
 from datamodules.pixels import tensor_kernels
 from datamodules.pixels.resizing import TORCH_INTERPOLATIONS
 from datamodules.pixels.views import Erasure, View
+
+_MOST_REDUCTION = 32
+"""CUDA's antialiased resize needs its filters to fit 48 KiB, which a bicubic one does up to 47."""
+_LARGEST, _AT_ONCE = 2**25, 2**27
+"""The most pixels of one file, which become floats, and of the files that are decoded together."""
 
 
 @dataclass(slots=True)
@@ -56,6 +62,9 @@ def suits_device(media: Media, views: Sequence[View]) -> bool:
     """Any other sample is rendered by its worker, as a detour to the CPU and back would stall the device."""
     if len(views) != 1 or not isinstance(media, Jpeg) or media.header.orientation != 1:
         return False
+    reduction = max(side / new for side, new in zip(views[0].box[2:], views[0].size))
+    if reduction > _MOST_REDUCTION or math.prod(media.size) > _LARGEST:
+        return False
     steps = (*_after_window(views[0]), *views[0].ops)
     return views[0].interpolation in TORCH_INTERPOLATIONS and all(op[0] in tensor_kernels.KERNELS for op in steps)
 
@@ -67,7 +76,10 @@ def _after_window(view: View) -> Sequence[Any]:
 def make_decoding(files: dict[int, Encoded], data: Any) -> Decoding:
     views, ends = [each.view for each in files.values()], np.cumsum([len(each.data) for each in files.values()])
     windows = [view.moves[: len(view.moves) - len(_after_window(view))] for view in views]
-    cuts = [View(view.box, view.size, view.interpolation, window) for view, window in zip(views, windows)]
+    cuts = [
+        View(view.box, view.size, view.interpolation, window, source=view.source)
+        for view, window in zip(views, windows)
+    ]
     fills = np.array([window[0][2] if window else (0, 0, 0) for window in windows], np.float32)
     stages = tensor_kernels.make_stages([(*_after_window(view), *view.ops) for view in views], views[0].output_size)
     return Decoding(_Files(data, ends.tolist(), cuts), np.array(list(files)), fills[..., None, None], stages)
@@ -75,11 +87,22 @@ def make_decoding(files: dict[int, Encoded], data: Any) -> Decoding:
 
 def run(decoding: Decoding) -> Tensor:
     """`[files, 3, H, W]` uint8, on the device that the decoding's arrays are on."""
-    images = _decode(list(decoding.files.data.tensor_split(decoding.files.ends)[:-1]), decoding.rows.device)
-    values = torch.stack(list(map(_placed, images, decoding.files.views)))
+    files, views, placed = decoding.files.data.tensor_split(decoding.files.ends), decoding.files.views, list[Tensor]()
+    for group in _groups(views):
+        placed += map(_placed, _decode(list(files[group]), decoding.rows.device), views[group])
+    values = torch.stack(placed)
     pixels = torch.where(values.isnan(), decoding.fills, values).round_().clamp_(0, 255).byte()
     tensor_kernels.apply(pixels, decoding.stages)
     return pixels
+
+
+def _groups(views: Sequence[View]) -> Iterator[slice]:
+    start = pixels = 0
+    for at, view in enumerate(views):
+        if (pixels := pixels + (own := math.prod(view.source or ()))) > _AT_ONCE and at > start:
+            yield slice(start, at)
+            start, pixels = at, own
+    yield slice(start, len(views))
 
 
 def _placed(image: Tensor, view: View) -> Tensor:
