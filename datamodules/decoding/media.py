@@ -44,7 +44,13 @@ class Loss(enum.IntFlag):
     DEPTH = 1
     BANDS = 2
     ALPHA = 4
+    """Only in the entries of earlier releases, which dropped transparency."""
     DARK = 8
+    # The rest is what stored values cannot say themselves, and is made up for when they are scaled.
+    UINT8 = 16
+    UINT16 = 32
+    """They had this type, and became floats to hold NaN."""
+    INVERTED = 64
 
 
 class Media(ABC):

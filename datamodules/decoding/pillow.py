@@ -5,10 +5,12 @@ import io
 import struct
 import warnings
 
+import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from datamodules.decoding.media import DECODING_BYTES, Loss, check_pixels
+from datamodules.decoding.grounds import on_ground
+from datamodules.decoding.media import DECODING_BYTES, check_pixels
 from datamodules.errors import MediaError
 from datamodules.exhaustion import check_machine
 
@@ -64,30 +66,27 @@ def _decode_heic(data: bytes) -> Image.Image:
         raise MediaError(str(error).strip()) from None
 
 
+def orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
 def upright(image: Image.Image) -> Image.Image:
     try:
-        return ImageOps.exif_transpose(image) if image.getexif().get(ExifTags.Base.Orientation, 1) != 1 else image
+        return ImageOps.exif_transpose(image) if orientation(image) != 1 else image
     except (SyntaxError, struct.error):  # damaged metadata
         image.load()
         return image
 
 
 def from_pillow(image: Image.Image, background: tuple[int, ...] | None = None) -> np.ndarray:
-    """8-bit RGB. Without a `background`, alpha is dropped, as torchvision drops it."""
+    """8-bit RGB."""
     if image.mode[0] in "IF":  # Pillow would clip these to white
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
             raise MediaError(f"it has signed or 32-bit pixels, {UNKNOWN_RANGE}")
         image = Image.fromarray((values >> 8).astype(np.uint8))
     if image.has_transparency_data:
-        image = image.convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image) if background else image
+        values = np.asarray(image if image.mode == "RGBA" else image.convert("RGBA"))
+        opaque = values[..., 3].min() == 255
+        return cv2.cvtColor(values, cv2.COLOR_RGBA2RGB) if opaque else np.array(on_ground(values, background))
     return np.array(image.convert("RGB"))
-
-
-def lost_by(image: Image.Image) -> Loss:
-    """What `from_pillow` leaves out, without a background."""
-    if image.mode[0] == "I":
-        return Loss.DEPTH
-    see_through = image.has_transparency_data and np.asarray(image.convert("RGBA").getchannel("A")).min() < 255
-    return Loss.ALPHA if see_through else Loss(0)

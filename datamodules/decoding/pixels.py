@@ -11,7 +11,8 @@ from torch import Tensor
 
 from datamodules.callables import fingerprint
 from datamodules.decoding.bands import Bands, from_array, from_image, read_bands
-from datamodules.decoding.images import as_pixels, open_image, open_pillow
+from datamodules.decoding.grounds import like, on_ground
+from datamodules.decoding.images import as_bands, as_pixels, bands_lost, open_image, open_pillow
 from datamodules.decoding.media import Box, Decoded, Loss, Media
 from datamodules.decoding.pillow import upright
 from datamodules.errors import DataModulesError, MediaError, SettingError
@@ -24,13 +25,13 @@ _FOR_READERS = "dcm dicom ima nii nii.gz mha nrrd fits fit npz h5 hdf5 exr jp2 p
 _DARK = 2**14
 _RANGE = "Give the data's own range, as in `pixels=Pixels(range=(0, 4095))` for 12 bits"
 LOSSES = {
-    Loss.DEPTH: f"has 16 bits a value, of which the top 8 are kept, so 12-bit data comes out nearly black. {_RANGE}.",
-    Loss.DARK: f"uses under a quarter of its 16-bit range, so it comes out dark. {_RANGE}, or (0, 65535) to confirm.",
+    Loss.DEPTH: "has 16 bits a value, of which the top 8 are kept. `pixels=Pixels(range=(0, 65535))` keeps them all.",
+    Loss.DARK: f"uses under a quarter of its 16 bits' range, so it comes out dark or flat. {_RANGE}, or (0, 65535) to "
+    "confirm.",
     Loss.BANDS: "has further bands or pages, which are left out. Read them with `pixels=Pixels(channels='all')`, "
-    "or pick some, as in channels=[0, 1, 2].",
-    Loss.ALPHA: "has transparency, which is dropped, so whatever colour lies under it shows. Put it on a colour with "
-    "`pixels=Pixels(background='white')`, or keep it as a channel with channels='all'.",
+    "or pick some, as in channels=[0, 1, 2]. If the last band is transparency, give a `background` instead.",
 }
+_WIDENED = {np.dtype(np.uint8): Loss.UINT8, np.dtype(np.uint16): Loss.UINT16}
 
 
 @settings
@@ -44,6 +45,7 @@ class Pixels:
             unsigned bits can hold, and 0 to 1 for floats.
         reader: Turns an open binary file into an `[H, W]` or `[H, W, C]` array, for any other format.
         background: The colour behind transparent pixels: a name such as "white", or (red, green, blue) up to 255.
+            By default white, or black or grey for a drawing that white would hide.
         suffixes: The extensions of the files to read, with "" for none. By default those of images, of `.npy`
             arrays where depth is kept, and with a `reader` of usual scientific formats too.
 
@@ -119,7 +121,9 @@ class Pixels:
             raise MediaError(f"the reader raised {type(error).__name__}: {error}{hint}") from None
         if not isinstance(result, Image.Image | np.ndarray | Tensor):
             raise SettingError(f"`reader` returned {type(result).__name__}. Return the pixels, as an array.")
-        return self._chosen(from_image(result) if isinstance(result, Image.Image) else from_array(result, last=True))
+        return self._chosen(
+            from_image(upright(result)) if isinstance(result, Image.Image) else from_array(result, last=True)
+        )
 
     def take(self, value: Any) -> Media | None:
         # As `open`, for what a dataset gives. None if that is a finished input.
@@ -130,28 +134,34 @@ class Pixels:
             except OSError as error:
                 raise MediaError(str(error)) from None
         if self.plain:
-            pixels = as_pixels(value)
-            return None if pixels is None else Decoded([pixels], loss=Loss.BANDS * holds_more(value, pixels))
+            if (values := as_bands(value)) is None:
+                return None
+            if self._behind is not None and values.shape[2] in (2, 4):
+                value = values = on_ground(values, self._behind)
+            return Decoded([as_pixels(value)], loss=bands_lost(values))  # type: ignore[list-item]
         if not isinstance(value, np.ndarray | Tensor):
             raise SettingError(f"`pixels` needs images or arrays, but the dataset gives {type(value).__name__}.")
         return self._chosen(from_array(value))
 
     def _chosen(self, bands: Bands) -> Media:
-        (values, alpha), loss = bands, Loss(0)
-        if self._behind is not None and alpha is not False and values.shape[2] in (2, 4):
-            values, alpha = _on_colour(values, self._behind), False
+        (values, alpha, no_data, inverted), loss = bands, Loss(0)
+        gaps = None if no_data is None else _holds(values, no_data)
+        kept = self._behind is None and self.channels not in (1, 3)
+        if (alpha or (alpha is None and self._behind)) and not kept and values.shape[2] in (2, 4):
+            values, gaps = on_ground(values, self._behind), None if gaps is None else gaps[..., :-1]
+        if gaps is not None and gaps.any():
+            loss = _WIDENED.get(values.dtype, loss)
+            values = np.where(gaps, np.nan, values.astype(np.result_type(values.dtype, np.float32)))
         if isinstance(self.channels, tuple):
             if max(self.channels) >= values.shape[2]:
                 raise MediaError(f"it has {values.shape[2]} bands, counted from 0, but channels={list(self.channels)}")
             values = values[..., list(self.channels)]
         elif self.channels != "all":
-            if alpha:
-                values, loss = values[..., :-1], Loss.ALPHA if values[..., -1].min() < _full(values) else loss
             if values.shape[2] not in (1, 3):
                 raise MediaError(f"it has {values.shape[2]} bands; give `Pixels` channels='all', or a list of some")
             if values.shape[2] != self.channels:
                 values = values.repeat(3, 2) if self.channels == 3 else like(values @ LUMA[:, None], values)
-        return Decoded([values], plain=False, loss=loss)
+        return Decoded([values], plain=False, loss=loss | Loss.INVERTED * inverted)
 
     def scaled(self, media: Media, name: str) -> Media:
         return media if media.bands is None else Scaled(media, self.range, name)
@@ -161,7 +171,7 @@ class Scaled(Media):
     """Stored values as float32 from 0 to 255. Only the part that is asked for is converted."""
 
     def __init__(self, source: Media, span: Any, name: str) -> None:
-        self._source, self.size, self.bands, self.loss = source, source.size, source.bands, source.loss
+        self._source, self.size, self.bands = source, source.size, source.bands
         if span is None or isinstance(span, str):
             (whole,) = source.frames([0], source.whole)
             span = _extremes(whole) if span else self._usual(whole, name)
@@ -169,18 +179,21 @@ class Scaled(Media):
         if len(low) not in (1, self.bands):
             raise MediaError(f"it has {self.bands} bands, but `range` has {len(low)} pairs")
         self._low, self._gain = low, 255 / np.where(high > low, high - low, np.inf)
+        if source.loss & Loss.INVERTED:
+            self._low, self._gain = high, -self._gain
 
     def _usual(self, whole: np.ndarray, name: str) -> tuple[float, float]:
-        if whole.dtype == np.uint16 and 0 < whole.max() < _DARK:
-            self.loss |= Loss.DARK
-        elif whole.dtype not in (np.uint8, np.uint16):
+        stored: Any = next((kind for kind, sign in _WIDENED.items() if sign & self._source.loss), whole.dtype)
+        if stored == np.uint16 and 0 < _extremes(whole)[1] < _DARK:
+            self.loss = Loss.DARK
+        elif stored not in _WIDENED:
             low, high = _extremes(whole)
             if whole.dtype.kind != "f" or low < -1e-3 or high > 1 + 1e-3:
                 raise SettingError(
                     f"{name} has {whole.dtype} values from {low:g} to {high:g}, so what is black and white is unknown. "
                     "Give `Pixels` a range=(low, high), or range='image' for each image's own."
                 )
-        return 0, _full(whole)
+        return 0, np.iinfo(stored).max if stored in _WIDENED else 1
 
     def with_gaps(self, box: Box) -> np.ndarray:
         """NaN is still NaN."""
@@ -198,31 +211,15 @@ class Scaled(Media):
         self._source.close()
 
 
-def holds_more(array: Any, rgb: np.ndarray) -> bool:
-    """Whether 8-bit values have a second or fourth channel, which RGB leaves out."""
-    return np.prod(array.shape) * 3 // rgb.size in (2, 4)
-
-
-def like(values: np.ndarray, stored: np.ndarray) -> np.ndarray:
-    """Computed values, in the number type of the stored ones."""
-    if stored.dtype.kind != "f":
-        values = np.rint(values).clip(np.iinfo(stored.dtype).min, np.iinfo(stored.dtype).max)
-    return values.astype(stored.dtype)
-
-
-def _full(values: np.ndarray) -> float:
-    return 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
+def _holds(values: np.ndarray, number: float) -> np.ndarray:
+    """A float32 file states its no-data value with more digits than it stores."""
+    with np.errstate(over="ignore"):
+        return values == (values.dtype.type(number) if values.dtype.kind == "f" else number)
 
 
 def _extremes(values: np.ndarray) -> tuple[float, float]:
     finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
     return (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
-
-
-def _on_colour(values: np.ndarray, colour: tuple[int, ...]) -> np.ndarray:
-    behind, opacity = np.array(colour, np.float32) * (_full(values) / 255), values[..., -1:] / np.float32(_full(values))
-    behind = behind[:1] if values.shape[2] == 2 and len(set(colour)) == 1 else behind
-    return like(values[..., :-1] * opacity + behind * (1 - opacity), values)
 
 
 def _as_ranges(given: Any, count: int | None) -> Any:

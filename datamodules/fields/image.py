@@ -8,10 +8,12 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from datamodules.decoding.images import bands_lost
 from datamodules.decoding.media import Box, Decoded, Loss, Media
 from datamodules.decoding.pixels import LOSSES
 from datamodules.errors import MediaError, SettingError
 from datamodules.fields.base import Field, Sample, Share
+from datamodules.fields.losses import Losses
 from datamodules.fields.stacking import Axes, Room, Stack, Stacker
 from datamodules.fields.user_code import UserCode
 from datamodules.pixels import kernels
@@ -49,6 +51,7 @@ class Image(Field):
     """What this process has to tell the user, once for each kind."""
     _recipes: list[tuple[Augment, Size | None]]
     _caller: Caller
+    _losses: Losses
     _checked: set[int]
     _is_matched: bool
     _changed: dict[object, Any]
@@ -76,6 +79,9 @@ class Image(Field):
         other.stacker = Stacker(recipe, Axes(self.video, self.time_second, recipe.channels_last), finish)
         other.notices, other._recipes, other._checked = {}, self.views.recipes(recipe), set()
         other._caller = Caller(other.notices)
+        # Dark floats have all their levels, and the data's own deviation spreads them out.
+        refused = Loss.BANDS if floats and augment.given("std") else Loss.BANDS | Loss.DARK
+        other._losses = Losses(recipe.pixels, refused)
         other._changed = other._changed_by_flips() if recipe.training else {}
         other._is_matched = recipe.counterpart is None
         if recipe.pixels.count is not None:
@@ -130,6 +136,7 @@ class Image(Field):
                 sample.media = self.recipe.pixels.scaled(sample.media, sample.path)
                 self.note(sample.media.loss, sample.path)
                 self._check_channels(sample.media.bands or 3)
+            self._losses.check(sample, getattr(sample.media, "loss", 0))
         if isinstance(samples[0].media, Media):
             self._match(samples[0].media.bands or 3, samples[0].shape)
         if self.recipe.is_ours and isinstance(samples[0].media, Media) and not (self.steps and self.steps.own):
@@ -178,8 +185,9 @@ class Image(Field):
         self, images: np.ndarray, table: Samples, work: Work
     ) -> tuple[Callable[[Share], Any], Callable[[], Size]]:
         """Render a work's `[N, H, W, C]` images. It gives the ways to join them, and to tell their size."""
-        if images.shape[3] in (2, 4):
-            self.note(Loss.BANDS, table.path(work.rows[0]))
+        for row, image in zip(work.rows, images) if images.shape[3] in (2, 4) else ():
+            self.note(loss := Loss(bands_lost(image)), table.path(row))
+            self._losses.check(Sample(table, row, 0, work.shape), loss)
         images, recipe, size = three_channels(images), self.recipe, work.shape.size
         self._match(3, work.shape)
         if not recipe.is_ours:

@@ -1,4 +1,5 @@
 import functools
+import zlib
 from pathlib import Path
 
 import cv2
@@ -121,23 +122,84 @@ DRAWING = np.dstack([np.zeros((*SIZE, 3), np.uint8), (GREY >> 4).astype(np.uint8
 @pytest.mark.parametrize(
     ("file", "pixels", "cause"),
     [
-        (png(GREY), None, "nearly black.*range="),
-        (png(RGB), None, "nearly black.*range="),
-        (tiff(RGB, photometric="rgb"), None, "nearly black.*range="),
-        (png(GREY), d.Pixels(channels=1), "dark.*range="),
-        (png(DRAWING), None, "transparency.*background="),
-        (png(DRAWING), d.Pixels(channels=1), "transparency.*background="),
+        (png(GREY), None, "dark or flat.*range="),
+        (png(GREY + 30_000), None, "dark or flat.*range="),
+        (png(RGB), None, "dark or flat.*range="),
+        (tiff(RGB, photometric="rgb"), None, "dark or flat.*range="),
+        (png(GREY), d.Pixels(channels=1), "dark or flat.*range="),
         (tiff(DRAWING, photometric="rgb", extrasamples=[0]), None, "further bands.*channels='all'"),
         (tiff(DRAWING.transpose(2, 0, 1), photometric="minisblack"), None, "further bands.*channels='all'"),
+        (tiff(DRAWING, photometric="rgb", extrasamples=[2]), None, "further bands.*`background`"),
         (page_by_page(DRAWING), None, "further bands or pages"),
     ],
     ids=range(9),
 )
-def test_a_loss_is_named_once_with_its_setting(file, pixels, cause):
+def test_a_loss_is_refused_if_typical_and_else_named_once(file, pixels, cause):
+    options = {"pixels": pixels, "cache": "raw", "cache_dir": "cache", "batch_size": 1}
     for _ in range(2):  # the second time from the cache
-        with pytest.warns(d.DataWarning, match=f"(?s){cause}.*data/a/0") as caught:
-            list(make(file, pixels=pixels, cache="raw", cache_dir="cache", batch_size=1).val_dataloader())
-        assert len([each for each in caught if each.category is d.DataWarning]) == 1
+        with pytest.raises(d.DataError, match=f"(?s)data/a/0.*{cause}.*2 of the 2"):
+            first(make(file, **options))
+    with pytest.raises(d.DataError, match=cause):
+        make(file, **options).eval_transform()(f"data/a/0.{file[0]}")
+    for number in range(5):
+        kit.save(f"data/b/{number}.jpg")
+    with pytest.warns(d.DataWarning, match=f"(?s){cause}.*data/a/0") as caught:
+        assert len(list(make(file, **options).val_dataloader())) == 7
+    assert len([each for each in caught if each.category is d.DataWarning]) == 1
+
+
+def test_a_stream_of_dark_scans_is_refused():
+    class Scans(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ((Image.fromarray(GREY), 0) for _ in range(8))
+
+    with pytest.raises(d.DataError, match="dark or flat"):
+        first(d.ClassificationDataModule({"val": Scans()}, classes=["a"], num_workers=0))
+
+
+@pytest.mark.parametrize("pixels", [None, d.Pixels(channels=1)])
+@pytest.mark.parametrize(("inks", "ground"), [((0, 0), 255), ((255, 255), 0), ((0, 255), 128), ((128, 128), 255)])
+def test_a_drawing_gets_a_ground_on_which_it_shows(inks, ground, pixels):
+    drawing, expected = np.zeros((*SIZE, 4), np.uint8), np.full(SIZE, ground)
+    for row, ink in zip((4, 12), inks):
+        drawing[row, 3:20], expected[row, 3:20] = (ink, ink, ink, 255), ink
+    found = first(make(png(drawing), pixels=pixels))[..., 0] * (255 if pixels else 1)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_an_alpha_that_hides_everything_is_unused():
+    photo = kit.picture(0, *SIZE)
+    assert np.array_equal(first(make(png(np.dstack([photo, np.zeros(SIZE, np.uint8)])))), photo)
+
+
+@pytest.mark.parametrize(("kind", "none"), [("f4", -3.40282e38), ("i2", -9999), ("u2", 65535), ("u2", 0)])
+def test_no_data_is_left_out(kind, none):
+    gaps = GREY < 1000
+    file = tiff(np.where(gaps, none, GREY.astype(float)).astype(kind), extratags=[(42113, "s", 0, str(none))])
+    low, high = GREY[~gaps].min(), GREY.max()
+    for _ in range(2):  # the second time from the cache
+        dm = make(file, pixels=d.Pixels(channels=1, range="image"), cache="raw", cache_dir="cache")
+        np.testing.assert_allclose(first(dm)[..., 0], np.where(gaps, 0, (GREY - 1.0 * low) / (high - low)), atol=1e-5)
+    if kind == "u2":
+        dm.pixels = d.Pixels(channels=1)
+        with pytest.warns(d.DataWarning, match="dark"):
+            assert dm.mean_std()[0][0] * 65535 == pytest.approx(GREY[~gaps].mean(), abs=0.1)
+        with pytest.raises(d.DataError, match="dark"):
+            first(make(file))
+
+
+@pytest.mark.filterwarnings("ignore:An image has 16 bits")
+def test_white_at_zero_and_orientation_are_applied():
+    file = tiff(GREY << 4, photometric="miniswhite")
+    assert np.array_equal(first(make(file))[..., 0], 255 - (GREY >> 4))
+    found = first(make(file, pixels=d.Pixels(channels=1, range=(0, 65520))))
+    np.testing.assert_allclose(found[..., 0] * 4095, 4095 - GREY, atol=0.01)
+    exif, plain = Image.Exif(), cv2.imencode(".png", np.rot90(RGB[..., ::-1]))[1].tobytes()
+    exif[0x0112] = 6
+    chunk = b"eXIf" + exif.tobytes()[6:]
+    turned = plain[:33] + (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) + plain[33:]
+    media = d.Pixels(channels="all").open(turned)
+    assert np.array_equal(next(media.frames([0], media.whole)), RGB)
 
 
 @pytest.mark.parametrize(
@@ -268,9 +330,11 @@ def test_arrays_in_memory_are_pixels_too():
         {"val": (BANDS[None], [0])}, pixels=d.Pixels(channels="all", range=TWELVE), **options
     )
     np.testing.assert_allclose(first(dm) * 4095, BANDS, atol=0.01)
-    for images in (DRAWING[None], [Image.fromarray(DRAWING)]):
-        with pytest.warns(d.DataWarning, match="channels='all'"):
-            first(d.ClassificationDataModule({"val": (images, [0])}, **options))
+    with pytest.raises(d.DataError, match=r"channels='all'.*background"):
+        first(d.ClassificationDataModule({"val": (DRAWING[None], [0])}, batch_size=1, **options))
+    for images, pixels in ((DRAWING[None], d.Pixels(background="white")), ([Image.fromarray(DRAWING)], None)):
+        found = first(d.ClassificationDataModule({"val": (images, [0])}, pixels=pixels, **options))
+        assert np.array_equal(found[..., 0], 255 - DRAWING[..., 3])
 
 
 @pytest.mark.parametrize("listing", [None, "file,label\n{0},a\n{1},b", "{0} 0\n{1} 1", "id;label\n{2};a\n{3};b"])

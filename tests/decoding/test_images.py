@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 import datamodules as d
 import kit
-from datamodules.decoding import tiled_jpeg
+from datamodules.decoding import jpeg_scans, tiled_jpeg
 from datamodules.decoding.images import open_image
 from datamodules.decoding.media import Box
 
@@ -111,6 +111,32 @@ def test_bad_files_name_their_cause(data, cause):
         decoded(data)
 
 
+def spare_bytes(data):
+    at = data.index(b"\xff\xd1", data.index(b"\xff\xda"))
+    return data[:at] + bytes(12) + data[at:]
+
+
+ODDITIES = {
+    "before a restart": spare_bytes,
+    "in the header": lambda data: data.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1),
+    "unknown revision": lambda data: data.replace(b"JFIF\0\1", b"JFIF\0\3", 1),
+}
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+@pytest.mark.parametrize(("mode", "blocks"), [("RGB", 13), ("L", 40)])
+def test_a_harmless_warning_hides_no_damage(oddity, mode, blocks, monkeypatch):
+    sound = encoded(Image.fromarray(kit.picture(0, 200, 200)).convert(mode), quality=95, restart_marker_blocks=blocks)
+    at, upper = sound.index(b"\xff\xd5", sound.index(b"\xff\xda")), Box(0, 0, 150, 200)
+    for box in (None, upper):
+        assert np.array_equal(decoded(ODDITIES[oddity](sound), box), decoded(sound, box))
+        with pytest.raises(d.MediaError, match=r"premature end|[Hh]uffman"):
+            decoded(ODDITIES[oddity](sound[: at + 40] + sound[at + 240 :]), box)
+    monkeypatch.delattr(jpeg_scans, "check")  # a sound file is decoded once
+    for rows in range(1, 200, 9):
+        decoded(sound, Box(0, 0, rows, 200))
+
+
 def test_the_content_counts_not_the_extension(tmp_path):
     kit.save(tmp_path / "val/a/really a png.JPG", kit.picture(0, 16, 16), format="PNG")
     dm = d.ClassificationDataModule(
@@ -125,10 +151,11 @@ def test_public_format_files_against_opencv(real):
     dm = d.ClassificationDataModule({"predict": real / "formats"}, image_size=16, num_workers=0)
     with pytest.warns(d.DataWarning, match="monkey12.jpg.*12-bit") as caught:
         assert len(kit.inputs(dm.predict_dataloader())) == len(dm.paths("predict")) - 1 > 180
-    assert all(any(loss in str(each.message) for each in caught) for loss in ("16 bits", "transparency"))
+    assert any("16 bits" in str(each.message) for each in caught)
     for path in set(dm.paths("predict")) - set(dm.failures):
         found, expected = decoded((real / path).read_bytes()), cv2.imread(path, cv2.IMREAD_COLOR_RGB)
-        if path.endswith("rgba.avif"):  # OpenCV would blend it with black
-            expected = cv2.imread(path, cv2.IMREAD_UNCHANGED)[..., 2::-1]
+        if (image := Image.open(path)).has_transparency_data:  # OpenCV knows of no ground
+            shown = np.asarray(image.convert("RGBA"))[..., 3] == 255
+            found, expected = found * shown[..., None], expected * shown[..., None]
         assert found.dtype == np.uint8 and found.shape == expected.shape, path
         assert np.abs(found.astype(int) - expected).mean() < 1.5, path
