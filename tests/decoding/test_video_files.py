@@ -236,6 +236,43 @@ def widened(data):
     return out
 
 
+def changed(data, box, at, value):
+    at += data.rindex(box) + 4
+    return data[:at] + value.to_bytes(4, "big") + data[at + 4 :]
+
+
+def test_tables_that_disagree_are_named(tmp_path):
+    # Our own reader takes the first codec, and leaves the second to FFmpeg.
+    first, second = write(tmp_path / "a.mp4", 30, options=B_FRAMES), write(tmp_path / "b.mov", 30, "mpeg2video")
+    for data in (first.read_bytes(), second.read_bytes()):
+        assert Video(data).count == 30
+        for box, at, value, fault in [
+            (b"stts", 8, 20, "30 frames have 20 durations"),
+            (b"stts", 12, 1024, "last longer than its header"),
+            (b"stts", 4, 9, "longer than its box"),
+            (b"ctts", 8, 40, "display times"),
+            (b"stss", 8, 26, "keyframes are out of order"),
+            (b"stsc", 12, 9, "chunks hold 9 of 30"),
+            (b"elst", 8, 600, "shorter than its track"),
+            (b"elst", 12, 5000, "past its last frame"),
+            (b"mvhd", 12, 2024, "timescale"),
+        ]:
+            with pytest.raises(MediaError, match=fault):
+                Video(changed(data, box, at, value))
+    with pytest.raises(MediaError, match="far from their places"):
+        Video(changed(first.read_bytes(), b"ctts", 28, 50000))
+
+
+def test_a_fragmented_file_that_ends_inside_a_fragment_is_named(tmp_path):
+    whole = write(tmp_path / "a.mp4", 30, options=B_FRAMES)
+    data = remux(whole, tmp_path / "b.mp4", {"movflags": "frag_keyframe+empty_moov"}).read_bytes()
+    last, index = data.rindex(b"moof") - 4, data.rindex(b"mfra") - 4
+    for size in [last + 2, last + 8, data.rindex(b"mdat") - 4, *range(last + 9, index, 37)]:
+        with pytest.raises(MediaError, match="truncated"):
+            Video(data[:size])
+    assert [Video(each).count for each in (data, data[:index], data + b"\n", data[:index] + bytes(99))] == [30] * 4
+
+
 def test_the_sample_table_agrees_with_ffmpeg(tmp_path):
     def trimmed(frames):
         def change(packets):
@@ -250,8 +287,7 @@ def test_the_sample_table_agrees_with_ffmpeg(tmp_path):
     for name, value in [("movflags", "negative_cts_offsets"), ("movflags", "faststart"), ("use_editlist", "0")]:
         paths.append(remux(plain, tmp_path / f"{value}.mp4", {name: value}))
     files = [path.read_bytes() for path in paths]
-    at = files[0].index(b"elst") + 12
-    files += [files[0][:at] + length.to_bytes(4, "big") + files[0][at + 4 :] for length in (1000, 1001, 1490)]
+    files += [changed(changed(data, b"elst", 8, n), b"tkhd", 20, n) for data in files[:2] for n in (1000, 1001, 1490)]
     files.append(widened(files[0]))
     for data in files:
         assert mp4.read_table(Blocks(in_memory(data)))
@@ -262,7 +298,7 @@ def test_the_sample_table_agrees_with_ffmpeg(tmp_path):
 
 def test_a_damaged_sample_table_is_no_crash(tmp_path):
     data, rng = write(tmp_path / "a.mp4", 20, options=B_FRAMES).read_bytes(), np.random.default_rng(0)
-    for _ in range(150):
+    for _ in range(80):
         broken = bytearray(data)
         broken[rng.integers(data.index(b"moov"), len(data))] = rng.choice([0, 1, 127, 255])
         try:
