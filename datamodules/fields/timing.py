@@ -9,7 +9,7 @@ import numpy as np
 from datamodules.cache.indexes import indexed
 from datamodules.cache.videos import open_video, video_length
 from datamodules.decoding.frames import frame_names
-from datamodules.errors import MediaError, SettingError, warn
+from datamodules.errors import DataError, MediaError, SettingError, warn
 from datamodules.fields.base import Field, Sample
 from datamodules.sources import waiting
 from datamodules.sources.datasets import Items
@@ -150,9 +150,11 @@ def _with_misfits_named(table: Samples, seconds: np.ndarray, frames: np.ndarray)
         return f"{start[row]:g} to {end[row]:g} {unit} of {table.path(row)}{long}"
 
     listed = "; ".join(map(told, rows[:5])) + f"; and {len(rows) - 5:,} more" * (len(rows) > 5)
-    text = (
-        f"{len(rows):,} of {len(table):,} segments do not lie within their video: {listed}. "
-        "Only a part inside the video is used. Correct the times, or give their unit as `time_unit`."
-    )
-    warn(text)
+    found = f"{len(rows):,} of {len(table):,} segments do not lie within their video: {listed}."
+    fix = "Correct the times, or give their unit as `time_unit`."
+    # Where most fail, the times mean something else, and even those that fit would give the wrong frames.
+    measured = ~np.isnan(length) & (np.isfinite(end) | (start > 0))
+    if measured[rows].sum() > max(measured.sum() / 2, 1):
+        raise DataError(f"{found} {fix}")
+    warn(text := f"{found} Only a part inside the video is used. {fix}")
     return table.noting(Note("read", text, serious=True))

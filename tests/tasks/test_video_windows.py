@@ -108,6 +108,11 @@ def test_a_segment_before_its_video_is_named_and_labels_no_window(film, span):
         assert labels(dm) == ["sit", "sit", "background", "run", "background"]
 
 
+def test_segments_of_which_most_do_not_fit_are_refused(film):
+    with pytest.raises(d.DataError, match=r"2 of 3 segments do not lie within.*time_unit"):
+        counting.module(table(film, "path,label,start,end\na.mp4,x,0,2\na.mp4,y,2,48\na.mp4,y,50,90\n")).summary()
+
+
 def test_milliseconds_among_clock_times_are_not_taken_for_seconds(film):
     dm = counting.module(table(film, "path,label,start_ms,end_ms\na.mp4,x,0,00:00:02\na.mp4,y,3000,4000\n"))
     with pytest.raises(d.DataError, match="end_ms='4000' among clock times could be seconds or milliseconds"):
