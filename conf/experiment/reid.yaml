@@ -1,5 +1,6 @@
 # @package _global_
 # Person re-identification: 16 people by 4 images, at 256 x 128.
+# Most benchmarks have no validation split. To choose a best.ckpt, add datamodule.val_split=0.1
 defaults:
   - override /datamodule: retrieval
   - override /sampler: balanced

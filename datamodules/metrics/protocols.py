@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from datamodules.errors import DataError, SettingError, some, warn
+from datamodules.errors import DataError, SettingError, some
 from datamodules.sources.names import stem
 from datamodules.sources.samples import Paths, Samples
 
@@ -24,13 +24,15 @@ PROTOCOLS = {
     "medium": "revisited: easy and hard images match",
     "hard": "revisited: hard images match",
 }
-_CAMERA_FIX = "Set `camera_pattern`, add a `camera` column, or use protocol='class'."
+_CAMERA_FIX = "Set `camera_pattern`, add a `camera` column, or choose `protocol`: 'class' ignores cameras."
 
 
 class Protocol(ABC):
     name: str
     is_one_set = False
     """Whether the queries are the gallery's own images, in its order."""
+    twins: np.ndarray | None = None
+    """Each query's own position in the gallery, or -1, where the files say so."""
     queries: int
     gallery: int
 
@@ -44,7 +46,7 @@ class Protocol(ABC):
 
 
 class _ByLabel(Protocol):
-    """The same class. Under "reid", views from the query's own camera are removed, as is the identity -1."""
+    """The same class. Under "reid", views that are not known to be from another camera are removed, as is person -1."""
 
     def __init__(self, name: str, query: Samples, gallery: Samples) -> None:
         self.name, self.queries, self.gallery = name, len(query), len(gallery)
@@ -63,22 +65,22 @@ class _ByLabel(Protocol):
         self._cameras = query.column("camera"), gallery.column("camera")
         asked, held = _identities(query), _identities(gallery)
         positions = {path: at for at, path in enumerate(held)}
-        self._itself = np.array([positions.get(path, -1) for path in asked])
+        self.twins: np.ndarray = np.array([positions.get(path, -1) for path in asked], np.int64)
         self.is_one_set = asked == held
         self._junk = np.array([], int)
         if name == "reid":
             self._junk = np.flatnonzero(gallery.labels == (gallery.names.index("-1") if "-1" in gallery.names else -2))
 
     def judge(self, query: int) -> tuple[np.ndarray, np.ndarray]:
-        label, itself = self._labels[query], self._itself[query]
+        label, itself = self._labels[query], self.twins[query]
         same = self._order[
             self._sorted.searchsorted(label) : self._sorted.searchsorted(label, "right") if label >= 0 else 0
         ]
         removed = same == itself
         if self.name == "class":
             return same[~removed], same[removed]
-        camera = self._cameras[0][query]
-        removed |= ((self._cameras[1][same] == camera) & (camera >= 0)) | np.isin(same, self._junk)
+        camera, others = self._cameras[0][query], self._cameras[1][same]
+        removed |= (others == camera) | (others < 0) | (camera < 0) | np.isin(same, self._junk)
         return same[~removed], np.concatenate([same[removed], self._junk])
 
 
@@ -133,37 +135,55 @@ def choose_protocol(name: str | None, query: Samples, gallery: Samples) -> str:
         return name or usable[0]
     if name in _GRADES:
         raise SettingError(f"protocol={name!r} needs Oxford or Paris ground-truth files. Use 'class' or 'reid'.")
-    if name == "reid" and (lack := _lacks_cameras(query, gallery)):
-        raise SettingError(f"protocol='reid' needs cameras, but {lack}. {_CAMERA_FIX}")
-    return name or ("class" if _lacks_cameras(query, gallery) else "reid")
+    if name == "class" or (name is None and not _has_several_cameras(query, gallery)):
+        return "class"
+    if lack := _lacks_cameras(query, gallery, chosen=name is not None):
+        needs = "protocol='reid' needs cameras" if name else "The data has cameras, which call for protocol='reid'"
+        raise SettingError(f"{needs}, but {lack}. {_CAMERA_FIX}")
+    return "reid"
 
 
-def _lacks_cameras(query: Samples, gallery: Samples) -> str | None:
-    """Why no image could be matched on another camera."""
-    cameras = [table.column("camera") for table in (query, gallery)]
-    for role, table, column in zip(("query", "gallery image"), (query, gallery), cameras):
-        if len(table) and (column < 0).all():
+def _has_several_cameras(query: Samples, gallery: Samples) -> bool:
+    """A role without any counts as another, as its images may well be from the same ones."""
+    cameras = [set(table.column("camera").tolist()) - {-1} or {-1} for table in (query, gallery)]
+    return len(cameras[0] | cameras[1]) > 1
+
+
+def _lacks_cameras(query: Samples, gallery: Samples, *, chosen: bool) -> str | None:
+    """Why the queries cannot be matched on other cameras. Unless the user has `chosen` so, a few will not do."""
+    for role, table in (("query", query), ("gallery image", gallery)):
+        if len(table) and (table.column("camera") < 0).all():
             return f"no {role} has one, such as {table.path(0)}"
-    return "all images have the same one" if len(np.unique(np.concatenate(cameras))) < 2 else None
+    if not _has_several_cameras(query, gallery):
+        return "all images have the same one"
+    asked, held = (zip(table.first_labels.tolist(), table.column("camera").tolist()) for table in (query, gallery))
+    cameras: dict[int, set[int]] = defaultdict(set)
+    for label, camera in held:
+        cameras[label].add(camera)
+    found = [camera >= 0 and bool(cameras[label] - {camera, -1}) for label, camera in asked if label in cameras]
+    if not chosen and 2 * sum(found) < len(found):
+        return f"only {sum(found):,} of {len(found):,} queries have a match on another camera"
+    return None
 
 
 def camera_remark(name: str, query: Samples, gallery: Samples) -> str | None:
-    """An image without a camera matches on any, which raises the scores."""
     asked = gallery.column("camera")[np.isin(gallery.labels, query.labels)]
     count = (query.column("camera") < 0).sum() + (asked < 0).sum() if name == "reid" else 0
-    return f"{count:,} queries and matches have no camera" if count else None
+    return f"{count:,} queries and matches have no camera, and are left out" if count else None
 
 
 def protocol_for(name: str | None, query: Samples, gallery: Samples) -> Protocol:
-    given, name = name, choose_protocol(name, query, gallery)
-    if given is None and name == "class" and any((table.column("camera") >= 0).any() for table in (query, gallery)):
-        warn(f"The scores ignore the cameras, as {_lacks_cameras(query, gallery)}. {_CAMERA_FIX}")
+    name = choose_protocol(name, query, gallery)
     if name not in _GRADES:
         return _ByLabel(name, query, gallery)
     positions = defaultdict(list)
     for at, path in enumerate(Paths(gallery)):
         positions[stem(path)].append(at)
     return _ByTruth(name, query.columns["truth"], dict(positions), len(gallery))
+
+
+def are_same_images(first: Samples, second: Samples) -> bool:
+    return len(first) == len(second) and _identities(first) == _identities(second)
 
 
 def _identities(table: Samples) -> list[object]:

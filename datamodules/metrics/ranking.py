@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.errors import DataError
-from datamodules.metrics.protocols import REVISITED, Among, Protocol
-from datamodules.search.embeddings import as_embeddings, parts
+from datamodules.errors import DataError, warn
+from datamodules.metrics.protocols import PROTOCOLS, REVISITED, Among, Protocol, camera_remark, choose_protocol
+from datamodules.search.embeddings import as_embeddings, parts, unanswered
 from datamodules.search.exact import Comparison, Exact
 from datamodules.search.refining import compare, compare_with_more
+from datamodules.sources.samples import Samples
 
 MEASURES = ("mAP", "recall", "MAP@R", "mINP", "mP")
 AVERAGES = ("mean", "trapezoid")
@@ -27,23 +28,45 @@ def usual_measures(protocol: str) -> tuple[str, ...]:
     return ("mAP", "recall", "MAP@R", *further)
 
 
+def describe(protocol: str | None, average: str | None, distance: str, query: Samples, gallery: Samples) -> str:
+    name = choose_protocol(protocol, query, gallery)
+    average = average or usual_average(name)
+    other = next(each for each in AVERAGES if each != average)
+    beside = f" ({other} in mAP_{other})" if name == "reid" else ""
+    parts = [f"protocol={name} ({PROTOCOLS[name]})", f"average_precision={average}{beside}", f"distance={distance}"]
+    return ", ".join(filter(None, [*parts, camera_remark(name, query, gallery)]))
+
+
 class Distractors(NamedTuple):
     """Embeddings of further gallery images that match nothing.
 
     Attributes:
+        expected: How many there are, where `parts` lacks those that could not be read.
         total: Sums a count over the ranks, where each has only a share of the `parts`.
     """
 
     parts: Iterable[Any]
+    expected: int = 0
     total: Callable[[Tensor], Tensor] = lambda counts: counts
 
 
 class _Hits(NamedTuple):
-    """One query's matches, best first. Ranks count from 1."""
+    """One query's matches, best first. Ranks count from 1, among the images that have an answer.
+
+    Attributes:
+        missed: The further matches, which have no answer, or whose query has none.
+        rivals: The gallery images without an answer that are neither matches nor removed.
+    """
 
     query: int
     ranks: np.ndarray
     nearness: np.ndarray
+    missed: int
+    rivals: int
+
+    def worst_ranks(self, more_rivals: int) -> np.ndarray:
+        """No embeddings in place of the missing ones could give worse: rivals come first, and matches never."""
+        return np.append(self.ranks + self.rivals + more_rivals, np.full(self.missed, np.inf))
 
 
 @dataclass(frozen=True)
@@ -59,7 +82,8 @@ class Scoring:
         return replace(self, protocol=Among(self.protocol, queries, gallery), refine=())
 
     def compare(self, query: Any, gallery: Any) -> Comparison:
-        return compare(*self._checked(query, gallery), self.distance, self.refine)
+        twins = None if self.protocol.twins is None else torch.from_numpy(self.protocol.twins)
+        return compare(*self._checked(query, gallery), self.distance, self.refine, twins)
 
     def _checked(self, query: Any, gallery: Any) -> tuple[Tensor, Tensor]:
         if gallery is None and not self.protocol.is_one_set:
@@ -69,19 +93,42 @@ class Scoring:
 
     def score(self, query: Any, gallery: Any, distractors: Distractors | None = None) -> dict[str, float]:
         if not self.protocol.gallery:  # a sanity check may have seen only queries
-            hits: dict[str, list[_Hits]] = {suffix: [] for suffix in self._protocols()}
-        elif distractors is None:
-            hits = self._hits(self.compare(query, gallery))
+            return self._means({suffix: [] for suffix in self._protocols()}) | {
+                "unmatched_queries": float(self.protocol.queries)
+            }
+        if distractors is None:
+            comparison = self.compare(query, gallery)
         else:
             comparison, refined = compare_with_more(*self._checked(query, gallery), self.distance, self.refine)
-            hits = self._hits(comparison)
-            _push_down([each for each in hits.values() if each], comparison, refined, distractors)
-        ranks = {suffix: [each.ranks for each in found] for suffix, found in hits.items()}
-        scores: dict[str, float] = {}
-        for name, measure, suffixes in self._formulas(list(ranks)):
-            for suffix in suffixes:
-                scores[name + suffix] = float(np.mean(list(map(measure, ranks[suffix])) or np.nan))
-        return scores | {"unmatched_queries": float(self.protocol.queries - len(ranks[""]))}
+        gaps = [each.cpu().numpy() for each in comparison.unanswered()]
+        hits, lost = self._hits(comparison, *gaps), 0
+        if distractors is not None:
+            assert isinstance(comparison, Exact)
+            lost = _push_down(list(hits.values()), comparison, refined, distractors)
+        scores = self._means({suffix: [each.worst_ranks(lost) for each in found] for suffix, found in hits.items()})
+        scores["unmatched_queries"] = float(self.protocol.queries - len(hits[""]))
+        counts = {"unanswered_queries": int(gaps[0].sum()), "unanswered_gallery": int(gaps[1].sum()) + lost}
+        if not any(counts.values()):
+            return scores
+        warn(
+            "{:,} queries and {:,} gallery images or distractors have no embedding, as the file is unreadable or the "
+            "model gave NaN. The scores assume the worst of them. Those that end in _answered leave them out.".format(
+                *counts.values()
+            )
+        )
+        rest = self._means(
+            {suffix: [each.ranks for each in found if len(each.ranks)] for suffix, found in hits.items()}
+        )
+        scores |= {name: float(count) for name, count in counts.items()}
+        return scores | {f"{name}_answered": value for name, value in rest.items()}
+
+    def _means(self, ranks: dict[str, list[np.ndarray]]) -> dict[str, float]:
+        """From each query's ranks, by the suffix of their protocol."""
+        return {
+            name + suffix: float(np.mean(list(map(measure, ranks[suffix])) or np.nan))
+            for name, measure, suffixes in self._formulas(list(ranks))
+            for suffix in suffixes
+        }
 
     def _formulas(self, variants: list[str]) -> Iterator[tuple[str, Any, list[str]]]:
         """Each score's name, its value for one query's ranks, and the protocols that it is given for."""
@@ -104,8 +151,9 @@ class Scoring:
         variants = self.protocol.variants() if {"mAP", "mP"} & set(self.measures) else {}
         return {"": self.protocol} | {f"_{name}": variant for name, variant in variants.items()}
 
-    def _hits(self, comparison: Comparison) -> dict[str, list[_Hits]]:
-        protocols = self._protocols()
+    def _hits(self, comparison: Comparison, query_gaps: np.ndarray, gaps: np.ndarray) -> dict[str, list[_Hits]]:
+        """The gaps mark the queries and the gallery images that have no answer."""
+        protocols, unknown = self._protocols(), int(gaps.sum())
         hits: dict[str, list[_Hits]] = {suffix: [] for suffix in protocols}
         to_the_end = {"mAP", "mINP"} & set(self.measures)
         for query, row in rows_of(comparison):
@@ -113,8 +161,12 @@ class Scoring:
                 matches, removed = protocol.judge(query)
                 if len(matches):
                     depth = None if to_the_end else max([len(matches), *self.recall_at])
-                    ranks = _ranks(row.copy() if len(protocols) > 1 else row, matches, removed, depth)
-                    hits[suffix].append(_Hits(query, ranks, np.sort(row[matches])[::-1]))
+                    found = matches[~(gaps[matches] | query_gaps[query])]
+                    ranks = _ranks(row.copy() if len(protocols) > 1 else row, found, removed, depth)
+                    rivals = unknown and unknown - int(gaps[np.union1d(matches, removed)].sum())
+                    hits[suffix].append(
+                        _Hits(query, ranks, np.sort(row[found])[::-1], len(matches) - len(found), rivals)
+                    )
         if not hits[""] and not isinstance(self.protocol, Among):
             more = ", from another camera, unless you set protocol='class'" if self.protocol.name == "reid" else ""
             raise DataError(
@@ -154,8 +206,11 @@ _AVERAGE_PRECISIONS = {"mean": lambda ranks: _precisions(ranks).mean(), "trapezo
 
 def _push_down(
     protocols: list[list[_Hits]], comparison: Exact, refined: Callable[[Tensor], Tensor], distractors: Distractors
-) -> None:
-    """Add to each match's rank the distractors that are nearer. Only counts are kept, however many there are."""
+) -> int:
+    """Add to each match's rank the distractors that are nearer, and give the number that have no answer.
+
+    Only counts are kept, however many there are.
+    """
     most = max((len(each.ranks) for hits in protocols for each in hits), default=0)
     levels = np.full((len(protocols), comparison.queries, most), np.inf, np.float32)
     for table, hits in zip(levels, protocols):
@@ -163,20 +218,26 @@ def _push_down(
             table[each.query, : len(each.ranks)] = each.nearness[::-1]
     steps = torch.from_numpy(levels).to(comparison.device)
     counts = steps.new_zeros((*steps.shape[:2], most + 1), dtype=torch.int64)  # by how many matches they outdo
+    seen = answered = 0
     for given in distractors.parts:
         embeddings = as_embeddings(given, "distractor")
+        seen, answered = seen + len(embeddings), answered + int((~unanswered(embeddings)).sum())
         for span in parts(embeddings):
             for rows, _, tile in comparison.against(refined(embeddings[span])):
                 for own, count in zip(steps[:, rows], counts[:, rows]):
                     count.scatter_add_(1, torch.searchsorted(own, tile), count.new_ones(()).expand(tile.shape))
     nearer = distractors.total(counts).flip(2).cumsum(2).cpu().numpy()
     for sums, hits in zip(nearer, protocols):
-        for query, ranks, _ in hits:
+        for query, ranks, *_ in hits:
             ranks += sums[query, most - len(ranks) : most]
+    seen, answered = distractors.total(torch.tensor([seen, answered])).tolist()
+    return max(seen, distractors.expected) - answered
 
 
 def _ranks(similarities: np.ndarray, matches: np.ndarray, removed: np.ndarray, depth: int | None) -> np.ndarray:
     """The matches' ranks from 1, ascending. Past `depth` they are only known to be past it. Ties keep gallery order."""
+    if not len(matches):
+        return matches
     similarities[removed] = -np.inf
     own = similarities[matches]
     floor = own.min()

@@ -11,6 +11,8 @@ from torch import Tensor
 from datamodules.errors import DataError
 
 PART_VALUES = 2**23
+_RERUN_NOISE = 0.05
+"""How far a second run of a model, perhaps in half precision, may move embeddings, as a share of their spread."""
 
 
 def as_embeddings(values: Any, role: str) -> Tensor:
@@ -20,7 +22,7 @@ def as_embeddings(values: Any, role: str) -> Tensor:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            rows = torch.as_tensor(values).detach()
+            rows = torch.as_tensor(values, dtype=torch.float64 if isinstance(values, list | tuple) else None).detach()
     except (TypeError, ValueError, RuntimeError):
         raise DataError(
             f"The {role} embeddings are a {type(values).__name__} that is no table of numbers. "
@@ -50,9 +52,27 @@ def device_of(query: Tensor, gallery: Tensor) -> torch.device:
     return gallery.device if query.device.type == "cpu" else query.device
 
 
-def are_one_set(query: Tensor, gallery: Tensor) -> bool:
-    """Whether the queries are the gallery itself."""
-    return query is gallery or (query.shape == gallery.shape and torch.equal(query.to(gallery), gallery))
+def twins_by_value(query: Tensor, gallery: Tensor) -> Tensor:
+    """Each query's own position in the gallery, or -1. Without their files, only a whole set can be recognised."""
+    same = query is gallery or (
+        query.shape == gallery.shape and all(_alike(query[span], gallery[span]) for span in parts(query))
+    )
+    return torch.arange(len(query)) if same else torch.full((len(query),), -1)
+
+
+def _alike(some: Tensor, others: Tensor) -> bool:
+    some, others = some.to(others.device, torch.float32), others.float()
+    both = ~(unanswered(some) | unanswered(others))
+    some, others = some[both], others[both]
+    return bool((some - others).norm() <= _RERUN_NOISE * (others - others.mean(0)).norm())
+
+
+def unanswered(rows: Tensor) -> Tensor:
+    """Which rows have NaN or infinity: those of unreadable files, and those on which the model failed."""
+    found = rows.new_zeros(len(rows), dtype=torch.bool)
+    for span in parts(rows) if rows.is_floating_point() else ():
+        found[span] = ~(rows[span].amax(1).isfinite() & rows[span].amin(1).isfinite())
+    return found
 
 
 def spans(count: int, size: int, first: int = 0) -> Iterator[slice]:
@@ -65,23 +85,17 @@ def parts(rows: Tensor) -> Iterator[slice]:
 
 
 def lengths(rows: Tensor, role: str) -> Tensor:
+    """NaN for a row that is no answer."""
     found = torch.linalg.vector_norm(rows, dim=1)
-    if not found.isfinite().all():
-        raise DataError(f"The {role} embeddings hold NaN, infinity or huge values. Check the model's outputs.")
-    return found
+    if (odd := ~found.isfinite()).any() and not unanswered(rows[odd]).all():
+        raise DataError(f"The {role} embeddings hold values too huge for float32. Check the model's outputs.")
+    return found.masked_fill_(odd, torch.nan)
 
 
 def unit(rows: Tensor, role: str, device: torch.device, out: Tensor | None = None) -> Tensor:
-    """Float32 rows of length 1. A row of zeros stays as it is."""
+    """Float32 rows of length 1. A row of zeros stays as it is, and one that is no answer becomes all NaN."""
     out = torch.empty(rows.shape, dtype=torch.float32, device=device) if out is None else out
     for span in parts(rows):
         part = rows[span].to(device, torch.float32)
         torch.div(part, lengths(part, role).clamp_(min=1e-30)[:, None], out=out[span])
     return out
-
-
-def product(left: Tensor, right: Tensor, buffer: Tensor | None = None) -> Tensor:
-    """Each row of `left` times each of `right`. Giving `out` keeps it in float32 under autocast."""
-    size = len(left) * len(right)
-    out = left.new_empty(size) if buffer is None else buffer[:size]
-    return torch.mm(left, right.T, out=out.view(len(left), len(right)))

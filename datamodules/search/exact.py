@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.search.embeddings import PART_VALUES, device_of, lengths, parts, product, spans, unit
+from datamodules.search.embeddings import PART_VALUES, device_of, lengths, parts, spans, unanswered, unit
 from datamodules.search.memory import WORKING_BYTES, check_fits
+from datamodules.search.precision import product
 
 DISTANCES = ("cosine", "euclidean")
 ROWS_VALUES = 2**25
@@ -20,7 +21,7 @@ Tile = tuple[slice, slice, Tensor]
 
 
 class Comparison(ABC):
-    """How near each query is to each gallery image. Higher is nearer."""
+    """How near each query is to each gallery image. Higher is nearer, and -inf if either has no answer."""
 
     queries: int
     gallery: int
@@ -30,6 +31,10 @@ class Comparison(ABC):
     def tiles(self, *, whole_rows: bool, chosen: Tensor | None = None) -> Iterator[Tile]:
         """With `chosen`, only those queries, which are then counted from 0."""
 
+    @abstractmethod
+    def unanswered(self) -> tuple[Tensor, Tensor]:
+        """Which queries, and which gallery images, have NaN or infinity in their embeddings."""
+
     def as_distances(self, nearness: Tensor) -> Tensor:
         """In place."""
         return nearness.neg_().add_(1).clamp_(min=0)
@@ -37,18 +42,18 @@ class Comparison(ABC):
     def as_scores(self, nearness: Tensor) -> Tensor:
         return nearness
 
-    def nearest(self, top: int, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def nearest(self, top: int, groups: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """Scores and positions, best first, with ties in gallery order.
 
-        For a set that searches itself, `groups` keeps each image from finding those of its own group. Places that
+        With `groups` for the queries and for the gallery, no query finds an image of its own group. Places that
         nothing is left for get the position -1.
         """
         job = f"Keeping top={top:,} results for {self.queries:,} queries"
         check_fits(20 * self.queries * top + WORKING_BYTES, self.device, job, "Lower `top`, or search in parts.")
-        best, groups = Best(self.queries, top, self.device), None if groups is None else groups.to(self.device)
+        best, sides = Best(self.queries, top, self.device), [each.to(self.device) for each in groups or ()]
         for rows, columns, nearness in self.tiles(whole_rows=False):
-            if groups is not None:
-                nearness.masked_fill_(groups[rows, None] == groups[columns], -torch.inf)
+            if sides:
+                nearness.masked_fill_(sides[0][rows, None] == sides[1][columns], -torch.inf)
             best.add(rows, columns.start, nearness)
         return self.as_scores(best.values), best.positions
 
@@ -68,14 +73,17 @@ class Space:
         self.euclidean, self.device = distance == "euclidean", device
         # Far from the origin, float32 products would lose the distances. A median keeps whole numbers whole.
         self._centre = gallery[:: max(len(gallery) // 64, 1)].cpu().double().nanmedian(0).values
+        self._centre.nan_to_num_(0, 0, 0)
 
     def points(self, rows: Tensor, role: str, out: Tensor | None = None) -> Tensor:
+        """A row that is no answer becomes all NaN."""
         if not self.euclidean:
             return unit(rows, role, self.device, out)
         out = torch.empty(rows.shape, dtype=torch.float32, device=self.device) if out is None else out
         centre = self._centre.to(rows.device, torch.promote_types(rows.dtype, torch.float32))
         for span in parts(rows):
-            lengths(out[span].copy_(rows[span].to(centre.dtype) - centre), role)
+            part = out[span].copy_(rows[span].to(centre.dtype) - centre)
+            part[lengths(part, role).isnan()] = torch.nan
         return out
 
     def squares(self, points: Tensor) -> Tensor:
@@ -101,6 +109,9 @@ class Exact(Comparison):
         check_fits(4 * self._gallery.numel() + WORKING_BYTES, self.device, job, fix)
         return self._tiles(query, self._gallery, "gallery", self.gallery, ROWS_VALUES)
 
+    def unanswered(self) -> tuple[Tensor, Tensor]:
+        return unanswered(self._query), unanswered(self._gallery)
+
     def against(self, distractors: Tensor) -> Iterator[Tile]:
         """Tiles for further images, on the same scale as the gallery's."""
         return self._tiles(self._query, distractors, "distractor", _TILE_WIDTH, PART_VALUES // 4)
@@ -112,8 +123,10 @@ class Exact(Comparison):
         for columns in spans(len(others), width):
             points = self._space.points(others[columns], role, room[: columns.stop - columns.start])
             squares = self._space.squares(points)
+            gaps = bool(points[:, 0].isnan().any() | query[:, 0].isnan().any())
             for rows in spans(len(query), height):
-                yield rows, columns, self._space.nearness(query[rows], points, squares, buffer)
+                tile = self._space.nearness(query[rows], points, squares, buffer)
+                yield rows, columns, tile.masked_fill_(tile.isnan(), -torch.inf) if gaps else tile
 
     def as_distances(self, nearness: Tensor) -> Tensor:
         return nearness.neg_().clamp_(min=0).sqrt_() if self._space.euclidean else super().as_distances(nearness)
@@ -151,7 +164,7 @@ def _rivals(tile: Tensor, floors: Tensor, most: int) -> tuple[Tensor, Tensor, Te
 
     On a CPU, finding them is several times as fast as topk.
     """
-    if tile.device.type != "cpu" or floors.isinf().any():
+    if tile.device.type != "cpu" or floors.isinf().all():
         return None
     values = tile.numpy()
     above = values > floors.contiguous().numpy()

@@ -1,6 +1,7 @@
 """Refinements that turn embeddings into better ones."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -8,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules.errors import DataError, SettingError, warn
-from datamodules.search.embeddings import are_one_set, as_embeddings, as_pair, device_of, parts, product, unit
+from datamodules.search.embeddings import as_embeddings, as_pair, device_of, parts, twins_by_value, unanswered, unit
 from datamodules.search.exact import Exact
 from datamodules.search.memory import WORKING_BYTES, check_fits
+from datamodules.search.precision import product
 from datamodules.settings import check_count, check_number, settings
 
 _LEAST_VARIANCE = 1e-6
@@ -65,18 +67,23 @@ class Whitening(Refinement):
     def fit(self, embeddings: Any) -> Self:
         """Learn from these `[N, D]` embeddings, such as the training set's, and return this object."""
         rows, role = as_embeddings(embeddings, "whitening's"), "whitening's"
-        (count, width), device = rows.shape, rows.device
+        width, device = rows.shape[1], rows.device
         check_fits(self.memory(0, 0, width), torch.device("cpu"), f"Whitening {width:,} values", "Pool them first.")
-        if count < 2:
+        answered = ~unanswered(rows)
+        if (count := int(answered.sum())) < 2:
             raise DataError(f"Whitening cannot learn from {count} embeddings. Give it many more.")
-        mean = torch.stack([unit(rows[span], role, device).sum(0) for span in parts(rows)]).sum(0) / count
+
+        def units() -> Iterator[Tensor]:
+            return (unit(rows[span], role, device)[answered[span]] for span in parts(rows))
+
+        mean = torch.stack([part.sum(0) for part in units()]).sum(0) / count
         if count < width:  # then the rows are smaller than their covariance
-            _, roots, axes = torch.linalg.svd(unit(rows, role, device).sub_(mean).cpu().double(), full_matrices=False)
+            _, roots, axes = torch.linalg.svd(torch.cat([*units()]).sub_(mean).cpu().double(), full_matrices=False)
             variances = roots.square() / count
         else:
             scatter = torch.zeros(width, width, dtype=torch.float64)
-            for span in parts(rows):
-                centred = unit(rows[span], role, device).sub_(mean).T
+            for part in units():
+                centred = part.sub_(mean).T
                 scatter += product(centred, centred).cpu()
             variances, axes = (each.flip(-1).movedim(0, -1) for each in torch.linalg.eigh(scatter / count))
         varied = variances > max(_LEAST_VARIANCE * float(variances[0]), 1e-12)
@@ -94,7 +101,7 @@ class Whitening(Refinement):
         self.check(query, gallery)
         fitted, device = self.fitted(gallery), device_of(query, gallery)
         whitened = fitted.project(gallery, "gallery", device)
-        return whitened if are_one_set(query, gallery) else fitted.project(query, "query", device), whitened
+        return whitened if query is gallery else fitted.project(query, "query", device), whitened
 
     def fitted(self, gallery: Tensor) -> Self:
         # The user's object must not remember one gallery for the next.
@@ -129,19 +136,21 @@ class _Blending(Refinement):
         check_count("neighbours", self.neighbours)
         check_number("alpha", self.alpha, 0, 100)
 
-    def _blend(self, rows: Tensor, gallery: Tensor) -> Tensor:
-        """Both have length 1. A set that is its own gallery counts each image once."""
-        itself = torch.arange(len(rows)) if rows is gallery else None
-        scores, positions = Exact(rows, gallery, "cosine").nearest(min(self.neighbours, len(gallery)), itself)
+    def _blend(self, rows: Tensor, gallery: Tensor, twins: Tensor) -> Tensor:
+        """Both have length 1. A row is not its own neighbour: `twins` are their positions in the gallery, or -1."""
+        groups = (twins, torch.arange(len(gallery))) if (twins >= 0).any() else None
+        scores, positions = Exact(rows, gallery, "cosine").nearest(min(self.neighbours, len(gallery)), groups)
         weights = scores.clamp_(min=0).pow_(self.alpha).mul_(positions >= 0)
-        blended = F.embedding_bag(positions.clamp_(min=0), gallery, mode="sum", per_sample_weights=weights).add_(rows)
+        # An empty place has no weight, but must not point to a row of NaN.
+        positions.masked_fill_(positions < 0, int(gallery[:, 0].isnan().byte().argmin()))
+        blended = F.embedding_bag(positions, gallery, mode="sum", per_sample_weights=weights).add_(rows)
         return unit(blended, "blended", rows.device, blended)
 
     def _units(self, query: Any, gallery: Any) -> tuple[Tensor, Tensor]:
         query, gallery = as_pair(query, gallery)
         self.check(query, gallery)
         scaled = unit(gallery, "gallery", device_of(query, gallery))
-        return scaled if are_one_set(query, gallery) else unit(query, "query", scaled.device), scaled
+        return scaled if query is gallery else unit(query, "query", scaled.device), scaled
 
 
 @settings
@@ -159,9 +168,9 @@ class QueryExpansion(_Blending):
         """The bytes that it needs besides its input, for that many embeddings of that length."""
         return 4 * dimensions * (2 * queries + gallery) + 20 * queries * min(self.neighbours, gallery) + WORKING_BYTES
 
-    def __call__(self, query: Any, gallery: Any) -> tuple[Tensor, Tensor]:
+    def __call__(self, query: Any, gallery: Any, twins: Tensor | None = None) -> tuple[Tensor, Tensor]:
         query, gallery = self._units(query, gallery)
-        return self._blend(query, gallery), gallery
+        return self._blend(query, gallery, twins_by_value(query, gallery) if twins is None else twins), gallery
 
 
 @settings
@@ -182,4 +191,4 @@ class DatabaseAugmentation(_Blending):
 
     def __call__(self, query: Any, gallery: Any) -> tuple[Tensor, Tensor]:
         query, gallery = self._units(query, gallery)
-        return query, self._blend(gallery, gallery)
+        return query, self._blend(gallery, gallery, torch.arange(len(gallery)))

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from datamodules.errors import DataError, SettingError, suggest
-from datamodules.search.embeddings import as_pair, check_widths
+from datamodules.search.embeddings import as_pair, check_widths, device_of, twins_by_value
 from datamodules.search.exact import Comparison, Exact
 from datamodules.search.refinements import DatabaseAugmentation, QueryExpansion, Whitening
 from datamodules.search.reranking import Reranked, Reranking
@@ -51,16 +52,37 @@ def name_of(step: Any) -> str:
     return getattr(step, "__name__", None) or repr(step)
 
 
-def compare(query: Any, gallery: Any, distance: str, refine: Any = ()) -> Comparison:
+def compare(query: Any, gallery: Any, distance: str, refine: Any = (), twins: Tensor | None = None) -> Comparison:
+    """`twins` gives each query's own position in the gallery, or -1. Left out, the embeddings have to show that."""
     query, gallery = as_pair(query, gallery)
-    for step in as_steps(refine):
+    if not (steps := as_steps(refine)):
+        return Exact(query, gallery, distance)
+    twins = twins_by_value(query, gallery) if twins is None else twins
+    # Re-ranking takes each image as one point, so what a step does to it in one role must reach the other too.
+    joins = isinstance(steps[-1], Reranking)
+    if joins:
+        query, gallery = _joined(query, gallery, twins, 0.5)
+    for step in steps:
         if isinstance(step, Reranking):
-            return Reranked(step, query, gallery, distance)
-        counts, pair = (len(query), len(gallery)), step(query, gallery)
-        if not isinstance(pair, tuple | list) or len(pair) != 2 or tuple(map(len, pair)) != counts:
+            return Reranked(step, query, gallery, distance, twins)
+        pair = step(query, gallery, twins) if isinstance(step, QueryExpansion) else step(query, gallery)
+        if not isinstance(pair, tuple | list) or tuple(map(len, pair)) != (len(query), len(gallery)):
             raise DataError(f"{name_of(step)} in `refine` must return (query, gallery), with the rows that it got.")
         query, gallery = as_pair(*pair)
+        if joins:
+            share = 1 if isinstance(step, QueryExpansion) else 0 if isinstance(step, DatabaseAugmentation) else 0.5
+            query, gallery = _joined(query, gallery, twins, share)
     return Exact(query, gallery, distance)
+
+
+def _joined(query: Tensor, gallery: Tensor, twins: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """Copies in which an image that is on both sides has one embedding, with this share from the query's."""
+    if query is gallery or not (both := twins >= 0).any():
+        return query, gallery
+    device, kind = device_of(query, gallery), torch.float64 if gallery.dtype == torch.float64 else torch.float32
+    query, gallery = (each.to(device, kind, copy=True) for each in (query, gallery))
+    query[both] = gallery[twins[both]] = gallery[twins[both]].lerp_(query[both], share)
+    return query, gallery
 
 
 def compare_with_more(

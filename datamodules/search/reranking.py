@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.search.embeddings import PART_VALUES, are_one_set, device_of, spans
+from datamodules.search.embeddings import PART_VALUES, device_of, spans, unanswered
 from datamodules.search.exact import Best, Comparison, Space, Tile
 from datamodules.search.memory import WORKING_BYTES, check_fits
+from datamodules.search.precision import true_float32
 from datamodules.search.refinements import Refinement
 from datamodules.settings import check_count, check_number, settings
 
@@ -66,20 +67,33 @@ class _Lists(NamedTuple):
 
 
 class Reranked(Comparison):
-    """Nearness is 1 less the re-ranked distance. The queries are the first points, and the gallery the last."""
+    """Nearness is 1 less the re-ranked distance.
 
-    def __init__(self, how: Reranking, query: Tensor, gallery: Tensor, distance: str) -> None:
+    Each image with an answer is one point: first the queries that have no twin in the gallery, and then the gallery.
+    """
+
+    def __init__(self, how: Reranking, query: Tensor, gallery: Tensor, distance: str, twins: Tensor) -> None:
         how.check(query, gallery)
         self.queries, self.gallery, self.device = len(query), len(gallery), device_of(query, gallery)
         self._space, self._share = Space(distance, gallery, self.device), how.original_weight
-        self._first = first = 0 if are_one_set(query, gallery) else len(query)
-        count = first + len(gallery)
+        apart, self._listed = ~unanswered(query).cpu() & (twins < 0), ~unanswered(gallery).cpu()
+        used = torch.cat([apart, self._listed])
+        points = torch.where(used, used.cumsum(0) - 1, -1)
+        self._asking = torch.where(twins < 0, points[: len(query)], points[len(query) + twins])
+        """Each query's point, or -1."""
+        query, gallery = (
+            rows if some.all() else rows[some] for rows, some in ((query, apart), (gallery, self._listed))
+        )
+        self._first, count = len(query), len(query) + len(gallery)
+        if not len(gallery):
+            self._asking.fill_(-1)
+            return
         check_fits(how.list_bytes(count), torch.device("cpu"), f"{how!r} of {count:,} images", "Lower `k1` or `k2`.")
         self._points = torch.empty(count, query.shape[1], dtype=torch.float32, device=self.device)
-        self._space.points(query[:first], "query", self._points[:first])
+        self._space.points(query, "query", self._points[: (first := self._first)])
         self._space.points(gallery, "gallery", self._points[first:])
         self._squares = self._space.squares(self._points)
-        keeps = 0 < first * len(gallery) <= _MOST_KEPT
+        keeps = 0 < first * len(gallery) <= _MOST_KEPT and (twins < 0).all()
         self._kept = self._points.new_empty(first, len(gallery)) if keeps else None
         nearest, distances, self._farthest = self._neighbours(min(max(how.k1 + 1, how.k2), count))
         self._vectors = _averaged(self._encoded(nearest, distances, how.k1), nearest[:, : how.k2])
@@ -137,29 +151,43 @@ class Reranked(Comparison):
         """The squared distances of some pairs. `rows` ascends."""
         left, right = (torch.from_numpy(at).to(self.device) for at in (rows, columns))
         products, (distinct, counts) = self._points.new_empty(len(rows)), np.unique(rows, return_counts=True)
-        for row, others, out in zip(distinct.tolist(), *(each.split(counts.tolist()) for each in (right, products))):
-            torch.mv(self._points.index_select(0, others), self._points[row], out=out)
+        groups = zip(distinct.tolist(), *(each.split(counts.tolist()) for each in (right, products)))
+        with true_float32():
+            for row, others, out in groups:
+                torch.mv(self._points.index_select(0, others), self._points[row], out=out)
         if self._space.euclidean:
             products = 2 * products - self._squares[left] - self._squares[right]
         return self._squared(products).cpu().numpy()
 
+    def unanswered(self) -> tuple[Tensor, Tensor]:
+        return self._asking < 0, ~self._listed
+
     def tiles(self, *, whole_rows: bool, chosen: Tensor | None = None) -> Iterator[Tile]:
-        queries = torch.arange(self.queries) if chosen is None else chosen
-        height = max(min(PART_VALUES // self.gallery, len(queries)), 1)
-        gallery, buffer = slice(self._first, None), self._points.new_empty(height * self.gallery)
-        jaccard = np.empty((height, self.gallery), np.float32)
-        for rows in spans(len(queries), height):
-            some = queries[rows].to(self.device)
-            for query, out in zip(some.tolist(), jaccard):
-                out[:] = self._overlaps(query)
-                out /= 2 - out
-            if self._kept is None:
-                tile = self._space.nearness(self._points[some], self._points[gallery], self._squares[gallery], buffer)
+        points = self._asking if chosen is None else self._asking[chosen]
+        height = max(min(PART_VALUES // self.gallery, len(points)), 1)
+        buffer = torch.empty(height * self.gallery, dtype=torch.float32, device=self.device)
+        for rows in spans(len(points), height):
+            if (asks := points[rows] >= 0).all() and self._listed.all():
+                tile = self._nearness(points[rows], buffer)
             else:
-                tile = torch.index_select(self._kept, 0, some, out=buffer.view(height, -1)[: len(some)])
-            self._squared(tile).mul_(-self._share / self._farthest[some, None]).add_(self._share)
-            tile.add_(torch.from_numpy(jaccard[: len(some)]).to(self.device), alpha=1 - self._share)
+                tile = buffer.new_full((len(asks), self.gallery), -torch.inf)
+                if asks.any():
+                    tile[asks[:, None] & self._listed] = self._nearness(points[rows][asks], buffer).flatten()
             yield rows, slice(0, self.gallery), tile
+
+    def _nearness(self, some: Tensor, buffer: Tensor) -> Tensor:
+        """Of some points to those of the gallery."""
+        gallery, some = slice(self._first, None), some.to(self.device)
+        jaccard = np.empty((len(some), len(self._points) - self._first), np.float32)
+        for query, out in zip(some.tolist(), jaccard):
+            out[:] = self._overlaps(query)
+            out /= 2 - out
+        if self._kept is None:
+            tile = self._space.nearness(self._points[some], self._points[gallery], self._squares[gallery], buffer)
+        else:
+            tile = torch.index_select(self._kept, 0, some, out=buffer[: jaccard.size].view(jaccard.shape))
+        self._squared(tile).mul_(-self._share / self._farthest[some, None]).add_(self._share)
+        return tile.add_(torch.from_numpy(jaccard).to(self.device), alpha=1 - self._share)
 
     def _overlaps(self, query: int) -> np.ndarray:
         """The sum of the smaller weights, for each gallery image. That of the larger ones is 2 less this."""
@@ -167,7 +195,7 @@ class Reranked(Comparison):
         own = slice(vectors.starts[query], vectors.starts[query + 1])
         at, counts = holders.entries(vectors.columns[own])
         smaller = np.minimum(holders.weights[at], np.repeat(vectors.weights[own], counts))
-        return np.bincount(holders.columns[at], smaller, self.gallery)
+        return np.bincount(holders.columns[at], smaller, len(self._points) - self._first)
 
 
 def _mutual(nearest: np.ndarray) -> np.ndarray:

@@ -23,7 +23,10 @@ def split_by_flags(splits: Splits) -> Splits:
 
 
 def scored_tables(splits: Splits) -> dict[str, Samples]:
-    """Single "val" and "test" tables whose rows are marked with their roles, and the test set's rows in each role."""
+    """Single "val" and "test" tables whose rows are marked with their roles, and the test set's rows in each role.
+
+    The test set never stands in for "val", as checkpoints and early stopping would then be chosen on it.
+    """
     for split in {"val", "test", *ROLES} & splits.keys():
         if len(splits[split]) > 1:
             raise SettingError(
@@ -43,8 +46,8 @@ def scored_tables(splits: Splits) -> dict[str, Samples]:
     else:
         return {}
     arranged = {"test": test} | {role: test.take(test.columns[role]) for role in ROLES}
-    if "val" in tables or "query" in tables or "test" in tables:
-        arranged["val"] = tables.get("val") or test
+    if "val" in tables:
+        arranged["val"] = tables["val"]
     if not len(arranged["query"]) or not len(arranged["gallery"]):
         raise DataError(
             f"The data has {len(arranged['query'])} queries and {len(arranged['gallery'])} gallery images. "

@@ -1,23 +1,23 @@
 """Runs a model over a retrieval split."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules import trainer
+from datamodules import collectives, trainer
 from datamodules.batch import Batch
-from datamodules.errors import DataError, SettingError, warn
-from datamodules.metrics.predictions import Predictions
+from datamodules.errors import DataError, SettingError
 from datamodules.metrics.ranking import Distractors
+from datamodules.metrics.retrieval import answers, in_file_order
 from datamodules.samplers.nesting import gives_whole_batches
-from datamodules.search.embeddings import as_embeddings, parts
-from datamodules.world import is_distributed
+from datamodules.search.embeddings import as_embeddings
+from datamodules.world import World
 
 _POOLS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
 COMBINES = (*_POOLS, "gem", "concat")
@@ -30,7 +30,8 @@ def combined(outputs: list[Any], combine: str, power: float, *, normalize: bool)
     if not all(isinstance(output, Tensor) and output.ndim > 1 for output in outputs):
         found = list(outputs[0].shape) if isinstance(outputs[0], Tensor) else f"a {type(outputs[0]).__name__}"
         raise SettingError(f"The model returned {found}. Give a model or function that returns a [B, D] tensor.")
-    views = [F.normalize(output.flatten(1).float()) if normalize else output.flatten(1) for output in outputs]
+    views = [output.flatten(1).to(torch.promote_types(output.dtype, torch.float32)) for output in outputs]
+    views = [F.normalize(view) for view in views] if normalize else views
     if combine == "concat":
         rows = torch.cat(views, dim=1)
     elif len({view.shape for view in views}) > 1:
@@ -39,7 +40,7 @@ def combined(outputs: list[Any], combine: str, power: float, *, normalize: bool)
             "cannot join. Pool the model's feature map, or set combine='concat'."
         )
     elif combine == "gem":  # with signs kept, it also suits features that no ReLU has made positive
-        stacked = torch.stack(views).float()
+        stacked = torch.stack(views)
         scale = stacked.abs().amax(0).clamp(min=1e-12)  # or a high power would leave float32's range
         mean = (stacked.sign() * (stacked / scale).abs() ** power).mean(0)
         rows = mean.sign() * mean.abs().clamp(min=1e-30) ** (1 / power) * scale
@@ -48,15 +49,14 @@ def combined(outputs: list[Any], combine: str, power: float, *, normalize: bool)
     return F.normalize(rows) if normalize else rows
 
 
+def sharing_world(dm: Any) -> World:
+    """The ranks that divide an evaluation split between them."""
+    return World() if gives_whole_batches(dm.sampler) else dm.find_world()
+
+
 def gathered(dm: Any, model: Model, split: str) -> Tensor:
     """Every rank gets all rows. Those of files that could not be read are NaN."""
-    kept = Predictions()
-    for embeddings, batch in _embedded(dm, model, split):
-        kept.to(embeddings.device).update(embeddings, batch)
-    indices, embeddings = kept.compute()
-    if len(indices) == (count := len(dm.paths(split))):
-        return embeddings
-    return embeddings.new_full((count, embeddings.shape[1]), torch.nan).index_copy_(0, indices, embeddings)
+    return in_file_order(itertools.starmap(answers, _embedded(dm, model, split)), sharing_world(dm))[1]
 
 
 def streamed(dm: Any, model: Model) -> Distractors:
@@ -72,42 +72,25 @@ def streamed(dm: Any, model: Model) -> Distractors:
         if held:
             yield torch.cat(held)
 
-    def total(counts: Tensor) -> Tensor:
-        shares = 1 if gives_whole_batches(dm.sampler) else dm.find_world().devices
-        if shares == 1 or not is_distributed():
-            return counts
-        counts = counts.cuda() if dist.get_backend() == "nccl" and not counts.is_cuda else counts
-        dist.all_reduce(counts)
-        return counts // (dist.get_world_size() // shares)  # tensor-parallel ranks have the same share
-
-    return Distractors(held_parts(), total)
+    total = functools.partial(collectives.total, world=sharing_world(dm))
+    return Distractors(held_parts(), len(dm.paths("distractors")), total)
 
 
 def stored(given: Iterable[Any], expected: int | None) -> Distractors:
-    """The distractors' embeddings, whole or in parts. Rows of NaN are those of unreadable files."""
+    """The distractors' embeddings, whole or in parts."""
 
-    def readable_parts() -> Iterator[Tensor]:
-        count = unread = 0
+    def counted_parts() -> Iterator[Tensor]:
+        count = 0
         for each in [given] if hasattr(given, "shape") else given:
-            rows = as_embeddings(each, "distractor")
+            yield (rows := as_embeddings(each, "distractor"))
             count += len(rows)
-            for part in map(rows.__getitem__, parts(rows)):
-                if part[:, 0].isnan().any():
-                    unread += int((blank := part.isnan().all(1)).sum())
-                    part = part[~blank]
-                yield part
         if count != expected and (expected is not None or not count):
             wanted = "some" if expected is None else f"one for each of the {expected:,} in dm.paths('distractors')"
             raise DataError(
                 f"`distractors` gave {count:,} embeddings. Give {wanted}; a generator can be used only once."
             )
-        if unread:
-            text = f"{unread:,} of the {count:,} distractor embeddings are NaN, as those of unreadable files are."
-            if unread == count:
-                raise DataError(f"{text} Check the model's outputs.")
-            warn(f"{text} The scores leave them out.")
 
-    return Distractors(readable_parts())
+    return Distractors(counted_parts())
 
 
 def _embedded(dm: Any, model: Model, split: str) -> Iterator[tuple[Tensor, Batch]]:

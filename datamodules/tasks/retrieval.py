@@ -10,21 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules import trainer
 from datamodules.batch import Batch
 from datamodules.errors import DataModulesError, SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import Camera
 from datamodules.loading.loader import EvaluationLoader
-from datamodules.metrics.protocols import PROTOCOLS, camera_remark, choose_protocol, protocol_for
-from datamodules.metrics.ranking import AVERAGES, MEASURES, Distractors, Scoring, checked, usual_average, usual_measures
+from datamodules.metrics.protocols import PROTOCOLS, are_same_images, protocol_for
+from datamodules.metrics.ranking import (
+    AVERAGES,
+    MEASURES,
+    Distractors,
+    Scoring,
+    checked,
+    describe,
+    usual_average,
+    usual_measures,
+)
 from datamodules.metrics.retrieval import RetrievalScores
 from datamodules.pixels.view_steps import ViewSteps
 from datamodules.previews.summaries import Rows
 from datamodules.samplers.balanced import BalancedSampler
 from datamodules.samplers.base import Sampler
-from datamodules.samplers.nesting import samplers_in
 from datamodules.search.exact import DISTANCES
 from datamodules.search.refining import as_steps, compare, name_of
 from datamodules.settings import check_choice, check_count, check_number, settings
@@ -40,8 +47,8 @@ from datamodules.sources.samples import Samples
 from datamodules.tasks import embedding
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.embedding import COMBINES, Model
+from datamodules.tasks.negatives import as_negatives, check_balanced, nearest_of_other_classes, use_from_next_epoch
 from datamodules.tasks.options import SPLITS, for_split
-from datamodules.tasks.planning import mined_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -127,8 +134,8 @@ class RetrievalDataModule(DataModule):
     def embed_split(self, model: Model, split: str = "gallery", *, trainer: Any = None) -> Tensor:
         """`[N, D]` float32 embeddings, one for each of `dm.paths(split)`, without augmentation or gradients.
 
-        Where several ranks are running, call it on each: they share the work, and each gets all rows. A bad file in
-        a split that is not scored gives a row of NaN.
+        Where several ranks are running, call it on each: they share the work, and each gets all rows. A bad file
+        gives a row of NaN, which `search` never finds and `score` counts as wrong.
 
         Args:
             model: A module or one of its methods, which runs in evaluation mode on the module's device, or any
@@ -171,6 +178,7 @@ class RetrievalDataModule(DataModule):
             "mAP", "recall@k" and "MAP@R" as fractions, and the number of "unmatched_queries" that were left out.
             "reid" adds "mINP", and "mAP_mean" or "mAP_trapezoid" for the other average precision. Oxford and Paris
             add "mP@k", and revisited ground truth repeats it and "mAP" with "_easy", "_medium" and "_hard".
+            Rows with NaN count as wrong, and add "unanswered_queries", "unanswered_gallery" and scores without them.
         """
         scoring = self._scoring("test", measures, refine)
         return scoring.score(query_embeddings, gallery_embeddings, self._distractors(distractors, "distractors"))
@@ -181,27 +189,25 @@ class RetrievalDataModule(DataModule):
         """A torchmetrics metric that gathers and scores the "val" or "test" loader's embeddings from all devices.
 
         With the `distractors` setting, the "test" metric needs the `model`, which embeds them in `compute()`.
+        Without a validation split, a fit does not validate, and this is the "test" metric.
         """
         check_choice("split", split, ("val", "test"))
-        table, more = self.read_catalog().table(split), None
-        if split == "test" and "distractors" in self.read_catalog():
-            self._distractors(model, "model")
-            more = functools.partial(embedding.streamed, self, model)  # type: ignore[arg-type]
-        roles = table.column("query"), table.column("gallery")
-        return RetrievalScores(self._scoring(split, measures, refine), *roles, more)
+        catalog, more = self.read_catalog(), None
+        if "distractors" in catalog and (split == "test" or "val" not in catalog):
+            more = functools.partial(self._distractors, model, "model")
+            if split == "test":
+                more()  # so that a missing model shows before the pass
+        table = catalog.table(split := split if split in catalog else "test")
+        (is_query, is_gallery), world = map(table.column, ROLES), functools.partial(embedding.sharing_world, self)
+        return RetrievalScores(self._scoring(split, measures, refine), is_query, is_gallery, world, more)
 
     def describe_scores(self, split: str = "test", *, refine: Any = ()) -> str:
         """One line to keep with the "val" or "test" scores: the protocol, average precision and all else they mean."""
         check_choice("split", split, ("val", "test"))
-        roles, catalog = tuple(self._roles(split)), self.read_catalog()
-        name = choose_protocol(self._given_protocol(), *roles)
-        average = self.average_precision or usual_average(name)
-        other = next(each for each in AVERAGES if each != average)
-        beside = f" ({other} in mAP_{other})" if name == "reid" else ""
-        parts = [f"protocol={name} ({PROTOCOLS[name]})", f"average_precision={average}{beside}"]
-        parts.append(f"distance={self.distance}")
-        if remark := camera_remark(name, *roles):
-            parts.append(remark)
+        catalog = self.read_catalog()
+        parts = [describe(self._given_protocol(), self.average_precision, self.distance, *self._roles(split))]
+        if "val" in catalog and are_same_images(catalog.table("val"), catalog.table("test")):
+            parts.append("the validation set is also the test set")
         if "distractors" in catalog:
             parts.append(f"{len(catalog.table('distractors')):,} distractors" if split == "test" else "no distractors")
         if steps := as_steps(refine):
@@ -268,12 +274,14 @@ class RetrievalDataModule(DataModule):
         Returns:
             `(scores, positions)`, each `[Q, top]`, best first, with ties in gallery order. A score is the cosine
             similarity, or the negated Euclidean distance, or after re-ranking 1 less its distance.
+            A row with NaN finds nothing and is never found. An empty place has the position -1.
         """
         check_count("top", top)
         comparison = compare(query, query if gallery is None else gallery, self.distance, refine)
         if top > (most := comparison.gallery - (gallery is None)):
             raise SettingError(f"top={top} asks for more than the {most} images that a query can find. Lower it.")
-        return comparison.nearest(top, torch.arange(comparison.gallery) if gallery is None else None)
+        each = torch.arange(comparison.gallery) if gallery is None else None
+        return comparison.nearest(top, None if each is None else (each, each))
 
     def distances(self, query: Any, gallery: Any = None, *, refine: Any = ()) -> Tensor:
         """The `[Q, G]` matrix of the distances that `search` ranks by. For "cosine" that is 1 less the similarity."""
@@ -329,19 +337,11 @@ class RetrievalDataModule(DataModule):
             Their `[N, top]` positions in `dm.paths("train")`, nearest first, with -1 where there are too few.
         """
         check_count("top", top)
-        self._check_balanced()
+        check_balanced(self.make_sampler())
         labels = torch.tensor(self.read_catalog().table("train").first_labels)
         rows = checked(self.embed_split(model, "train") if callable(model) else model, "train", len(labels))
-        usable = (~rows.isnan().all(1).cpu() & (labels >= 0)).nonzero()[:, 0]
-        rows, negatives = rows if len(usable) == len(rows) else rows[usable], torch.full((len(labels), top), -1)
-        found = compare(rows, rows, self.distance).nearest(top, labels[usable])[1].cpu()
-        negatives[usable] = torch.where(found < 0, -1, usable[found])
-        self.set_hard_negatives(negatives)
+        self.set_hard_negatives(negatives := nearest_of_other_classes(rows, labels, self.distance, top))
         return negatives
-
-    def _check_balanced(self) -> None:
-        if not any(isinstance(sampler, BalancedSampler) for sampler in samplers_in(self.make_sampler())):
-            raise SettingError(f"Hard negatives need a BalancedSampler, but sampler={self.make_sampler()!r}.")
 
     def set_hard_negatives(self, negatives: Any) -> None:
         """Build every second class group around a mined negative of the group before it, from the next epoch on.
@@ -352,27 +352,8 @@ class RetrievalDataModule(DataModule):
             negatives: `[N, M]`: for each of `dm.paths("train")`, positions of samples that it is confused with,
                 or -1. None stops mining.
         """
-        self._check_balanced()
-        if negatives is not None:
-            negatives, count = torch.as_tensor(negatives).cpu().numpy(), len(self.read_catalog().table("train"))
-            if (
-                negatives.dtype.kind not in "iu"
-                or negatives.ndim != 2
-                or len(negatives) != count
-                or negatives.max() >= count
-            ):
-                raise SettingError(
-                    f"negatives is {negatives.dtype}{list(negatives.shape)}. Give [{count}, M] integers below {count}."
-                )
-            negatives = negatives.astype(np.int32)
-        # The running epoch keeps its own, so that it can still be resumed exactly.
-        run, mined = trainer.current(self), self.hard_negatives
-        epoch = (
-            self.plain_cursor.next_epoch if run is None else run.next_epoch + getattr(run.cursors.get(self), "ahead", 0)
-        )
-        kept = {epoch - 1: mined_for(mined, epoch - 1), epoch: negatives}
-        mined.clear()
-        mined.update(kept)
+        check_balanced(self.make_sampler())
+        use_from_next_epoch(self, None if negatives is None else as_negatives(negatives, len(self.paths("train"))))
 
     def mining_dataloader(self) -> EvaluationLoader:
         """The training images in order and without augmentation, for mining negatives from their embeddings."""
@@ -428,7 +409,3 @@ class RetrievalDataModule(DataModule):
     def make_fields(self) -> dict[str, Field]:
         steps = ViewSteps.parse(self.eval_views) if self.eval_views else None
         return super().make_fields() | {"inputs": Image(steps=steps), "cameras": Camera()}
-
-    def needs_every_sample(self, split: str) -> bool:
-        # Leaving a file out would change the other files' scores.
-        return split in ("val", "test", *ROLES) or super().needs_every_sample(split)

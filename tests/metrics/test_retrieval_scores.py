@@ -99,6 +99,48 @@ def test_a_collapsed_model_does_not_score_perfectly():
     assert scores["recall@1"] < 0.11 and scores["mAP"] < 0.15
 
 
+@pytest.mark.filterwarnings("ignore:.*have no embedding")
+@pytest.mark.parametrize("distance", ["cosine", "euclidean"])
+def test_a_missing_embedding_never_raises_a_score(distance):
+    rng = np.random.default_rng(0)
+    labels = np.arange(24) % 4
+    points = rng.normal(size=(4, 5))[labels] + rng.normal(size=(24, 5))
+    dm = d.RetrievalDataModule({"query": labelled(labels[:8]), "gallery": labelled(labels[8:])}, distance=distance)
+    measures = ["mAP", "recall", "MAP@R", "mINP", "mP"]
+    whole = dm.score(points[:8], points[8:], measures=measures)
+    for row in range(24):
+        broken = points.copy()
+        broken[row, row % 5] = (np.nan, np.inf, -np.inf)[row % 3]
+        scores = dm.score(broken[:8], broken[8:], measures=measures)
+        assert all(scores[name] <= whole[name] for name in whole), row
+        assert (scores["unanswered_queries"], scores["unanswered_gallery"]) == (row < 8, row >= 8)
+    for refine in ((), ["whitening:3", "query_expansion", "database_augmentation", "reranking"]):
+        assert dm.score(points[:8] * np.nan, points[8:], refine=refine)["mAP"] == 0
+    assert dm.score(points[:8], points[8:] * np.nan, refine="reranking")["recall@10"] == 0
+
+
+def test_unreadable_files_count_as_wrong_and_stop_nothing():
+    for role, count in (("query", 1), ("gallery", 2), ("more", 1)):
+        for at, name in enumerate("ab"):
+            for copy in range(count):
+                kit.save(f"{role}/{name}/{copy}.png", kit.picture(at + 5 * (role == "more"), 8, 8))
+    for path in ("query/a/0.png", "gallery/b/0.png", "more/a/0.png"):
+        Path(path).write_text("cut off")
+    data, model = {"query": "query", "gallery": "gallery"}, torch.nn.Flatten()
+    dm = d.RetrievalDataModule(data, distractors="more", image_size=4, batch_size=1, num_workers=0)
+    metric = dm.metric("test", model=model)
+    with pytest.warns(d.DataWarning):
+        for batch in dm.test_dataloader():
+            metric.update(model(batch.inputs), batch)
+        query, gallery = dm.embed_split(model, "query"), dm.embed_split(model, "gallery")
+        scores = dm.score(query, gallery, distractors=model)
+        assert metric.compute() == pytest.approx(scores)
+    # One query finds nothing. The other finds one of its two matches, behind the unreadable distractor.
+    assert (scores["mAP"], scores["recall@2"], scores["mAP_answered"]) == (1 / 8, 1 / 2, 1)
+    assert (scores["unanswered_queries"], scores["unanswered_gallery"]) == (1, 2)
+    assert dm.search(query, gallery, top=4)[1].tolist() == [[-1] * 4, [3, 0, 1, -1]]
+
+
 def test_the_metric_equals_score(images):
     dm = d.RetrievalDataModule(
         {"query": images / "val", "gallery": images / "train"}, image_size=4, batch_size=7, pad_label=-1, num_workers=0
@@ -118,9 +160,9 @@ def test_the_metric_equals_score(images):
     [
         ([2, 3], [[1.0], [2.0]], "share no label"),
         ([1, 3], [[1.0]], r"Give \[2, D\]"),
-        ([1, 3], [[1.0], [np.nan]], "NaN"),
+        ([1, 3], [[1.0, 0], [3e38, 3e38]], "huge"),
     ],
 )
 def test_scores_that_would_mean_nothing_are_errors(gallery, embeddings, message):
     with pytest.raises(d.DataModulesError, match=message):
-        d.RetrievalDataModule({"query": labelled([1]), "gallery": labelled(gallery)}).score([[1.0]], embeddings)
+        d.RetrievalDataModule({"query": labelled([1]), "gallery": labelled(gallery)}).score([[1.0, 0]], embeddings)

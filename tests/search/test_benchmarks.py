@@ -57,14 +57,33 @@ def test_reid_scores_with_cameras_by_pattern():
     ("query", "gallery", "why"),
     [("1_cam1", "1", "no gallery image has one"), ("1", "1_cam1", "no query has one"), ("cam1", "cam1", "same one")],
 )
-def test_cameras_that_cannot_be_compared_are_ignored_with_a_warning(query, gallery, why):
+def test_cameras_that_cannot_be_compared_are_refused_unless_there_is_only_one(query, gallery, why):
     kit.touch(Path(), [path for n in "ab" for path in (f"query/{n}/{query}.jpg", f"gallery/{n}/{gallery}.jpg")])
     points = torch.eye(2), torch.eye(2).flip(0)
-    with pytest.warns(d.DataWarning, match=why):
-        assert R(".").score(*points) == R(".", protocol="class").score(*points)
-    assert "protocol=class" in R(".").describe_scores()
-    with pytest.raises(d.SettingError, match=why):
-        R(".", protocol="reid").score(*points)
+    assert R(".", protocol="class").score(*points)["recall@1"] == 0
+    for protocol in ("reid", None):
+        if protocol or query != gallery:
+            with pytest.raises(d.SettingError, match=why):
+                R(".", protocol=protocol).score(*points)
+        else:
+            assert "protocol=class" in R(".").describe_scores()
+
+
+def test_one_stray_file_does_not_change_the_protocol():
+    def listed(*rows):
+        kit.touch(Path(), [f"{at}.jpg" for at in range(len(rows))])
+        Path("list.csv").write_text(
+            "\n".join(["path,label,split,camera", *(f"{n}.jpg,{r}" for n, r in enumerate(rows))])
+        )
+        return R("list.csv")
+
+    # The query is nearest to a view without a camera, then to someone else, and only then to its match.
+    dm = listed("a,query,1", "a,gallery,", "b,gallery,1", "a,gallery,2")
+    scores = dm.score([[1.0, 0]], [[1.0, 0], [1, 1], [1, 2]])
+    assert (scores["recall@1"], scores["mAP_mean"]) == (0, 0.5)
+    dm = listed(*(f"{person},{role},1" for person in "abc" for role in ("query", "gallery")), "a,gallery,2")
+    with pytest.raises(d.SettingError, match="only 1 of 3 queries have a match on another camera"):
+        dm.describe_scores()
 
 
 def test_cameras_that_go_unused_are_mentioned():
@@ -205,12 +224,12 @@ def test_saved_distractors_may_have_the_rows_of_unreadable_files(landmarks):
     gallery, more = others[:40], others[40:]
     expected = R("roxford5k").score(query, gallery, distractors=more[10:])
     more[:10] = np.nan
-    with pytest.warns(d.DataWarning, match="10 of the 50"):
-        assert dm.score(query, gallery, distractors=np.split(more, 5)) == expected
-    more[10, 0] = np.nan
-    for broken in (more, more * np.nan):
-        with pytest.raises(d.DataError, match="Check the model's outputs"):
-            dm.score(query, gallery, distractors=broken)
+    more[9, 1:], more[9, 0] = 0, np.inf
+    with pytest.warns(d.DataWarning, match="10 gallery images or distractors"):
+        scores = dm.score(query, gallery, distractors=np.split(more, 5))
+    distances = np.nan_to_num(cdist(query, others, "cosine"), nan=-1)
+    assert scores["mAP_hard"] == pytest.approx(revisited_scores(landmarks[0], distances)["mAP_hard"])
+    assert scores["unanswered_gallery"] == 10 and scores["mAP_answered"] == expected["mAP"]
 
 
 def test_distractors_are_prepared_as_the_gallery_is(images):

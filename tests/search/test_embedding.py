@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 from scipy.spatial.distance import cdist
 from scipy.stats import pmean
 from sklearn.preprocessing import normalize
@@ -90,14 +91,25 @@ def results(dm, model):
     }
 
 
+def without_a_cpu_back_end(rank, dm):
+    dist.init_process_group("cuda:gloo", f"file://{Path.cwd()}/group", rank=rank, world_size=2)
+    model = network().eval()
+    metric = dm.metric("test", model=model)
+    for batch in dm.test_dataloader():
+        metric.update(model(batch.inputs), batch)
+    found = results(dm, model) | {"metric": float(metric.compute()["mAP"])}
+    Path(f"{rank + 2}.json").write_text(json.dumps(found))
+
+
 def test_two_ranks_give_what_one_does(images):
     for at in range(17):  # so that the second rank's last batch is all padding
         kit.save(f"more/{at}.jpg")
     dm = products(images, distractors="more")
     options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp_fork", "logger": False}
     pl.Trainer(**options).test(Validated(dm), dm)
+    torch.multiprocessing.start_processes(without_a_cpu_back_end, (dm,), 2, start_method="fork")
     expected = results(dm, network())
-    for rank in (0, 1):
+    for rank in range(4):
         for name, value in json.loads(Path(f"{rank}.json").read_text()).items():
             assert value == pytest.approx(expected.get(name, expected["mAP"]), abs=1e-5), name
     launched = dm.embed_split(network(), trainer=pl.Trainer(**options))

@@ -1,6 +1,10 @@
+import contextlib
+from pathlib import Path
+
 import dense_reranking
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +14,7 @@ from sklearn.metrics import average_precision_score
 from sklearn.preprocessing import normalize
 
 import datamodules as d
+import kit
 from datamodules.search import (
     DatabaseAugmentation,
     QueryExpansion,
@@ -145,6 +150,78 @@ def test_search_score_and_pictures_take_the_same_refinements():
     assert dm.paths_at([[3, -1]]) == [[dm.paths("gallery")[3], None]]
 
 
+ALL = [Whitening(dimensions=8), DatabaseAugmentation(neighbours=3), QueryExpansion(neighbours=3), Reranking(k1=8, k2=3)]
+
+
+def test_a_set_that_searches_itself_counts_each_image_once():
+    points, dm = POINTS[:90], d.RetrievalDataModule({"test": labelled(LABELS[:90])})
+    again = points + 1e-5 * np.random.default_rng(1).normal(size=points.shape)
+    for refine in (ALL[2], ALL[3], ALL[2:], ALL):
+        assert dm.score(again, points, refine=refine) == pytest.approx(dm.score(points, refine=refine), abs=1e-4)
+        np.testing.assert_allclose(*(dm.distances(each, points, refine=refine) for each in (again, points)), atol=1e-3)
+    expected = dense_reranking.rerank(cdist(*[blended(points, points, 3, 3, 1)] * 2, "sqeuclidean"), 90, k1=8, k2=3)
+    for step in ALL[1:3]:
+        np.testing.assert_allclose(dm.distances(points, refine=[step, ALL[3]]), expected, atol=1e-5)
+
+
+def test_queries_that_are_also_in_the_gallery_count_once():
+    kit.touch(Path(), names := [f"{at}.jpg" for at in range(60)])
+    rows = [f"{name},{LABELS[at]},test,{at < 20},{at >= 10}" for at, name in enumerate(names)]
+    Path("list.csv").write_text("\n".join(["path,label,split,is_query,is_gallery", *rows]))
+    distances = dense_reranking.rerank(cdist(*[normalize(POINTS[:60])] * 2, "sqeuclidean"), 60, k1=8, k2=3)
+    others = [[other for other in range(10, 60) if other != at] for at in range(20)]
+    pairs = [(LABELS[each] == LABELS[at], -distances[at, each]) for at, each in enumerate(others)]
+    expected = np.mean([average_precision_score(*pair) for pair in pairs if pair[0].any()])
+    found = d.RetrievalDataModule("list.csv").score(POINTS[:20], POINTS[10:60], refine=ALL[3])
+    assert found["mAP"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("dm", [COSINE, EUCLIDEAN], ids=lambda dm: dm.distance)
+def test_rows_without_an_answer_change_no_other_distance(dm):
+    query, gallery = QUERY.copy(), GALLERY[:90].copy()
+    query[3, 2], gallery[0], gallery[50, 1] = np.nan, np.nan, np.inf
+    rest = np.delete(query, 3, 0), np.delete(gallery, [0, 50], 0)
+    for refine in ((), ALL[3], ALL):
+        found = dm.distances(query, gallery, refine=refine).numpy()
+        assert np.isposinf(found[3]).all() and np.isposinf(found[:, [0, 50]]).all()
+        found = np.delete(np.delete(found, 3, 0), [0, 50], 1)
+        np.testing.assert_allclose(found, dm.distances(*rest, refine=refine), atol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["high", "medium", "all back ends"])
+def test_products_are_true_float32_and_the_users_settings_stay(way, monkeypatch):
+    if way == "all back ends" and not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("PyTorch before 2.9")
+    expected, seen = COSINE.distances(QUERY, GALLERY, refine=ALL), set()
+
+    def watched(function):
+        def call(*factors, out):
+            seen.add((torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.allow_tf32, out.dtype))
+            return function(*factors, out=out)
+
+        return call
+
+    for name in ("mm", "mv"):
+        monkeypatch.setattr(torch, name, watched(getattr(torch, name)))
+    with contextlib.ExitStack() as stack:
+        if way == "all back ends":
+            for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+                backend.fp32_precision = "none"
+            stack.callback(setattr, torch.backends, "fp32_precision", torch.backends.fp32_precision)
+            torch.backends.fp32_precision = "tf32"
+        else:
+            stack.callback(torch.set_float32_matmul_precision, "highest")
+            torch.set_float32_matmul_precision(way)
+        with pl.plugins.HalfPrecision("bf16-true").forward_context(), torch.autocast("cpu"):
+            assert torch.equal(COSINE.distances(QUERY, GALLERY, refine=ALL), expected)
+        assert seen == {("highest", False, torch.float32)}
+        if way == "all back ends":
+            assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+        else:
+            assert torch.get_float32_matmul_precision() == way and torch.backends.cuda.matmul.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
 def test_what_cannot_fit_is_refused_at_once():
     huge = torch.zeros(1, 2048).expand(10**9, -1)
     for refine in (Whitening(), QueryExpansion(), DatabaseAugmentation(), Reranking()):
@@ -171,7 +248,7 @@ def test_a_containers_limit_counts(tmp_path):
         ("photo.jpg", GALLERY, {}, "no table of numbers"),
         (QUERY[:, :3], GALLERY, {}, "Use one model"),
         (QUERY, GALLERY[:0], {}, "no rows"),
-        (QUERY, GALLERY * np.nan, {}, "gallery embeddings hold NaN"),
+        (QUERY, GALLERY * 1e30, {}, "gallery embeddings hold values too huge"),
         (QUERY[:10], None, {}, "more than the 9 images"),
         (QUERY, GALLERY, {"refine": [Reranking(), Whitening()]}, "Put it last"),
         (QUERY, GALLERY, {"refine": Whitening}, "Give objects"),

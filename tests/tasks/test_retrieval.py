@@ -68,6 +68,16 @@ def test_val_split_holds_out_whole_classes_or_a_share_of_each(images):
     assert by_sample.class_counts == [7, 6, 5, 4] and by_sample.paths("query") == by_sample.paths("gallery")
 
 
+@pytest.mark.parametrize("held", [("query", "gallery"), ("test",)], ids=str)
+def test_the_test_set_never_validates(images, held):
+    data = {"train": images / "train"} | dict.fromkeys(held, images / "val")
+    dm = d.RetrievalDataModule(data)
+    assert dm.val_dataloader() == [] and dm.metric("val") is not None and "val_split" in dm.summary()
+    dm.val_split = 0.25
+    assert set(dm.paths("val")).isdisjoint(dm.paths("test")) and "also the test set" not in dm.describe_scores()
+    assert "the validation set is also the test set" in d.RetrievalDataModule(images).describe_scores()
+
+
 def test_a_table_with_flags_and_cameras(tmp_path):
     kit.touch(tmp_path, [f"{name}.jpg" for name in "abcde"])
     rows = [
