@@ -1,7 +1,8 @@
-"""Tables as files."""
+"""Writes outputs."""
 
 import contextlib
 import csv
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from datamodules.answers.guard import check_output, seal
 from datamodules.cache.files import replacing
 from datamodules.errors import StorageError
 
@@ -16,12 +18,19 @@ _CELLS = 1_000_000
 
 
 @contextlib.contextmanager
-def writing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
-    """An output, which appears whole or not at all."""
+def writing(path: Path, mode: str = "w", *, sealed: bool = True) -> Iterator[IO[Any]]:
+    """An output, which appears whole or not at all, and never in place of a file of the user's.
+
+    One that is not `sealed` has to be known by its format or its name, as one that grows afterwards.
+    """
     text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
     try:
-        with replacing(path, mode, **text) as file:
+        check_output(path)
+        with replacing(real := Path(os.path.realpath(path)), mode, **text) as file:
             yield file
+            if sealed:
+                file.flush()
+                seal(Path(file.name), real)
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
 

@@ -121,7 +121,7 @@ def _with_targets(config: DictConfig) -> DictConfig:
 
 def as_yaml(config: DictConfig) -> str:
     """The config without credentials."""
-    return redact(OmegaConf.to_yaml(_public(OmegaConf.to_container(config))))
+    return OmegaConf.to_yaml(public(OmegaConf.to_container(config)))
 
 
 def is_secret(name: str) -> bool:
@@ -130,11 +130,11 @@ def is_secret(name: str) -> bool:
     return name == "storage_options" or bool(found and _SECRET_WORDS.fullmatch(found[-1]))
 
 
-def _public(value: Any) -> Any:
+def public(value: Any) -> Any:
     if isinstance(value, list):
-        return [_public(item) for item in value]
+        return [public(item) for item in value]
     if not isinstance(value, dict):
-        return value
+        return redact(value) if isinstance(value, str) else value
     hidden = {name for name, item in value.items() if is_secret(str(name)) and isinstance(item, str | dict)}
     hidden -= {name for name in hidden if re.fullmatch(r"\$\{oc\.env:\w+\}", str(value[name]))}
-    return {name: None if name in hidden else _public(item) for name, item in value.items()}
+    return {public(name): None if name in hidden else public(item) for name, item in value.items()}

@@ -18,8 +18,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from datamodules.cli import bench, caching, check, evaluate, predict, preview, search, slurm, train
-from datamodules.cli.config import CONFIG_MODULE, is_secret, packaged
+from datamodules.answers.guard import INPUTS
+from datamodules.cli import bench, caching, check, evaluate, folders, predict, preview, search, slurm, train
+from datamodules.cli.config import CONFIG_MODULE, is_secret, packaged, plain
 from datamodules.cli.keys import all_keys, check_keys, nearest
 from datamodules.cli.scores import SCORES_FILE
 from datamodules.errors import DataModulesError, DataWarning, redact, suggest
@@ -67,11 +68,12 @@ def main() -> None:
             raise
 
     leaves_no_files = name.startswith(("cache", "bench"))
-    sys.argv[1:] = [*flags, *(["hydra.run.dir=."] if leaves_no_files else []), *overrides]
+    sys.argv[1:] = [*flags, folders.OVERRIDE, *(["hydra.run.dir=."] if leaves_no_files else []), *overrides]
     # Python 3.14 checks help texts as they are added, and refuses one of Hydra's that is made on demand.
     argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     try:
-        job()
+        with folders.tidying():
+            job()
     except SystemExit as exit:
         # Hydra says how to add a key that it does not know, which is seldom what was meant.
         if unknown := re.match(r"Could not override '([\w.]+)'", str(exit.__context__)):
@@ -104,10 +106,10 @@ def _usage() -> str:
 def _run(command: Callable[[DictConfig], float | None], config: DictConfig) -> float | None:
     usual = warnings.formatwarning
 
-    def plain(message: Any, category: type[Warning], *where: Any) -> str:
+    def brief(message: Any, category: type[Warning], *where: Any) -> str:
         return f"Warning: {message}\n" if category is DataWarning else usual(message, category, *where)
 
-    warnings.formatwarning = plain  # type: ignore[assignment]
+    warnings.formatwarning = brief  # type: ignore[assignment]
     warnings.filterwarnings("ignore", ".*LeafSpec.*")  # Lightning's use of PyTorch, which a user cannot act on
     for namespace in ("pytorch_lightning", "lightning.pytorch"):  # the one imported last logs for both
         logging.getLogger(f"{namespace}.utilities.rank_zero").addFilter(_is_news)
@@ -116,9 +118,12 @@ def _run(command: Callable[[DictConfig], float | None], config: DictConfig) -> f
         with open_dict(config):  # the config.yaml of an older run lacks the newer keys
             config.merge_with({name: value for name, value in packaged().items_ex(False) if name not in config.keys()})  # noqa: SIM118
         check_keys(config, packaged())
+        INPUTS[command] = [plain(config, key) for key in ("datamodule", "model", "ckpt_path", "embeddings")]
         return command(config)
     except (DataModulesError, OmegaConfBaseException) as error:
         sys.exit(f"Error: {error}")
+    finally:
+        INPUTS.clear()
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -136,8 +141,9 @@ def _launch(arguments: list[str]) -> float | None:
         code = slurm.wait_for(process)
     if code:
         sys.exit(code)
-    scores = folder / SCORES_FILE
-    return next(iter(json.loads(scores.read_text()).values()), None) if scores.exists() else None
+    scores = json.loads(path.read_text()) if (path := folder / SCORES_FILE).exists() else {}
+    trains = arguments[0] == "train"  # its settings must not be chosen on a test set
+    return next((score for name, score in scores.items() if not (trains and name.startswith("test/"))), None)
 
 
 def _holds_secret(override: str) -> bool:

@@ -1,12 +1,11 @@
 """Where the commands write."""
 
-import os
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
-from torch.utils._pytree import tree_leaves
+from omegaconf import DictConfig
 
+from datamodules.answers.guard import check_output
 from datamodules.errors import SettingError
 
 
@@ -14,15 +13,16 @@ def run_folder() -> Path:
     return Path(HydraConfig.get().runtime.output_dir)
 
 
+def check_run_folder(*names: str) -> None:
+    """Before any work is done that would end in these files."""
+    for name in names:
+        check_output(run_folder() / name, "Choose another folder with hydra.run.dir=.")
+
+
 def output_path(config: DictConfig, default: str, suffixes: tuple[str, ...]) -> Path:
-    """The `output` setting, checked before any work is done, or else a file in the run's folder."""
+    """The `output` setting, or else a file in the run's folder. It is checked before any work is done."""
     path = run_folder() / default if config.output is None else Path(str(config.output)).expanduser()
     if path.suffix.lower() not in suffixes:
         raise SettingError(f"output={config.output} must end in {' or '.join(suffixes)}.")
-    inputs = tree_leaves(OmegaConf.to_container(config.datamodule, resolve=True))
-    if any(
-        isinstance(value, str) and os.path.realpath(os.path.expanduser(value)) == os.path.realpath(path)
-        for value in inputs
-    ):
-        raise SettingError(f"output={config.output} is one of the data's own files. Choose another name.")
+    check_output(path, "Choose another name with output=.")
     return path

@@ -1,6 +1,7 @@
 """Writes `last.ckpt` and `best.ckpt`."""
 
 import contextlib
+import itertools
 import math
 import shutil
 import uuid
@@ -9,17 +10,50 @@ from typing import TYPE_CHECKING, Any
 
 from datamodules.answers.files import writing
 from datamodules.cli.checkpoints import KEY
-from datamodules.cli.scores import Scores
+from datamodules.cli.curves import CURVES
+from datamodules.cli.scores import SCORES_FILE, Scores
 from datamodules.errors import DataError, warn
 from datamodules.trainer.checkpoints import read_checkpoint
 from datamodules.trainer.namespaces import NAMESPACES
 
 LAST, BEST = "checkpoints/last.ckpt", "checkpoints/best.ckpt"
+RECORDS = "config.yaml", CURVES, SCORES_FILE, "scores.txt"
 
 if TYPE_CHECKING:
     from pytorch_lightning.callbacks import Checkpoint
 else:  # a Trainer calls these after all other callbacks
     Checkpoint = type("Checkpoint", tuple(package.callbacks.Checkpoint for package, _ in NAMESPACES), {})
+
+
+def make_room(folder: Path, resumed: str | None, run: str | None) -> None:
+    """Another run's files in the folder all get the next free number, as in best-1.ckpt."""
+    others = [name for name in (LAST, BEST) if (folder / name).exists() and not (run and run == _run_in(folder / name))]
+    moved = [folder / name for name in (*others, *(RECORDS if resumed is None or LAST in others else ()))]
+    if not (moved := [path for path in moved if path.exists()]):
+        return
+    for number in itertools.count(1):
+        if not any(_numbered(folder / name, number).exists() for name in (LAST, BEST, *RECORDS)):
+            break
+    for path in moved:
+        is_read = resumed is not None and path.resolve() == Path(resumed).expanduser().resolve()
+        (shutil.copy2 if is_read else Path.rename)(path, _numbered(path, number))
+    print(f"Kept the earlier run in {folder} as {', '.join(_numbered(path, number).name for path in moved)}")
+
+
+def _numbered(path: Path, number: int) -> Path:
+    return path.with_stem(f"{path.stem}-{number}")
+
+
+def run_of(checkpoint: dict[str, Any]) -> str | None:
+    """The same for a run and its resumes. None unless the command wrote it."""
+    return checkpoint[KEY].get("run", "of the first release") if KEY in checkpoint else None
+
+
+def _run_in(path: Path) -> str | None:
+    try:
+        return run_of(read_checkpoint(path))
+    except DataError:
+        return None
 
 
 class Saver(Checkpoint):
@@ -42,18 +76,27 @@ class Saver(Checkpoint):
         """The file is asked for its score, as it may be newer than the checkpoint that training resumes from."""
         self._entry["run"] = checkpoint.get(KEY, {}).get("run", self._entry["run"])
         trainer.should_stop = self.restarted and checkpoint[KEY]["stopped"]
-        here, beside = self._folder / BEST, Path(trainer.ckpt_path).expanduser().with_name(Path(BEST).name)
-        for path in (here, beside) if trainer.is_global_zero else ():
+        here, beside = self._folder / BEST, sorted(Path(trainer.ckpt_path).expanduser().parent.glob("best*.ckpt"))
+        validates = "val" in trainer.datamodule.read_catalog()  # retrieval once chose on its test set instead
+        for path in (here, *reversed(beside)) if trainer.is_global_zero and validates else ():
             with contextlib.suppress(DataError):
                 if (entry := read_checkpoint(path).get(KEY, {})).get("run") == self._entry["run"]:
                     self._best = entry["best"]
-                    if path is beside:
-                        with open(beside, "rb") as source, writing(here, "wb") as file:
+                    if path is not here:
+                        with open(path, "rb") as source, writing(here, "wb") as file:
                             shutil.copyfileobj(source, file)
                     return
 
     def save_last(self, trainer: Any) -> None:
-        trainer.save_checkpoint(self._folder / LAST, weights_only=False)
+        self._save(trainer, self._folder / LAST)
+
+    def _save(self, trainer: Any, path: Path) -> None:
+        """`make_room` has left only this run's checkpoints. Lightning gives each new file the default mode."""
+        mode = path.stat().st_mode if trainer.is_global_zero and path.is_file() else None
+        trainer.save_checkpoint(path, weights_only=False)
+        if mode is not None:
+            with contextlib.suppress(OSError):
+                path.chmod(mode)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._step = trainer.global_step
@@ -67,7 +110,7 @@ class Saver(Checkpoint):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         monitor, sign = self._scores.monitor, 1 if self._scores.mode == "max" else -1
-        if trainer.sanity_checking or not self._scores.latest:
+        if trainer.sanity_checking or trainer.state.fn != "fit" or not self._scores.latest:
             return
         if monitor is None:
             return warn("No score's name says which way is better, so no best.ckpt is kept. Set `monitor`.")
@@ -75,7 +118,7 @@ class Saver(Checkpoint):
         earlier = sign * self._best["score"] if self._best.get("monitor") == monitor else -math.inf
         if trainer.strategy.broadcast(sign * score > earlier):
             self._best = {"monitor": monitor, "score": score, "epoch": trainer.current_epoch}
-            trainer.save_checkpoint(self._folder / BEST, weights_only=False)
+            self._save(trainer, self._folder / BEST)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.is_global_zero and (self._folder / LAST).exists():

@@ -12,12 +12,13 @@ from typing import Any
 import xxhash
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import to_absolute_path
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, read_write
 from pytorch_lightning.utilities import rank_zero_info
 
 from datamodules.answers.files import writing
 from datamodules.cli.checkpoints import KEY
 from datamodules.cli.config import plain
+from datamodules.cli.folders import Folders
 from datamodules.cli.outputs import run_folder
 from datamodules.cli.saving import LAST, Saver
 from datamodules.errors import warn
@@ -37,7 +38,7 @@ def job_id() -> str | None:
 
 def folder_note(config: DictConfig) -> Path | None:
     """Where a job notes its folder, if that is named after the time. One job may train several models."""
-    if not job_id() or "${now:" not in str(OmegaConf.to_container(HydraConfig.get().run)):
+    if not job_id() or not Folders.named_by_time:
         return None
     settings = repr([plain(config, key) for key in ("datamodule", "model", "seed", "trainer.max_epochs")])
     return Path(to_absolute_path("outputs/slurm"), f"{job_id()}-{xxhash.xxh3_64_hexdigest(settings.encode())}")
@@ -57,7 +58,8 @@ def return_to_run(config: DictConfig, note: Path | None) -> bool:
 
 
 def note_folder(note: Path) -> None:
-    with writing(note) as file:
+    note.unlink(missing_ok=True)  # its name is a digest, so it is ours
+    with writing(note, sealed=False) as file:
         file.write(str(run_folder()))
 
 
@@ -116,7 +118,7 @@ class Requeue(Callback):
             self._save_if_asked(trainer)
 
     def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if not trainer.sanity_checking and trainer.is_last_batch and not self._saved:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and trainer.is_last_batch and not self._saved:
             self._save_if_asked(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:

@@ -14,11 +14,12 @@ from datamodules.cli.checkpoints import load_weights, make_entry, recall, recall
 from datamodules.cli.config import as_yaml, if_known
 from datamodules.cli.curves import Curves
 from datamodules.cli.models import Reference, build_model, count_outputs
-from datamodules.cli.outputs import run_folder
-from datamodules.cli.saving import Saver
+from datamodules.cli.outputs import check_run_folder, run_folder
+from datamodules.cli.saving import RECORDS, Saver, make_room, run_of
 from datamodules.cli.scores import Scores
 from datamodules.cli.trainers import build_trainer
 from datamodules.settings import check_count
+from datamodules.tasks.base import DataModule
 
 
 def run(config: DictConfig) -> None:
@@ -37,27 +38,37 @@ def run(config: DictConfig) -> None:
         config.monitor = config.monitor or model.main_score()
         if checkpoint:
             load_weights(config, model, checkpoint)  # for the message, if they do not fit
+    resumed_run = run_of(checkpoint)
     del checkpoint
 
-    folder = run_folder()
+    folder, tests_at_end = run_folder(), isinstance(model, Reference) and _has_only_a_test_set(dm)
+    if tests_at_end:
+        model.split = "test"
     scores = Scores(folder, config.monitor, config.monitor_mode, model.note() if isinstance(model, Reference) else "")
     config.monitor_mode = scores.mode
     saver = Saver(folder, make_entry(config) | {"job": slurm.job_id()}, scores, config.save_every)
     saver.restarted = restarted
     saves = config.trainer.get("enable_checkpointing", True) and not config.trainer.get("fast_dev_run")
-    curves = Curves(folder, resumed=config.ckpt_path is not None)
-    trainer = build_trainer(config, model, [scores, saver] if saves else [scores], curves)
-    _record(config, trainer, note)
+    trainer = build_trainer(config, model, [scores, saver] if saves else [scores], Curves(folder))
+    check_run_folder(*RECORDS)
+    if trainer.is_global_zero:
+        make_room(folder, config.ckpt_path and str(config.ckpt_path), resumed_run)
+        _record(config, trainer, note)
     # Checkpoints of the first release were written by a ModelCheckpoint.
     warnings.filterwarnings("ignore", "(?s).*callbacks used to create the checkpoint.*ModelCheckpoint")
     with slurm.requeueing(trainer, saver) if saves else contextlib.nullcontext():
         # Where Lightning lacks the option, `recall` has already refused a checkpoint that holds code.
         trainer.fit(model, dm, ckpt_path=config.ckpt_path, **if_known(trainer.fit, weights_only=True))
+    if tests_at_end:
+        trainer.validate(model, dm.evaluation_loaders("test"), verbose=False)
+
+
+def _has_only_a_test_set(dm: DataModule) -> bool:
+    """As retrieval's benchmarks have. One labelled folder is its own test set, which proves nothing."""
+    return dm.open_classes and "val" not in dm.read_catalog() and dm.paths("test") != dm.paths("train")
 
 
 def _record(config: DictConfig, trainer: Any, note: Any) -> None:
-    if not trainer.is_global_zero:
-        return
     with writing(run_folder() / "config.yaml") as file:
         file.write(text := as_yaml(config))
     if note:

@@ -7,6 +7,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from datamodules.cli.config import as_config, build, check_arguments, plain
+from datamodules.cli.curves import Rewinding
 from datamodules.cli.outputs import run_folder
 from datamodules.errors import SettingError
 from datamodules.trainer.namespaces import NAMESPACES
@@ -28,7 +29,7 @@ def build_trainer(config: DictConfig, model: Any, callbacks: Sequence[Any] = (),
     if any(each["_target_"].endswith(".EarlyStopping") and not each.get("monitor") for each in given):
         raise SettingError("Early stopping needs a validation score. Give validation data, or name one in `monitor`.")
     settings["default_root_dir"] = str(run_folder())
-    arguments: dict[str, Any] = {"callbacks": [*_built(given), *callbacks]}
+    arguments: dict[str, Any] = {"callbacks": [*[Rewinding()] * (curves is not None), *_built(given), *callbacks]}
     if "logger" not in settings:
         arguments["logger"] = loggers or False
     make = build(as_config(settings), _partial_=True)  # Hydra would take a dataclass among them apart

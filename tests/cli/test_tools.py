@@ -74,7 +74,7 @@ def test_cache_fills_shows_and_clears(run, images):
     assert run("cache", "show", where[1]).count(str(images)) == 2
     run("cache", "clear", *where)
     assert {path.name for path in Path("cache").iterdir()} == {"mine.txt", "indexes"}
-    kit.touch(Path("cache"), ["indexes/0.index"])
+    kit.touch(Path("cache"), [f"indexes/{'0' * 32}.index"])
     assert "Indexes:" in run("cache", "show", where[1])
     run("cache", "clear", where[1])
     assert "Nothing is cached" in run("cache", "show", where[1]) and Path("cache/mine.txt").exists()
