@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.answers.gathering import Piece
 from datamodules.answers.meaning import Meaning
+from datamodules.answers.progress import Piece
+from datamodules.answers.signatures import unsigned, unsigned_column
 from datamodules.answers.table import PredictionTable
 from datamodules.sources.catalog import Catalog
 from datamodules.sources.samples import UNLABELLED, Samples
@@ -24,17 +25,20 @@ def assemble(
 ) -> PredictionTable:
     """A row that several pieces have takes the last one's."""
     table = catalog.table(split)
-    failures = {path: cause for piece in pieces for path, cause in piece["failures"].items()}
+    failures = {path: unsigned(cause) for piece in pieces for path, cause in piece["failures"].items()}
     paths = _paths(table, pieces, failures)
     outputs = np.full((len(paths), pieces[0]["outputs"].shape[1]), np.nan, np.float32)
     answered, further = np.zeros(len(paths), bool), dict[str, list[Any]]()
+    reading = "given" if all("given" in piece for piece in pieces) else "outputs"
     for piece in pieces:
         rows = piece["indices"].numpy()
-        outputs[rows], answered[rows] = piece["outputs"].numpy(), True
+        outputs[rows], answered[rows] = piece[reading].numpy(), True
         for name, cells in piece["further"].items():
             column = further.get(name) or further.setdefault(name, [None] * len(paths))
             for row, cell in zip(rows, cells):
                 column[row] = cell
+        for row, label in piece["unread"].items():
+            further[""][row] = label
     faults = (_NOT_A_NUMBER if lost else None for lost in np.ravel(np.isnan(outputs).all(1)))
     errors = _texts(
         fault if done else failures.get(path, _NOT_REACHED) for path, done, fault in zip(paths, answered, faults)
@@ -46,6 +50,7 @@ def assemble(
         if name in table.columns and not np.isnan(table.columns[name]).all():
             places[name] = pa.array(table.columns[name], from_pandas=True)
     cells = {name: _with_nulls(table.cells[name].combine_chunks()) for name in extras if name in table.cells}
+    cells = {name: unsigned_column(column) for name, column in cells.items()}
     cells |= {name: _column(column) for name, column in further.items() if name}
     known = _streamed(table, further[""]) if "" in further else table.labels if table.values is None else table.values
     labels, truth = _truth(table, known, meaning) if known.dtype.kind != "f" else (None, _values(table, known, meaning))
@@ -55,7 +60,7 @@ def assemble(
 def _paths(table: Samples, pieces: Sequence[Piece], failures: Mapping[str, str]) -> list[str]:
     if table.stream is None:
         return [table.path(row) for row in range(len(table))]
-    count = 1 + max(int(piece["tried"].max()) for piece in pieces)
+    count = 1 + max(row for piece in pieces for row in (*piece["tried"].tolist(), *piece["unread"]))
     names = enumerate(f"item {row} of the stream" for row in itertools.count())
     return [name for _, name in itertools.takewhile(lambda each: each[0] < count or each[1] in failures, names)]
 

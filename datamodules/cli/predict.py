@@ -3,16 +3,16 @@
 import copy
 import glob
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning.utilities import rank_zero_info
 
+from datamodules.answers.progress import remove_progress
 from datamodules.answers.table import SUFFIXES, PredictionTable
 from datamodules.cli.checkpoints import restore
-from datamodules.cli.models import Segmenter, SimMIM
+from datamodules.cli.models import Classifier, Segmenter, SimMIM
 from datamodules.cli.outputs import output_path
 from datamodules.cli.trainers import build_trainer
 from datamodules.errors import DataModulesError, DataNotFoundError, SettingError, redact
@@ -34,14 +34,12 @@ def run(config: DictConfig) -> None:
         check_choice("split", config.split, (None, *catalog.splits()))
         split, trainer = config.split or dm.split_to_predict(), trainer or build_trainer(config, model)
         rank_zero_info(f"Predicting the {split} split" + (f" with {redact(checkpoint)}" if checkpoint else ""))
-        outputs, kept = (
-            "features" if features else config.get("outputs"),
-            None if catalog.is_stream(split) else progress,
-        )
+        outputs = "features" if features else config.outputs or ("logits" if isinstance(model, Classifier) else None)
+        kept = None if catalog.is_stream(split) else progress
         tables.append(dm.predict(model, trainer, split=split, outputs=outputs, progress=kept))
     if trainer is not None and trainer.is_global_zero:
         _write(tables[0] if len(tables) == 1 else PredictionTable.mean(tables), path, len(tables))
-        shutil.rmtree(progress, ignore_errors=True)
+        remove_progress(progress)
 
 
 def _checkpoints(given: Any) -> list[Any]:

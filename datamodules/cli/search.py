@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from datamodules.answers.files import write_csv, writing
 from datamodules.cli.checkpoints import restore
-from datamodules.cli.outputs import output_path, run_folder
+from datamodules.cli.outputs import check_run_folder, output_path, run_folder
 from datamodules.cli.trainers import build_trainer
 from datamodules.errors import DataError, SettingError, warn
 from datamodules.previews.drawing import NEUTRAL
@@ -32,6 +32,9 @@ def run(config: DictConfig) -> None:
         raise SettingError("Say what to search in and for, as in embeddings=gallery.npz datamodule.data=new.jpg")
     check_count("top", config.top)
     steps, chosen = as_steps(config.refine), output_path(config, "results.csv", (".csv", *_PICTURES))
+    listed = chosen if chosen.suffix.lower() == ".csv" else run_folder() / "results.csv"
+    drawn = chosen if chosen != listed else run_folder() / "results.png"
+    check_run_folder((drawn if chosen == listed else listed).name)
     saved = read_saved(file := Path(str(config.embeddings)).expanduser())
     dm, model = _restored(config)
     trainer = build_trainer(config, model)
@@ -52,11 +55,9 @@ def run(config: DictConfig) -> None:
     scores, positions = (each.numpy() for each in comparison.nearest(top))
     queries = [dm.paths("predict")[row] for row in rows.tolist()]
     _print(queries, saved, scores, positions)
-    listed = chosen if chosen.suffix.lower() == ".csv" else run_folder() / "results.csv"
     columns = {"query": np.repeat(queries, top), "rank": np.tile(np.arange(1, top + 1), len(rows))}
     columns |= {"path": saved.paths[positions.ravel()], "label": saved.labels[positions.ravel()]}
     write_csv(listed, pa.table({name: _storable(cells) for name, cells in columns.items()} | {"score": scores.ravel()}))
-    drawn = chosen if chosen != listed else run_folder() / "results.png"
     with writing(drawn, "wb") as picture:
         _draw(dm, rows, saved, scores, positions).savefig(picture, format=drawn.suffix[1:].lower())
     print(f"Wrote {listed} and {drawn}")
@@ -86,24 +87,34 @@ def _of_files(dm: DataModule, paths: list[str]) -> DataModule:
 
 
 def _check_model(dm: DataModule, model: Any, trainer: Any, saved: Saved, file: Path) -> None:
-    """Another model would give results that look plausible and mean nothing, so embed some saved images again."""
+    """Another model would give results that look plausible and mean nothing, so embed some saved images again.
+
+    Failing that, go by what the file says of its model.
+    """
     spread = np.unique(np.linspace(0, len(saved.paths) - 1, 20).astype(int))
-    if not (rows := [row for row in spread.tolist() if os.path.isfile(saved.paths[row])][:3]):
-        return warn(
-            f"The images of {file}, such as {saved.paths[0]}, are not plain files here. So they are not drawn, and it "
-            "is not checked that this model made their embeddings."
-        )
+    rows = [row for row in spread.tolist() if os.path.isfile(saved.paths[row])][:3]
+    changes = saved.differences(dm.describe_maker(model))
+    fix = "Use the weights, preprocessing and precision that made them, or embed the gallery again."
+    if not rows or "box" in (getattr(dm, "eval_views", None) or ()):  # the file does not hold their boxes
+        if changes:
+            raise DataError(f"This model does not give the embeddings in {file}: {'; '.join(changes)}. {fix}")
+        if changes is None:
+            warn(
+                f"{file} does not say which model made it, and its images, such as {saved.paths[0]}, cannot be "
+                "embedded again here. So the model is not checked. Write the file again to have it checked."
+            )
+        return
     again = _of_files(dm, saved.paths[rows].tolist()).predict(model, trainer, outputs="features").outputs
-    similarities = torch.cosine_similarity(torch.from_numpy(again), torch.from_numpy(saved.embeddings[rows]))
-    alike = float(similarities.nan_to_num().max())
-    text = (
-        f"This model does not give the embeddings in {file}: for {saved.paths[rows[0]]} and others, the cosine "
-        f"similarity is at most {alike:.3f}. Use the weights, image_size and eval_views that made them."
-    )
-    if alike < 0.8 and "box" not in (getattr(dm, "eval_views", None) or ()):  # the file does not hold their boxes
-        raise DataError(text)
-    if alike < 0.998:
-        warn(text)
+    alike = float(_similarities(again, saved.embeddings[rows]).max())
+    # An untrained model gives nearly the same for every image. A model that is known may still round otherwise.
+    apart = 1 - float(_similarities(saved.embeddings[spread], saved.embeddings[np.roll(spread, 1)]).median())
+    if 1 - alike > (0.02 if changes == [] else np.clip(apart / 10, 1e-6, 0.002)):
+        cause = "; ".join(changes or [f"for {saved.paths[rows[0]]} and others, the similarity is at most {alike:.4f}"])
+        raise DataError(f"This model does not give the embeddings in {file}: {cause}. {fix}")
+
+
+def _similarities(first: np.ndarray, second: np.ndarray) -> torch.Tensor:
+    return torch.cosine_similarity(torch.from_numpy(first).double(), torch.from_numpy(second).double()).nan_to_num()
 
 
 def _storable(cells: np.ndarray) -> Any:

@@ -1,9 +1,10 @@
 """Reads the embeddings that `evaluate` and `predict` write."""
 
+import json
 import zipfile
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,19 @@ class Saved(NamedTuple):
 
     Attributes:
         unread: How many files had no embedding, and are left out.
+        maker: What `describe_maker` said of the model, or nothing.
     """
 
     embeddings: np.ndarray
     paths: np.ndarray
     labels: np.ndarray
     unread: int
+    maker: dict[str, Any]
+
+    def differences(self, maker: str) -> list[str] | None:
+        """Between the model that made them and this one. None if the file does not say."""
+        changed = {name: now for name, now in json.loads(maker).items() if self.maker.get(name, now) != now}
+        return [f"{name} was {self.maker[name]}, and is {now}" for name, now in changed.items()] if self.maker else None
 
 
 def read_saved(path: Path) -> Saved:
@@ -31,9 +39,10 @@ def read_saved(path: Path) -> Saved:
         raise DataNotFoundError(f"embeddings={path} is not a file. {fix}")
     try:
         with path.open("rb") as archive, np.lib.npyio.NpzFile(archive, allow_pickle=False) as file:
-            names = {"version", "embeddings", "paths", "labels", "is_gallery"} & set(file)
+            names = {"version", "embeddings", "paths", "labels", "is_gallery", "maker"} & set(file)
             arrays = {name: np.asarray(file[name]) for name in names}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        maker = dict(json.loads(str(arrays.get("maker", "")) or "{}"))
+    except (OSError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"Cannot read {path}: {error}. {fix}") from None
     if (version := arrays.pop("version", np.array(VERSION)).tolist()) != VERSION:
         raise DataError(f"{path} has format version {version!r}. Upgrade datamodules.")
@@ -49,4 +58,4 @@ def read_saved(path: Path) -> Saved:
         raise DataError(f"{path} has no gallery embeddings. {fix}")
     rows = slice(None) if kept.all() else kept
     labels = labels if labels.ndim == 1 else np.full(len(embeddings), "")
-    return Saved(embeddings[rows], paths[rows], labels[rows].astype(str), int((wanted & ~kept).sum()))
+    return Saved(embeddings[rows], paths[rows], labels[rows].astype(str), int((wanted & ~kept).sum()), maker)

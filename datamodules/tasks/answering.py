@@ -2,27 +2,34 @@
 
 import contextlib
 import functools
+import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import xxhash
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from datamodules.answers.assembling import assemble
-from datamodules.answers.gathering import Gatherer, read_pieces
+from datamodules.answers.gathering import Gatherer
+from datamodules.answers.guard import INPUTS
+from datamodules.answers.identity import code_digests, weights_digest
 from datamodules.answers.meaning import OUTPUTS, Meaning
-from datamodules.answers.memory import Memory
+from datamodules.answers.memory import BY_SPLIT, Memory
 from datamodules.answers.serving import EvaluationTransform
+from datamodules.answers.signatures import unsigned_column
 from datamodules.answers.table import PredictionTable
 from datamodules.batch import Batch
 from datamodules.errors import DataError, DataNotFoundError, SettingError
 from datamodules.loading.loader import EvaluationLoader
 from datamodules.samplers.feeds import Feed
 from datamodules.settings import check_choice
+from datamodules.sources.catalog import Catalog
 from datamodules.tasks.data import Absent
 from datamodules.tasks.options import for_split
 from datamodules.tasks.remembering import Remembering
@@ -74,10 +81,12 @@ class Answering(Remembering):
             trainer: With any number of devices. By default, a new one on a single device.
             split: By default the first that the data has of "predict", "test", "val" and "train". It is always read
                 in order and without augmentation.
-            outputs: What the model gives: "logits", "probabilities" or "features". By default it goes by the target:
-                logits for classes, the values themselves for regression, and features for retrieval or no target.
+            outputs: What the model gives: "logits", "probabilities" or "features". By default, class scores are
+                probabilities if all of the split's look so, and else logits. It is the values themselves for
+                regression, and features for retrieval or no target.
             ckpt_path: Weights for the Trainer to load first, such as "best".
             progress: A folder in which finished rows are kept, so that the same call goes on after an interruption.
+                They are reused only for the same files, settings, model and precision.
 
         Example:
             dm.predict(model, trainer).save("predictions.csv")
@@ -87,10 +96,13 @@ class Answering(Remembering):
         module, outputs = as_module(model, trainer), outputs or ("features" if hasattr(self, "embed") else None)
         self._check_predicting(split, trainer, ckpt_path, progress)
         with contextlib.ExitStack() as stack:
-            folder = None if progress is None else Path(progress).expanduser() / self._job(module, split, outputs)
-            if folder is None and spawns(trainer):
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            gatherer = Gatherer(split, outputs, folder, spawned=spawns(trainer))
+            folder, code, handover = None, dict[str, str](), None
+            if progress is not None:
+                folder = Path(progress).expanduser() / self._job(module, trainer, split, outputs)
+                code = code_digests(module)
+            if spawns(trainer):
+                handover = Path(stack.enter_context(tempfile.TemporaryDirectory()), "pieces.pt")
+            gatherer = Gatherer(split, outputs, folder, code, handover)
             known = None if ckpt_path else trained_with(model)  # spawned ranks would not know
             own = {"remembered": Memory.of(known)} if known else {}
             stack.enter_context(_with(self, _gatherer=gatherer, predict_dataloader=self._gathered_loader, **own))
@@ -98,13 +110,32 @@ class Answering(Remembering):
                 stack.enter_context(_with(module, predict_step=self.forward_step(model)))
             stack.callback(lambda: trainer.callbacks.remove(gatherer))
             trainer.callbacks.append(gatherer)
-            trainer.predict(module, datamodule=self, return_predictions=False, ckpt_path=ckpt_path)
-            pieces = read_pieces(folder) if folder is not None and spawns(trainer) else gatherer.pieces
+            for gatherer.checks in (True, False):  # if kept rows prove wrong, a second pass predicts them
+                trainer.predict(module, datamodule=self, return_predictions=False, ckpt_path=ckpt_path)
+                pieces = torch.load(handover, weights_only=True) if handover and handover.exists() else gatherer.pieces
+                if not any(piece.get("refuted") for piece in pieces):
+                    break
         if not pieces:
             raise DataError(f"Nothing of the {split} split was predicted. Check the Trainer's limit_predict_batches.")
-        for piece in pieces:  # of spawned ranks and earlier runs too
+        for piece in pieces:  # of other ranks too
             self.bad_files.causes.update(piece["failures"])
-        return assemble(self.read_catalog(), split, Meaning(**pieces[-1]["meaning"]), pieces, self.extras)
+        table = assemble(catalog := self.read_catalog(), split, Meaning(**pieces[-1]["meaning"]), pieces, self.extras)
+        if table.target == "features" and not (ckpt_path and spawns(trainer)):
+            table.maker = self.describe_maker(model)
+        weakref.finalize(table, id, catalog)  # its files stay inputs for as long as the table can be saved
+        return table
+
+    def describe_maker(self, model: torch.nn.Module) -> str:
+        # Saved with embeddings, as JSON. The weights are rounded, as a Trainer's precision may have done.
+        steps = self.preprocessing()
+        steps |= {name: steps[name]["test"] for name in BY_SPLIT}
+        return json.dumps({"the weights' digest": weights_digest(model, torch.bfloat16)} | steps)
+
+    def read_catalog(self) -> Catalog:
+        if (catalog := super().read_catalog()) not in INPUTS:
+            given = self.data, self.given_classes, self.exclude, getattr(self, "distractors", None)
+            INPUTS[catalog] = [value for value in tree_leaves(given) if isinstance(value, str | os.PathLike)]
+        return catalog
 
     def forward_step(self, model: Callable[[Any], Any]) -> Callable[..., Any]:
         # The `predict_step` for a model that has none. SlowFast's two pathways are one input, and not two views.
@@ -128,51 +159,45 @@ class Answering(Remembering):
                 "yourself in place of `ckpt_path`."
             )
 
-    def _job(self, module: Any, split: str, outputs: str | None) -> str:
-        """Differs whenever an answer could, so that kept rows are never another job's."""
+    def _job(self, module: Any, trainer: Any, split: str, outputs: str | None) -> str:
+        """A name for the data, the settings, the weights and the precision. Each piece tells of its files and code."""
         catalog, memory = self.read_catalog(), self.make_memory()
         settings = {name: value for name, value in memory.settings.items() if not name.endswith("batch_size")}
-        facts = (
-            catalog.digest(split),
-            catalog.location(),
-            split,
-            outputs,
-            memory.classes,
-            memory.preprocessing,
-            settings,
-        )
-        digest = xxhash.xxh3_64(repr((facts, type(module).__qualname__)).encode(errors="backslashreplace"))
-        for name, column in sorted(catalog.table(split).columns.items()):
+        data = catalog.digest(split), catalog.location(), split, memory.classes, memory.preprocessing, settings
+        model = outputs, weights_digest(module), trainer.precision, torch.get_float32_matmul_precision()
+        digest, table = xxhash.xxh3_64(repr((data, model)).encode(errors="backslashreplace")), catalog.table(split)
+        for name, column in sorted(table.columns.items()):
             digest.update(b"" if column.dtype == object else name.encode() + column.tobytes())
-        for weights in module.state_dict().values():
-            if isinstance(weights, Tensor):
-                digest.update(weights.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        for name, column in sorted(table.cells.items()):
+            digest.update(ascii((name, unsigned_column(column).to_pylist())).encode())
         return digest.hexdigest()
 
     def _gathered_loader(self) -> EvaluationLoader:
         """One loader for all of a split's named sets, so that `predict_step` needs no `dataloader_idx`."""
         assert self._gatherer is not None
-        self._gatherer.skip_finished(super().make_evaluation_feed(self._gatherer.split), self.trainer)
+        self._gatherer.skip_finished(super().make_evaluation_feed(self._gatherer.split), self)
         return self.evaluation_loader(self._gatherer.split)
 
     def make_evaluation_feed(self, split: str, name: str | None = None) -> Feed:
         feed, gatherer = super().make_evaluation_feed(split, name), self._gatherer
         return gatherer.remaining(feed) if gatherer is not None and gatherer.split == split else feed
 
-    def make_table(self, split: str, indices: Tensor, outputs: Tensor, labels: Tensor | None = None) -> PredictionTable:
+    def make_table(
+        self, split: str, indices: Tensor, outputs: Tensor, labels: Mapping[int, Any] | None = None
+    ) -> PredictionTable:
         # For outputs that were gathered some other way, as by `metrics.Predictions`. Only a stream needs `labels`.
         catalog = self.read_catalog()
         meaning = Meaning.of(catalog, self.find_memory(), "features" if hasattr(self, "embed") else "probabilities")
         rows = meaning.read(outputs, torch.ones(len(outputs), dtype=torch.bool))
         piece = {"indices": indices.cpu(), "tried": indices, "outputs": rows, "failures": self.bad_files.of_all_ranks()}
-        further = {} if labels is None else {"": labels.tolist()}
-        return assemble(catalog, split, meaning, [piece | {"further": further}], self.extras)
+        further = {} if labels is None else {"": [labels[row] for row in indices.tolist()]}
+        return assemble(catalog, split, meaning, [piece | {"further": further, "unread": labels or {}}], self.extras)
 
     def plot_confusion(self, table: PredictionTable) -> "Figure":
         """Plot how each class's samples were predicted. Of many classes, it shows those that are confused most."""
         from datamodules.previews.mistakes import draw_confusion
 
-        return draw_confusion(table.confusion(), table.classes)
+        return draw_confusion(table.pairs(), table.classes)
 
     def show_mistakes(self, table: PredictionTable, *, limit: int = 16) -> "Figure":
         """Draw the samples that the model got wrong with the most confidence, or for regression by the most."""

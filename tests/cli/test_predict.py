@@ -81,7 +81,7 @@ def test_scores_along_videos_go_on_after_an_interruption(run, videos, monkeypatc
     monkeypatch.setattr(Gatherer, "on_predict_batch_end", failing)
     assert "planned" in run(*predict, "output=resumed.csv", fails=True) and not Path("resumed.csv").exists()
     run(*predict, "output=resumed.csv")
-    assert steps[:5] == [[0, 1], [2, 3], [4, 5], [4, 5], [6, 7]]
+    assert steps[:5] == [[0, 1], [2, 3], [4, 5], [2, 3], [4, 5]]
     assert Path("resumed.csv").read_text() == Path("whole.csv").read_text()
     table = pd.read_csv("whole.csv")
     assert (
