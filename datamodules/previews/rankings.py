@@ -44,6 +44,7 @@ def draw_rankings(
     for at, nearness in rows_of(scoring.compare(query, gallery), np.unique(rows).tolist()):
         matches, removed = scoring.protocol.judge(at)
         order = np.argsort(-nearness, kind="stable")
+        order = order[np.isfinite(nearness[order])]  # an image without an embedding finds nothing, and is never found
         lines.append([_tile(pipelines["query"], shape, at, "query", NEUTRAL)])
         for rank, row in enumerate(order[~np.isin(order, removed)][:top].tolist(), 1):
             verdict = (f"{rank}: hit", HIT) if row in matches else (f"{rank}: miss", MISS)

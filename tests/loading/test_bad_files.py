@@ -49,9 +49,28 @@ def test_a_stream_is_judged_at_its_end_unless_it_is_hopeless(good, bad, limit):
             assert sum(len(batch.labels) for batch in loader) == good
 
 
-def test_another_class_stands_in_for_one_without_a_readable_file(tmp_path):
+def test_another_class_stands_in_for_a_class_of_one_bad_file(tmp_path):
     kit.touch(folder(tmp_path, "train", 7, 0), ["train/b/only.jpg"])
     dm = make(tmp_path, batch_size=4)
     with pytest.warns(d.DataWarning, match="only.jpg"):
         labels = [label for batch in dm.train_dataloader() for label in batch.labels.tolist()]
     assert labels == [0] * 8
+
+
+def test_training_stops_at_a_class_without_a_readable_file(tmp_path):
+    kit.touch(folder(tmp_path, "train", 30, 0), [f"train/owl/{at}.jpg" for at in range(2)])
+    with pytest.raises(d.MediaError, match="no readable file of the class 'owl'"):
+        list(make(tmp_path, batch_size=4).train_dataloader())
+
+
+@pytest.mark.filterwarnings("ignore::datamodules.DataWarning")
+@pytest.mark.parametrize(
+    ("split", "count", "bad", "stops"), [("val", 8, 6, True), ("val", 600, 560, True), ("train", 600, 560, True), ("val", 600, 25, False)]
+)
+def test_a_split_that_is_mostly_bad_stops_even_a_pass_of_one_step(tmp_path, split, count, bad, stops):
+    loader = getattr(make(folder(tmp_path, split, count, bad), batch_size=2), f"{split}_dataloader")()
+    if stops:
+        with pytest.raises(d.MediaError, match="half of the"):
+            next(iter(loader))
+    else:
+        assert next(iter(loader)).unread.indices.tolist() == [0, 1]
