@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,23 @@ def test_train_learns_and_evaluate_agrees_on_two_processes(run):
     counts = pd.read_csv("two/confusion.csv", index_col=0)
     assert (counts.to_numpy() == metrics.confusion_matrix(truth, predicted, labels=list(counts.index))).all()
     assert "Warning" not in output and Path("two/mistakes.png").exists()
+
+
+@pytest.mark.filterwarnings("ignore::datamodules.DataWarning")
+def test_the_commands_count_and_report_what_has_no_answer(run, images):
+    shutil.copytree(images, "data")
+    Path("data/val/ant/0.jpg").write_text("no picture")
+    run("train", "datamodule.data=data", *QUICK, "datamodule.batch_size=8", "hydra.run.dir=run")
+    evaluate = "evaluate", "datamodule.data=data", "ckpt_path=run/checkpoints/last.ckpt"
+    assert "unreadable files: 1" in run(*evaluate, "output=rows.csv", "hydra.run.dir=one")
+    rows = pd.read_csv("rows.csv")
+    assert scores("run") == scores("one") and len(rows) == 11
+    assert scores("one") == {"val/accuracy": pytest.approx((rows.label == rows.prediction).mean()), "unreadable files": 1}
+    checkpoint = torch.load("run/checkpoints/last.ckpt", weights_only=False)
+    next(iter(checkpoint["state_dict"].values())).fill_(torch.nan)
+    torch.save(checkpoint, "run/checkpoints/last.ckpt")
+    run(*evaluate, "hydra.run.dir=two")
+    assert scores("two") == {"val/accuracy": 0, "unreadable files": 1, "NaN outputs": 10}
 
 
 def test_video_learns_motion(run):

@@ -65,7 +65,8 @@ def test_training_stops_at_a_class_without_a_readable_file(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::datamodules.DataWarning")
 @pytest.mark.parametrize(
-    ("split", "count", "bad", "stops"), [("val", 8, 6, True), ("val", 600, 560, True), ("train", 600, 560, True), ("val", 600, 25, False)]
+    ("split", "count", "bad", "stops"),
+    [("val", 8, 6, True), ("val", 600, 560, True), ("train", 600, 560, True), ("val", 600, 25, False)],
 )
 def test_a_split_that_is_mostly_bad_stops_even_a_pass_of_one_step(tmp_path, split, count, bad, stops):
     loader = getattr(make(folder(tmp_path, split, count, bad), batch_size=2), f"{split}_dataloader")()

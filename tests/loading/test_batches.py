@@ -35,9 +35,13 @@ def test_update_bn_gets_the_inputs_and_all_others_the_batch(images):
 def test_half_precision_casts_only_inputs_and_class_probabilities(images, labels):
     frame = pandas.DataFrame({"path": map(str, sorted(images.glob("train/ant/*"))[:4]), "label": labels, "at": 3601.5})
     dm, seen = d.ClassificationDataModule({"val": frame}, extras=["at"], **SMALL), []
-    model, (exact,) = cases.pl.LightningModule(), dm.val_dataloader()
-    model.validation_step = lambda batch, index: seen.append(batch)
-    cases.trainer(precision="bf16-true").validate(model, dm, verbose=False)
+    (exact,) = dm.val_dataloader()
+
+    class Model(cases.pl.LightningModule):
+        def validation_step(self, batch, index):
+            seen.append(batch)
+
+    cases.trainer(precision="bf16-true").validate(Model(), dm, verbose=False)
     for batch in (*seen, *_cast_forward_inputs(torch.bfloat16, exact)[0]):  # the second as FSDP does
         assert batch.inputs.dtype == torch.bfloat16 and batch.extras["at"].tolist() == [3601.5] * 4
         assert batch.labels.dtype == torch.float32 and batch.targets.tolist() == exact.targets.tolist()

@@ -29,7 +29,11 @@ def kinds(media, **options):
     return {
         "values": (listed([1.5, 2.5, 3.5, 9.5, 0.5]), tm.MeanAbsoluteError(), lambda x, y: (x[:, 0, 4, 4], y.double())),
         "classes": (listed([*"abcab"]), tops, lambda x, y: (x[:, :, 4, 4], y)),
-        "labels": (listed(["a|b", "c", "a", "b|c", "b"]), c.MultilabelAUROC(3), lambda x, y: (x[:, :, 4, 4].sigmoid(), y.long())),
+        "labels": (
+            listed(["a|b", "c", "a", "b|c", "b"]),
+            c.MultilabelAUROC(3),
+            lambda x, y: (x[:, :, 4, 4].sigmoid(), y.long()),
+        ),
         "masks": (masks, c.MulticlassJaccardIndex(4, ignore_index=255), lambda x, y: (x.argmax(1), y)),
     }
 
@@ -75,9 +79,12 @@ def test_a_plain_loop_is_covered_too_and_a_logged_mean_is_refused(media):
     for _, y in dm.val_dataloader():
         mae.update(torch.zeros(4), y)
     assert mae.compute() == 3.5
-    model = Scoring(mae, None)
-    model.validation_step = lambda batch, index: model.log("mean", batch.targets.mean())
+
+    class Logging(cases.pl.LightningModule):
+        def validation_step(self, batch, index):
+            self.log("mean", batch.targets.mean())
+
     with pytest.raises(d.SettingError, match="counts padding rows"):
-        cases.trainer().validate(model, dm, verbose=False)
+        cases.trainer().validate(Logging(), dm, verbose=False)
     mae.reset()
     assert mae(torch.zeros(4), torch.arange(4)) == 1.5  # the failed step is forgotten
