@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from datamodules.decoding.bands import is_npy, is_tiff, read_bands, tiff_facts
+from datamodules.decoding.bands import is_npy, read_bands
 from datamodules.decoding.media import DECODING_BYTES, check_pixels
+from datamodules.decoding.tiff import Tiff, is_tiff
 from datamodules.errors import MediaError
 from datamodules.exhaustion import check_machine
 from datamodules.sources.samples import COLOUR, pack
@@ -49,7 +50,7 @@ def stored_values(mask: Any, *, colours: bool = False) -> np.ndarray:
 def _is_array(data: bytes) -> bool:
     """NumPy's own format, or a TIFF of its default numbers, which have 64 bits and are past Pillow."""
     with contextlib.suppress(MediaError):
-        return is_npy(data) or (is_tiff(data) and tiff_facts(data).dtype.itemsize == 8)
+        return is_npy(data) or (is_tiff(data) and Tiff(data).dtype.itemsize == 8)
     return False
 
 

@@ -49,7 +49,10 @@ def test_the_commands_count_and_report_what_has_no_answer(run, images):
     assert "unreadable files: 1" in run(*evaluate, "output=rows.csv", "hydra.run.dir=one")
     rows = pd.read_csv("rows.csv")
     assert scores("run") == scores("one") and len(rows) == 11
-    assert scores("one") == {"val/accuracy": pytest.approx((rows.label == rows.prediction).mean()), "unreadable files": 1}
+    assert scores("one") == {
+        "val/accuracy": pytest.approx((rows.label == rows.prediction).mean()),
+        "unreadable files": 1,
+    }
     checkpoint = torch.load("run/checkpoints/last.ckpt", weights_only=False)
     next(iter(checkpoint["state_dict"].values())).fill_(torch.nan)
     torch.save(checkpoint, "run/checkpoints/last.ckpt")
