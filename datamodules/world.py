@@ -85,13 +85,10 @@ def numa_cores(world: World, device: torch.device, system: Path = Path("/sys")) 
     if not nodes:
         return set()
     node = nodes[world.on_node[0] * len(nodes) // world.on_node[1]]
-    if device.type == "cuda":
-        card: Any = torch.cuda.get_device_properties(device)
-        nearest = (
-            system
-            / f"bus/pci/devices/{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0/numa_node"
-        )
-        if nearest.exists() and int(nearest.read_text()) >= 0:
+    card: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    if hasattr(card, "pci_domain_id"):  # older PyTorch does not give the address
+        address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        if (nearest := system / f"bus/pci/devices/{address}/numa_node").exists() and int(nearest.read_text()) >= 0:
             node = int(nearest.read_text())
     spans = (system / f"devices/system/node/node{node}/cpulist").read_text().strip().split(",")
     ends = [[int(end) for end in span.split("-")] for span in spans if span]

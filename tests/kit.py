@@ -118,7 +118,8 @@ def free_port():
 
 
 def start(*arguments, **options):
-    environment = os.environ | {"PYTHONPATH": str(REPOSITORY / "tests")} | options.pop("env", {})
+    paths = os.pathsep.join(filter(None, [str(REPOSITORY / "tests"), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths} | options.pop("env", {})
     command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(
         command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options

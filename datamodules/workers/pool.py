@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from datamodules.errors import DataModulesError
 from datamodules.samplers.feeds import Work
-from datamodules.workers import shared_memory, starting
+from datamodules.workers import shared_memory, signals, starting
 from datamodules.workers.buffers import free_buffers
 from datamodules.workers.starting import Script, Sealed
 from datamodules.workers.tuning import Timing, Tuning
@@ -156,7 +156,7 @@ class _Loader(DataLoader):
     def _get_iterator(self) -> Any:
         if not self.num_workers:
             return super()._get_iterator()
-        with self._script.hidden() if self._script else contextlib.nullcontext():
+        with signals.held_back(), self._script.hidden() if self._script else contextlib.nullcontext():
             iterator = Watched(self)
         # Held from outside, as the garbage collector would close its queues first and leave it waiting for workers.
         self._stop = weakref.finalize(self, iterator.stop)

@@ -23,8 +23,8 @@ from typing import Any
 
 import cloudpickle
 
-from datamodules.callables import is_installed
-from datamodules.errors import SettingError, some, warn
+from datamodules.errors import SettingError
+from datamodules.workers import signals, variables
 
 UNSENT = 70
 """The exit code of a worker whose result could not be pickled."""
@@ -54,10 +54,11 @@ def make_context(method: str | None) -> Any:
 
 
 def _process(kind: Any, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
-    return kind(target=_enter, args=(Sealed(functools.partial(target, *args)),), name=_NAME)
+    return kind(target=_enter, args=(Sealed(functools.partial(target, *args)), signals.of_main_process()), name=_NAME)
 
 
-def _enter(loop: "Sealed") -> None:
+def _enter(loop: "Sealed", ignored: set[int]) -> None:
+    signals.leave_to_main_process(ignored)
     queues.Queue._on_queue_feeder_error = staticmethod(_give_up)  # type: ignore[attr-defined]
     try:
         loop.open()()
@@ -89,7 +90,7 @@ class Script:
             return []
 
     @property
-    def lacks_guard(self) -> bool:
+    def _lacks_guard(self) -> bool:
         tests = (ast.walk(node.test) for node in self._body if isinstance(node, ast.If))
         return bool(self._body) and not any(getattr(part, "id", "") == "__name__" for test in tests for part in test)
 
@@ -97,7 +98,7 @@ class Script:
     def definitions(self) -> set[str] | None:
         """What a worker gains by running it. None if it cannot be run."""
         is_package = self.origin.get("init_main_from_name", "").endswith("__main__")
-        if not self._body or self.lacks_guard or not self.origin or is_package:
+        if not self._body or self._lacks_guard or not self.origin or is_package:
             return None
         return {node.name for node in self._body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
 
@@ -166,18 +167,14 @@ class Sealed:
         pickler = _Pickler(file := io.BytesIO(), importable, self._reducers)
         try:
             pickler.dump(self._value)
-            pickler.dump((dict(pickler.copied), _switches()))
+            # A worker that does not run the script would miss what that has changed in the user's modules.
+            misses = self._script is not None and importable is None and pickler.foreign
+            pickler.dump((dict(pickler.copied), _switches(), variables.own_variables() if misses else {}))
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise SettingError(
                 f"The dataset, transform or collate function cannot be sent to a new worker process: {error}. Open "
                 "such an object on first use instead, use the start method 'fork' (on Linux), or set num_workers=0."
             ) from error
-        own = sorted(name for name in pickler.foreign - {"__main__"} if not is_installed(name))
-        if own and self._script is not None and self._script.lacks_guard:
-            warn(
-                f"The workers import {some(own)} afresh, and miss anything that your script has changed in it. Put "
-                "such changes at the top, and the rest under `if __name__ == '__main__':`."
-            )
         runs = self._script is not None and importable is not None and pickler.foreign
         return {"_data": file.getvalue(), "_origin": self._script.origin if self._script and runs else {}}
 
@@ -193,7 +190,8 @@ class Sealed:
             ) from None
         unpickler, self._data = pickle.Unpickler(io.BytesIO(self._data)), None
         self._value = unpickler.load()
-        classes, switches = unpickler.load()
+        classes, switches, changed = unpickler.load()
         vars(sys.modules["__main__"]).update(classes)  # so that their instances can be sent back
         _switches(switches)
+        variables.take_over(changed)
         return self._value

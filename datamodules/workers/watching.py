@@ -1,5 +1,6 @@
 """Waits for workers, and notices when one dies or is stuck."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -34,6 +35,16 @@ class Watched(_MultiProcessingDataLoaderIter):
     """It counts PyTorch's short waits instead of the clock, which goes on while a job is suspended."""
 
     _silent = 0
+    _is_started = False
+
+    @property
+    def _persistent_workers(self) -> bool:
+        """Not while they start: older PyTorch would then keep a pinning loader's workers and pipes until exit."""
+        return self._is_started
+
+    @_persistent_workers.setter
+    def _persistent_workers(self, _: bool) -> None:
+        pass
 
     def __init__(self, loader: Any) -> None:
         self._shutdown, self._workers = False, []
@@ -46,6 +57,8 @@ class Watched(_MultiProcessingDataLoaderIter):
             for worker in self._workers:
                 worker.kill()
             raise
+        self._is_started = True
+        atexit.register(self.stop)  # before the workers are killed, of which a pinning thread could read half a batch
         # PyTorch's signal handler would raise wherever the main process happens to be, and only under fork.
         signal_handling._remove_worker_pids(id(self))
         self._worker_pids_set = False
@@ -76,6 +89,7 @@ class Watched(_MultiProcessingDataLoaderIter):
 
     def stop(self) -> None:
         """Not named `close`, which `yield from` would call when a pass is left early."""
+        atexit.unregister(self.stop)
         if self._starter != os.getpid():  # a forked copy must leave the workers to their parent
             self._shutdown = True
             return

@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+import types
 from pathlib import Path
 
 import psutil
@@ -86,15 +87,24 @@ def test_tuned_workers_change_no_batch(images, monkeypatch):
         make(images, num_workers="many")
 
 
-def test_each_rank_gets_its_numa_node(tmp_path, images):
-    first = min(os.sched_getaffinity(0))
-    for node, spans in enumerate([f"{first}", f"{first + 1}-4000,4002"]):
-        kit.touch(tmp_path, [f"devices/system/node/node{node}/cpulist"])
-        (tmp_path / f"devices/system/node/node{node}/cpulist").write_text(spans + "\n")
+def test_each_rank_gets_its_numa_node(tmp_path, images, monkeypatch):
+    first, *others = sorted(os.sched_getaffinity(0))
+    files = {"devices/system/node/node0/cpulist": first, "devices/system/node/node1/cpulist": f"{first + 1}-4000,4002"}
+    for name, text in (files | {"bus/pci/devices/0000:3b:00.0/numa_node": 1}).items():
+        (kit.touch(tmp_path, [name]) / name).write_text(f"{text}\n")
     found = [world.numa_cores(World(rank, 4), torch.device("cpu"), tmp_path) for rank in range(4)]
-    assert found == [{first}] * 2 + [os.sched_getaffinity(0) - {first}] * 2
-    bound = next(iter(make(images, numa=True, collate=lambda _: os.sched_getaffinity(0)).val_dataloader()))
-    assert bound == (world.numa_cores(World(), torch.device("cpu")) or os.sched_getaffinity(0))
+    assert found == [{first}] * 2 + [set(others)] * 2
+
+    new, old = types.SimpleNamespace(pci_domain_id=0, pci_bus_id=0x3B, pci_device_id=0), types.SimpleNamespace()
+    for card, expected in ((new, set(others)), (old, {first})):
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device, card=card: card)
+        assert world.numa_cores(World(0, 4), torch.device("cuda:0"), tmp_path) == expected
+
+    monkeypatch.setattr(world.numa_cores, "__defaults__", (tmp_path,))
+    for numa, expected in ((True, {first}), (False, {first, *others})):
+        assert (
+            next(iter(make(images, numa=numa, collate=lambda _: os.sched_getaffinity(0)).val_dataloader())) == expected
+        )
 
 
 def test_batch_memory_is_used_again_once_a_batch_is_dropped(images):
