@@ -146,6 +146,24 @@ def trainer(lightning=pl, **options):
     return lightning.Trainer(**quiet | {"enable_checkpointing": False} | options)
 
 
+class RestoresLate(pl.strategies.SingleDeviceStrategy):
+    """It reads the checkpoint after `configure_optimizers`, as FSDP, DeepSpeed and ModelParallel do."""
+
+    restore_checkpoint_after_setup = True
+
+
+ORDERS = {"usual": pl.strategies.SingleDeviceStrategy, "late": RestoresLate}
+
+
+class SaveAt(pl.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            trainer.save_checkpoint("saved.ckpt")
+
+
 class SaveEverywhere(pl.Callback):
     """Saves after each optimiser step, validation and epoch, and notes how many batches had been trained on."""
 

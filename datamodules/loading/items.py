@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from datamodules.errors import DataError, warn
+from datamodules.errors import DataError
 from datamodules.loading.pipeline import Parcel
-from datamodules.samplers.feeds import Work
+from datamodules.samplers.feeds import Feed, Work
 from datamodules.seeds import derive, derive_each, kept_globals, seed_globals
-from datamodules.sources.epochs import Epochs, listeners, note_epoch
+from datamodules.sources.epochs import Epochs, listeners, tell
 from datamodules.workers.pool import PoolOptions
 
 _SHARDING = "num_replicas", "world_size", "rank"
@@ -20,28 +20,21 @@ _SHARDING = "num_replicas", "world_size", "rank"
 
 @dataclass(eq=False)
 class ItemPipeline:
-    """`dataset` is None for a stream, whose items come with the work. With `keyed`, their keys come with it.
-
-    Items of unknown kinds cannot be marked as padding. So a rank with no part of the last batch gets one item again if
-    `empty` is "repeat", and otherwise passes that step over, in silence or with "warn".
-    """
+    """`dataset` is None for a stream, whose items come with the work. With `keyed`, their keys come with it."""
 
     dataset: Any
     join: Callable[[list[Any]], Any]
     pool: PoolOptions
     epochs: Epochs
     keyed: bool
-    empty: str
     key: object
 
     def __call__(self, work: Work) -> Parcel:
-        if not work.rows and self.empty == "repeat":
-            work = replace(work, rows=[0 if work.items else work.seed % len(self.dataset)], seeds=[work.seed])
         self.epochs.tell(work.epoch)
         with kept_globals():
             items = work.items if self.dataset is None else [self._item(*pair) for pair in self._keys(work)]
             seed_globals(work.seed)
-            return Parcel(replace(work, items=None), collated=self.join(items or []) if work.rows else None)
+            return Parcel(replace(work, items=None), collated=self.join(items or []))
 
     def _item(self, key: Any, seed: int) -> Any:
         seed_globals(seed)
@@ -54,14 +47,32 @@ class ItemPipeline:
         return (pair for keys, seed in pairs for pair in zip(keys, derive_each(seed, numbers=range(len(keys)))))
 
     def deliver(self, results: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-        for result in results:
-            if not isinstance(result, Parcel) or result.work.rows:
-                yield result, getattr(result, "collated", None)
-            elif self.empty == "warn":
-                warn(
-                    "This rank has no part of the last batch, and so a step less than the others. In training, they "
-                    "would wait for its gradients forever: set drop_last=True."
-                )
+        return ((result, getattr(result, "collated", None)) for result in results)
+
+
+def evened(feed: Feed, epoch: int, step: int, *, lends: bool, repeats: bool) -> Iterator[Work]:
+    """The works, where this rank may have no part of the last batch. Items of unknown kinds cannot be padding.
+
+    If it `lends`, the batch before holds one of its items back. Failing that, it `repeats` one or has a step less.
+    """
+    before = None
+    for work in feed.works(epoch, step):
+        # A pass that is resumed at its last step has not seen the one before.
+        lender = (before or next(feed.works(epoch, step - 1))) if lends and not work.rows and (before or step) else None
+        if lender and len(lender.rows) > 1:
+            before, work = before and _part(lender, slice(-1)), replace(_part(lender, slice(-1, None)), seed=work.seed)
+        if before:
+            yield before
+        if not work.rows and repeats:
+            work = replace(work, rows=[0 if work.items else work.seed % (feed.samples or 1)], seeds=[work.seed])
+        before = work if work.rows else None
+    if before:
+        yield before
+
+
+def _part(work: Work, part: slice) -> Work:
+    items = work.items and work.items[part]
+    return replace(work, rows=work.rows[part], seeds=work.seeds[part], items=items, keep=(0, None))
 
 
 class Keys:
@@ -93,8 +104,7 @@ class Keys:
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
         for each in listeners(self.nested()):
-            each.set_epoch(epoch)
-            note_epoch(each, epoch)
+            tell(each, epoch)
 
     def _reseeded(self, sampler: Any) -> Any:
         """A generator of its own would go on from the last pass, which a resumed run has not made."""

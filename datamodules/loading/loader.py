@@ -12,12 +12,14 @@ from lightning_fabric.utilities import move_data_to_device
 from datamodules import trainer
 from datamodules.collectives import count_ranks
 from datamodules.errors import SettingError, warn
+from datamodules.loading import agreement
 from datamodules.loading.indices import IndexBatches, Indices
 from datamodules.loading.pipeline import Parcel
 from datamodules.loading.position import State, fit_cursor
 from datamodules.samplers.feeds import Feed, Work
+from datamodules.samplers.nesting import gives_whole_batches
 from datamodules.sources.datasets import is_stream
-from datamodules.sources.epochs import epoch_set_by_user
+from datamodules.sources.epochs import ChosenEpoch, listeners
 from datamodules.trainer import Run
 from datamodules.trainer.fabric import SelfSharding
 from datamodules.workers import shared_memory
@@ -40,9 +42,23 @@ class BaseLoader(SelfSharding):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": None, "_busy": set(), "_counted": None}
 
-    @abstractmethod
     def __iter__(self) -> Iterator[Any]:
         """A generator, as Lightning makes iterators that it never reads and before its counters are restored."""
+        if run := self._joined():
+            run.has_whole_batches = gives_whole_batches(self._owner.sampler)
+            yield from self._pass(run)
+            return
+        check = agreement.begin_pass(self._owner, self._split)
+        with contextlib.closing(self._pass(None)) as batches:
+            for step, batch in enumerate(batches, 1):
+                yield batch
+                if step.bit_count() == 1:
+                    check()
+        check()
+
+    @abstractmethod
+    def _pass(self, run: Run | None) -> Generator[Any, None, None]:
+        """`run` is the Trainer that is asking."""
 
     @abstractmethod
     def _feed(self) -> Feed: ...
@@ -51,9 +67,16 @@ class BaseLoader(SelfSharding):
         run = trainer.current(self._owner)
         return run if run is not None and run.asking else None
 
+    def _joined(self) -> Run | None:
+        """The Trainer that is asking. It asks on every rank, so the first time the ranks compare their data."""
+        if (run := self._asker()) and self._split not in (agreed := run.agreed.setdefault(self._owner, set())):
+            agreed.add(self._split)
+            agreement.agree_together(self._owner, self._split)
+        return run
+
     def __len__(self) -> int:
-        length = self._feed().length
-        if run := self._asker():
+        run, length = self._joined(), self._feed().length
+        if run:
             run.recorded_length(self, length)
         if length is None:
             raise TypeError("This stream does not say how long it is.")
@@ -113,8 +136,12 @@ class BaseLoader(SelfSharding):
         """The indices of this rank's batches."""
         if is_stream(self._owner.dataset_of(self._split, self._name)):
             raise TypeError("A stream has no indices.")
+        agreement.agree_on_seed(self._owner, self._split)
         epoch = self._owner.plain_cursor.epoch if self._epoch is None else self._epoch
-        return map(self._indices_in, self._feed().works(epoch, 0))
+        return map(self._indices_in, self._works(self._feed(), epoch, 0))
+
+    def _works(self, feed: Feed, epoch: int, step: int) -> Iterator[Work]:
+        return feed.works(epoch, step)
 
     def _indices_in(self, work: Work) -> list[Any]:
         return (
@@ -153,7 +180,7 @@ class BaseLoader(SelfSharding):
     def _run(self, feed: Feed, epoch: int, step: int, *, training: bool) -> Generator[tuple[Parcel, Any], None, None]:
         run, device = self._asker(), self.device
         with self._pool(feed, training=training) as (pipeline, pool):
-            deliveries = pipeline.deliver(pool.run(feed.works(epoch, step)))
+            deliveries = pipeline.deliver(pool.run(self._works(feed, epoch, step)))
             if feed.uneven and is_distributed():
                 padding = None if training else lambda: next(pipeline.deliver([attempt(pipeline, feed.padding())]))
                 deliveries = _in_step(deliveries, padding)
@@ -206,7 +233,9 @@ class BaseLoader(SelfSharding):
                     warn(notice)
             read += len(parcel.work.rows) * ranks
             if parcel.failures:
-                consequence = "Another sample stands in" if training else "It is left out"
+                consequence = (
+                    "Another sample stands in" if training else "It gets no row, and our scores count it as wrong"
+                )
                 failed.update(parcel.failures, failures.add(part, parcel.failures, consequence))
                 failures.check(failed, read, feed.samples)
             yield parcel, batch
@@ -243,8 +272,8 @@ class EvaluationLoader(BaseLoader):
             self._record = run, run.index_record(self.batch_size)
         return self._record[1]
 
-    def __iter__(self) -> Iterator[Any]:
-        run, feed = self._asker(), self._feed()
+    def _pass(self, run: Run | None) -> Generator[Any, None, None]:
+        feed = self._feed()
         seen: list[list[int]] | None = None
         if run is not None:
             self._check_length(run, feed)
@@ -263,8 +292,18 @@ class TrainingLoader(BaseLoader):
     def __init__(self, owner: Any) -> None:
         super().__init__(owner, "train")
         self._chosen = False
-        self._epochs_seen: dict[int, Any] = {}
-        epoch_set_by_user(owner.epoch_listeners(), self._epochs_seen)
+        self._by_hand = ChosenEpoch(self._samplers(), self._datasets())
+
+    def _samplers(self) -> list[Any]:
+        """The user's own that have `set_epoch`."""
+        return []
+
+    def _datasets(self) -> list[Any]:
+        dataset = self._owner.dataset_of("train")
+        return listeners([dataset]) if is_stream(dataset) else self._owner.epoch_listeners()
+
+    def _epoch_by_hand(self) -> int | None:
+        return self._by_hand.take([*self._samplers(), *self._datasets()])
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next pass gives. A Trainer counts epochs itself."""
@@ -283,10 +322,10 @@ class TrainingLoader(BaseLoader):
         cursor = fit_cursor(run, self._owner) if (run := self._fitter()) else self._owner.plain_cursor
         return self._owner.make_course().feed(cursor.anchor)
 
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._fit_pass(run) if (run := self._fitter()) else self._plain_pass()
+    def _pass(self, run: Run | None) -> Generator[Any, None, None]:
+        return self._fit_pass(run) if run is not None and run.trainer.training else self._plain_pass()
 
-    def _fit_pass(self, run: Run) -> Iterator[Any]:
+    def _fit_pass(self, run: Run) -> Generator[Any, None, None]:
         cursor, (epoch, done) = fit_cursor(run, self._owner), run.point
         if done is None:
             return
@@ -297,6 +336,8 @@ class TrainingLoader(BaseLoader):
             return
         feed = course.feed(cursor.anchor, cycle)
         self._check_length(run, feed)
+        if not run.tuning and (by_hand := self._epoch_by_hand()) is not None and not cycle and not step:
+            cursor.ahead = by_hand - epoch
         epoch = 0 if run.trainer.overfit_batches else epoch + cursor.ahead
         with contextlib.closing(self._run(feed, epoch, step, training=True)) as deliveries:
             for _, batch in deliveries:
@@ -305,9 +346,8 @@ class TrainingLoader(BaseLoader):
         if not run.tuning:  # a tuner goes through the same epoch again
             cursor.ran_out(cycle, step)
 
-    def _plain_pass(self) -> Iterator[Any]:
-        cursor = self._owner.plain_cursor
-        by_hand = epoch_set_by_user(self._owner.epoch_listeners(samplers=True), self._epochs_seen)
+    def _plain_pass(self) -> Generator[Any, None, None]:
+        cursor, by_hand = self._owner.plain_cursor, self._epoch_by_hand()
         if by_hand is not None and not self._chosen and not cursor.restored:
             self._epoch = by_hand
         feed, (epoch, step) = self._feed(), cursor.begin(self._epoch)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from datamodules.errors import DataError, warn
+from datamodules.loading.agreement import Sharer, agree_on_seed
 from datamodules.loading.identity import differences, is_same_kind
 from datamodules.samplers.feeds import ResumableFeed
 from datamodules.samplers.plan import Place
@@ -43,7 +44,7 @@ class Course:
         return feed
 
 
-class Owner(Protocol):
+class Owner(Sharer, Protocol):
     """A DataModule, or a loader on its own."""
 
     @property
@@ -84,6 +85,7 @@ class Cursor:
         return _state(owner.make_course(), self.anchor, self.epoch, self.step)
 
     def restore(self, owner: Owner, state: State) -> None:
+        agree_on_seed(owner, "train")  # the state is often rank 0's
         self.anchor, length = _restored(owner, state)
         self.epoch, self.step, self.begun, self.restored = self.anchor[1].epoch, sum(self.anchor[1].steps), False, True
         if self.step == length:  # too few samples are left for a batch of the new size
@@ -95,7 +97,7 @@ class FitCursor:
     """Turns a Trainer's point into an epoch, a cycle and a step. A loader that is shorter than the epoch has cycles.
 
     Attributes:
-        ahead: The epochs that lay before the Trainer's first, in a state that the user loaded.
+        ahead: The epochs that lay before the Trainer's first, in a state that the user loaded or by a `set_epoch`.
         starts: In the Trainer's epoch `counted`, the batch at which each cycle starts.
         course: That of the running pass, which later changes to the settings do not reach.
     """

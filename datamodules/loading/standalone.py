@@ -13,13 +13,13 @@ from datamodules import trainer
 from datamodules.errors import DataError, SettingError
 from datamodules.fields.collate import collate as default_collate
 from datamodules.loading.failures import Failures
-from datamodules.loading.identity import differences
-from datamodules.loading.items import ItemPipeline, Keys
+from datamodules.loading.identity import Identity, differences
+from datamodules.loading.items import ItemPipeline, Keys, evened
 from datamodules.loading.loader import TrainingLoader
 from datamodules.loading.position import Course, Cursor, State
 from datamodules.loading.streams import StreamFeed
 from datamodules.samplers.base import ShuffleSampler
-from datamodules.samplers.feeds import ResumableFeed, TrainingFeed
+from datamodules.samplers.feeds import Feed, ResumableFeed, TrainingFeed, Work
 from datamodules.samplers.plan import Job, Shape
 from datamodules.seeds import default_seed, derive, kept_globals, seed_globals
 from datamodules.settings import check_count
@@ -51,8 +51,7 @@ class Loader(TrainingLoader):
         dataset: Map-style or iterable.
         batch_size: Per device.
         shuffle: A new order each pass. An iterable dataset must shuffle itself.
-        drop_last: Drop the short last batch. If it is kept and a rank gets no part of it, that rank repeats an item
-            while a Trainer trains, and otherwise has a step less.
+        drop_last: Drop the short last batch. If it is kept, all ranks still take equally many steps.
         collate: Takes the list of items. The default stacks arrays and numbers through any nesting of mappings
             and sequences, and leaves text and ragged values as lists.
         numpy: Make the default give NumPy arrays, not tensors.
@@ -121,6 +120,16 @@ class Loader(TrainingLoader):
             raise TypeError("This sampler does not say how long it is.")
         return math.ceil(count / self._items.sharing_world().devices)
 
+    def _samplers(self) -> list[Any]:
+        return listeners(self._items.keys.nested()) if self._items.keys else []
+
+    def _works(self, feed: Feed, epoch: int, step: int) -> Iterator[Work]:
+        if self._items.sharing_world().devices == 1:
+            return feed.works(epoch, step)
+        # Under a Trainer, training keeps the batches of one device, and evaluation repeats nothing.
+        fits = self._fitter() is not None
+        return evened(feed, epoch, step, lends=not fits, repeats=fits or self._asker() is None)
+
     def join(self, device: torch.device | None, broadcast: Callable[[Any], Any], shards: bool) -> None:
         super().join(device, broadcast, shards)
         self.shard = self.shard and (shards or self._items.keys is None)
@@ -182,9 +191,13 @@ class _Items:
             return World()
         return self.find_world() if self.shard else World()
 
-    def epoch_listeners(self, *, samplers: bool = False) -> list[Any]:
-        own = self.keys.nested() if self.keys and samplers else ()
-        return [*own, *(() if is_stream(self.dataset) else listeners([self.dataset]))]
+    def identify(self, split: str) -> Identity | None:
+        if self.sharing_world().processes == 1:
+            return None
+        return {"samples": None if is_stream(self.dataset) else len(self.dataset)}
+
+    def epoch_listeners(self) -> list[Any]:
+        return listeners([self.dataset])
 
     def find_device(self, given: torch.device | None) -> torch.device:
         return given or torch.device("cpu")
@@ -226,13 +239,8 @@ class _Items:
 
     def make_pipeline(self, *_: Any, **__: Any) -> ItemPipeline:
         dataset = None if is_stream(self.dataset) else self.dataset
-        run = trainer.current(self)
-        empty = "warn" if run is None else "repeat" if run.trainer.training else "skip"
-        epochs, key = (
-            Epochs([dataset], self.shared_seed),
-            (self.shared_seed, dataset is not None and len(dataset), empty),
-        )
-        return ItemPipeline(dataset, self.join, self.make_pool_options(), epochs, self.keys is not None, empty, key)
+        epochs, key = Epochs([dataset], self.shared_seed), (self.shared_seed, dataset is not None and len(dataset))
+        return ItemPipeline(dataset, self.join, self.make_pool_options(), epochs, self.keys is not None, key)
 
 
 def _plan(

@@ -16,6 +16,7 @@ from datamodules.samplers.nesting import samplers_in
 from datamodules.samplers.placement import FullBatchSampler
 from datamodules.samplers.plan import Place, Shape, Step
 from datamodules.seeds import derive, kept_globals, seed_globals
+from datamodules.sources.epochs import listeners, tell
 from datamodules.world import World
 
 
@@ -79,8 +80,8 @@ class StreamFeed(ResumableFeed):
 
     def _batches(self, epoch: int, skip: int) -> Iterator[list[Any]]:
         """The dataset's own randomness is seeded alike on every rank, or their slices would overlap."""
-        if callable(getattr(self.dataset, "set_epoch", None)):
-            self.dataset.set_epoch(epoch)
+        for listener in listeners([self.dataset]):
+            tell(listener, epoch)
 
         def items() -> Iterator[Any]:
             yield from itertools.islice(self.dataset, self.limit and self.limit * self._read // self.batch_size)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from datamodules.trainer import precision  # noqa: F401
 from datamodules.trainer.fabric import launched_strategy
 from datamodules.trainer.namespaces import LightningDataModule
 from datamodules.trainer.run import Run, current, is_fitting, is_loading

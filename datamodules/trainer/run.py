@@ -19,6 +19,8 @@ from datamodules.trainer.checkpoints import KEY, VERSION, Point, align, as_count
 from datamodules.trainer.logged import LoggedMeans
 from datamodules.trainer.models import note_training, trained_with
 from datamodules.trainer.namespaces import NAMESPACES, Callback, LightningDataModule
+from datamodules.trainer.sums import count_once
+from datamodules.world import World, is_distributed
 
 _running: list["Run"] = []
 
@@ -48,6 +50,8 @@ class Run(Callback):
         cursors: For each DataModule or loader that it trains on, what turns a point into that one's own position.
         saved: The positions in the checkpoint that none of them has claimed yet.
         resumed: The checkpoint's point, until training has moved on from it.
+        agreed: For each DataModule or loader, the splits that the ranks have compared.
+        has_whole_batches: Whether the pass gives every rank the same batches.
         trained: The state of the DataModule that the model's weights came from, where that is known.
     """
 
@@ -59,7 +63,9 @@ class Run(Callback):
         self.resumed: Point | None = None
         self.trained: dict[str, Any] | None = None
         self._lengths: Any = WeakIdKeyDictionary()
-        self._has_saved = self._has_begun = False
+        self.agreed = WeakIdKeyDictionary()
+        self._saved_steps: set[int] = set()
+        self._has_begun = self.has_whole_batches = False
         self.means = LoggedMeans()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -182,8 +188,8 @@ class Run(Callback):
                 vars(counters).update({name: count + shift for name, count in vars(counters).items()})
             self._batches.is_last_batch = self.resumed[1] is None
 
-    def on_validation_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self.means.begin_step(trainer._results)
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
+        self.means.begin_step(trainer._results, batch)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
@@ -193,7 +199,9 @@ class Run(Callback):
             self.means.keep_fractions(trainer._results)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self.means.padded = False
+        self.means.end_pass()
+        if self.has_whole_batches and is_distributed() and not trainer.predicting:
+            count_once(trainer._results, World(trainer.global_rank, trainer.world_size))
         if self._lengths:
             trainer.strategy.barrier()  # by which every rank has told of its bad files
 
@@ -201,9 +209,9 @@ class Run(Callback):
     on_train_batch_end = on_test_batch_end = on_validation_batch_end
     on_train_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
         self.resumed = None
-        self.means.begin_step(trainer._results)
+        self.means.begin_step(trainer._results, batch)
         for epochs in (trainer.fit_loop.epoch_progress.current, self._epochs) if self.cursors else ():
             epochs.ready = epochs.started = epochs.processed + 1  # Lightning miscounts after some resumes
 
@@ -217,7 +225,8 @@ class Run(Callback):
             self.trained = owner.make_memory().as_state()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._has_saved, dm = True, trainer.datamodule
+        self._saved_steps.add(checkpoint["global_step"])
+        dm = trainer.datamodule
         if not self.cursors and not isinstance(dm, LightningDataModule):
             return
         point = self.applied
@@ -231,12 +240,23 @@ class Run(Callback):
             if isinstance(value, LightningDataModule):
                 settings[name] = value.without_credentials()  # type: ignore[attr-defined]
 
+    def _discard_positions(self) -> None:
+        """Anyone may ask for the number of steps before the checkpoint is read: FSDP reads it after the optimiser is
+        made. The Trainer then holds a loader, its length and perhaps its first batch, all from the start of training.
+        """
+        if self.cursors:
+            self.trainer.fit_loop.teardown()
+            self.trainer.fit_loop._combined_loader = None
+        self.cursors.clear()
+        self.former.clear()
+
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         loop = checkpoint.get("loops", {}).get("fit_loop")
-        if self._has_saved or not loop or trainer.state.fn != "fit":  # a tuner only puts back what it has saved
+        # A tuner only puts back what it has saved.
+        if not loop or trainer.state.fn != "fit" or checkpoint["global_step"] in self._saved_steps:
             return
         entry = checkpoint.get(KEY) or first_format(checkpoint, loop, type(trainer.datamodule).__qualname__)
-        self.former.clear()
+        self._discard_positions()
         if entry is None:  # it may not be ours at all, so it is left as it is
             self.resumed = as_counted(loop)
         elif entry["version"] != VERSION:
@@ -258,7 +278,8 @@ def _followed(run_trainer: Callable[..., Any]) -> Callable[..., Any]:
     def followed(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         run = next((each for each in trainer.callbacks if isinstance(each, Run)), None) or Run()
         trainer.callbacks = [run, *(each for each in trainer.callbacks if each is not run)]
-        run.trainer, run.thread, run._has_saved, run._has_begun = trainer, threading.get_ident(), False, False
+        run.trainer, run.thread, run._saved_steps, run._has_begun = trainer, threading.get_ident(), set(), False
+        run.agreed.clear()
         if trainer.state.fn == "fit":
             run.former, run.cursors, run.saved, run.resumed = run.cursors, WeakIdKeyDictionary(), [], None
         run.means, run.trained = LoggedMeans(), None if trainer.state.fn == "fit" else trained_with(model)
@@ -267,6 +288,7 @@ def _followed(run_trainer: Callable[..., Any]) -> Callable[..., Any]:
             return run_trainer(trainer, model, *args, **kwargs)
         finally:
             _running.remove(run)
+            run.means.end_pass()
             note_training(model, run.trained)  # anew, as DDP writes to the weights even to evaluate
             if not run.cursors and not isinstance(trainer.datamodule, LightningDataModule):
                 trainer.callbacks = [each for each in trainer.callbacks if each is not run]

@@ -28,7 +28,7 @@ def two_epochs(dm):
     return kit.epoch(loader) + kit.epoch(loader)
 
 
-def test_batches_are_model_ready_and_the_same_under_a_trainer(case, media):
+def test_batches_are_model_ready_and_a_trainer_gets_them_and_resumes_in_either_order(case, media):
     dm, model = cases.build(case, media), cases.Recorder()
     batch = next(iter(dm.train_dataloader()))
     x, y = batch
@@ -40,22 +40,36 @@ def test_batches_are_model_ready_and_the_same_under_a_trainer(case, media):
         assert y.dtype == torch.int64 and y.shape == x[:, 0].shape and set(y.unique().tolist()) <= {0, 1, 2, 3, 255}
     else:
         assert [dm.classes[at] for at in batch.labels] == [dm.paths("train")[i].split("/")[-2] for i in batch.indices]
-    cases.trainer(max_epochs=2, limit_val_batches=0).fit(model, dm)
-    assert model.trained == two_epochs(cases.build(case, media))
+    loop, expected = {"max_epochs": 2, "limit_val_batches": 0}, two_epochs(cases.build(case, media))
+    cases.trainer(callbacks=cases.SaveAt(len(expected) - 1), **loop).fit(model, dm)
+    assert model.trained == expected
+
+    os.environ["PL_GLOBAL_SEED"] = "1"  # so a position from before the checkpoint was read gives other batches
+    for order, strategy in cases.ORDERS.items():
+        resumed = cases.Recorder(estimate=True)
+        cases.trainer(strategy=strategy(), **loop).fit(resumed, cases.build(case, media), ckpt_path="saved.ckpt")
+        assert resumed.trained == expected[-1:], order
 
 
 def test_batches_are_the_same_on_any_hardware(case, media):
     alone = kit.epoch(cases.build(case, media).train_dataloader())
     assert kit.epoch(cases.build(case, media, num_workers=2).train_dataloader()) == alone
-    for devices in (2, 3):
-        parts = [
-            kit.epoch(kit.as_rank(cases.build(case, media), rank, devices).train_dataloader())
-            for rank in range(devices)
-        ]
-        if "full_batch" in case:
-            assert parts == [alone] * devices
-        else:
-            assert [[row for part in step for row in part] for step in zip(*parts, strict=True)] == alone
+
+    def parts(devices, nodes):
+        ranks = (kit.as_rank(cases.build(case, media), rank, devices, nodes) for rank in range(devices))
+        return [kit.epoch(dm.train_dataloader()) for dm in ranks]
+
+    def joined(parts):
+        return [[row for part in step for row in part] for step in zip(*parts, strict=True)]
+
+    if "node_local" in case:  # it does nothing on one node, and the number of nodes changes its batches
+        nodes = parts(2, 2)
+        assert [{index % 2 for step in node for index, _ in step} for node in nodes] == [{0}, {1}]
+        assert joined(parts(4, 2)) == joined(nodes) != alone
+    elif "full_batch" in case:
+        assert parts(2, 2) + parts(3, 1) == [alone] * 5
+    else:
+        assert joined(parts(2, 2)) == joined(parts(3, 1)) == alone
 
 
 def test_resume_is_exact_and_length_is_honest(case, media):

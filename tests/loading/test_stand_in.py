@@ -132,6 +132,90 @@ def test_an_epoch_that_is_set_by_hand_is_kept():
         assert {int(batch.inputs[0, 0, 0, 0]) for batch in images} == {epoch}
 
 
+class Countdown:
+    """A sampler, stream or dataset that keeps its epoch where nobody would look for it."""
+
+    def __init__(self):
+        self.set_epoch(0)
+
+    def set_epoch(self, number):
+        self.items = lambda: [number + 1, number]
+
+    def __len__(self):
+        return 2
+
+    def __iter__(self):
+        return iter(self.items())
+
+
+class Indexed(Countdown, data.Dataset):
+    def __getitem__(self, index):
+        return self.items()[index]
+
+
+def with_own_function():
+    sampler = Countdown()
+    sampler.set_epoch = lambda number: vars(sampler).update(items=lambda: [number + 1, number])
+    return sampler
+
+
+@pytest.mark.parametrize(
+    ("kind", "role"),
+    [(Countdown, "sampler"), (with_own_function, "sampler"), (Countdown, "stream"), (Indexed, "dataset")],
+)
+def test_an_own_set_epoch_is_obeyed_whatever_it_stores(kind, role):
+    def build():
+        own = kind()
+        return own, d.Loader(range(30), batch_size=2, sampler=own) if role == "sampler" else d.Loader(own, batch_size=2)
+
+    own, loader = build()
+    for given, expected in [(None, 0), (7, 7), (7, 7), (None, 8), (0, 0), (np.int64(3), 3)]:
+        if given is not None:
+            own.set_epoch(given)
+        assert lists(loader) == [[expected + 1, expected]]
+
+    class Model(cases.Recorder):
+        def on_train_epoch_start(self):
+            own.set_epoch(10 + 2 * self.current_epoch)
+
+        def training_step(self, batch, index):
+            self.trained.append(int(batch[1]))
+            return self.weight.sum()
+
+    (own, loader), model = build(), Model()
+    cases.trainer(max_epochs=3).fit(model, loader)
+    assert model.trained == [10, 12, 14]
+
+
+def test_a_new_loader_keeps_the_epoch_of_a_distributed_sampler():
+    sampler = data.DistributedSampler(range(8), 1, 0)
+    for epoch in (4, 5, 0):
+        sampler.set_epoch(epoch)
+        assert lists(d.Loader(range(8), sampler=sampler)) == lists(data.DataLoader(range(8), sampler=sampler))
+
+
+@pytest.mark.parametrize("source", ["dataset", "sampler", "stream"])
+@pytest.mark.parametrize(("count", "size", "repeats"), [(7, 2, 0), (14, 4, 0), (8, 2, 0), (4, 1, 2), (2, 4, 1)])
+def test_ranks_in_a_plain_loop_take_equally_many_steps(source, count, size, repeats):
+    def build(rank):
+        order = {"sampler": range(count)} if source == "sampler" else {"shuffle": source == "dataset"}
+        loader = d.Loader(
+            dict.fromkeys(range(count)).keys() if source == "stream" else range(count), batch_size=size, **order
+        )
+        kit.as_rank(loader._items, rank, 3)
+        return loader
+
+    parts = [lists(build(rank)) for rank in range(3)]
+    seen = [item for part in parts for batch in part for item in batch]
+    assert set(map(len, parts)) == {len(build(0))} and all(all(part) for part in parts)
+    assert set(seen) == set(range(count)) and len(seen) == count + repeats
+    for rank, part in enumerate(parts):
+        stopped, resumed = build(rank), build(rank)
+        list(itertools.islice(stopped, len(part) - 1))
+        resumed.load_state_dict(stopped.state_dict())
+        assert lists(resumed) == part[-1:]
+
+
 def test_a_sampler_may_shuffle_in_place_and_misjudge_its_length():
     class Rough(list):
         def __iter__(self):

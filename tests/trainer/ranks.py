@@ -1,5 +1,6 @@
 """What each process of a distributed test runs: `ranks.py JOB MEDIA`. Each rank saves what it saw."""
 
+import inspect
 import os
 import sys
 import warnings
@@ -62,10 +63,39 @@ class Counter(Recorder):
         return self.weight.sum()
 
 
+class Lister(Recorder):
+    def training_step(self, batch, index):
+        self.trained.append(batch.tolist())
+        return self.weight.sum()
+
+
 class Interrupted(Recorder):
     def predict_step(self, batch, batch_idx):
         self.evaluated += batch.indices[batch.valid].tolist()
         return batch.inputs.flatten(1)[:, :3]
+
+
+def refuse_cpu_tensors():
+    """As NCCL does, in the library's own collectives. DDP and Lightning have to go on using the group."""
+
+    def refusing(collective):
+        def call(*args, **kwargs):
+            group = inspect.signature(collective).bind(*args, **kwargs).arguments.get("group")
+            assert group is not None or not sys._getframe(1).f_globals["__name__"].startswith("datamodules")
+            return collective(*args, **kwargs)
+
+        return call
+
+    torch.distributed.get_backend_config = lambda *_: "ipu:nccl"  # a device that no machine here has
+    for name in ("all_gather", "all_gather_object", "all_reduce", "broadcast", "broadcast_object_list"):
+        setattr(torch.distributed, name, refusing(getattr(torch.distributed, name)))
+
+
+def refusal(action):
+    try:
+        action()
+    except d.DataError as error:
+        return str(error)
 
 
 def predicted(devices):
@@ -86,12 +116,24 @@ def stand_ins(media, rank):
     ):
         model, dm = Logger(), d.ClassificationDataModule({"val": data}, batch_size=size, image_size=8, num_workers=0)
         results[name] = trainer(devices=2).validate(model, dm, verbose=False)[0], model.failures
+    dm = d.ClassificationDataModule(
+        {"val": f"{media}/images/val"}, sampler=d.FullBatchSampler(), image_size=8, num_workers=0
+    )
+    results["whole_batches"] = trainer(devices=2).validate(Logger(), dm, verbose=False)[0]
     results["table"] = predicted(2)
     other = d.ClassificationDataModule({"val": "bad"}, exclude=["a/0.jpg", "a/7.jpg"], image_size=8, num_workers=0)
     results["other"] = len(kit.epoch(other.val_dataloader())), other.failures
     model = Counter()
     trainer(devices=2, max_epochs=2).fit(model, d.Loader(range(9), batch_size=4))
     results["short"] = model.trained
+    seed_everything(3 + rank)
+    alone, items = Recorder(), Lister()
+    trainer(devices=2, max_epochs=2).fit(alone, cases.build(RESUMED, media).train_dataloader())
+    trainer(devices=2, max_epochs=1).fit(items, d.Loader(range(12), batch_size=2, shuffle=True))
+    results["loader_alone"], results["seeded_items"] = alone.trained, items.trained
+    del os.environ["PL_GLOBAL_SEED"]
+    dm = d.ClassificationDataModule(f"{media}/images", exclude=[f"train/ant/{rank}.jpg"], batch_size=4, num_workers=0)
+    results["other_files"] = refusal(lambda: trainer(devices=2, max_steps=1).fit(Recorder(), dm))
     own = torch.utils.data.RandomSampler(range(10), generator=torch.Generator().manual_seed(rank))
     results["own_generator"] = next(iter(d.Loader(range(10), batch_size=5, sampler=own, seed=0))).tolist()
     results["unsharded"] = [batch.tolist() for batch in d.Loader(range(4), batch_size=2, shard=False)]
@@ -124,7 +166,6 @@ def one_node(media, devices):
         return trainer(devices=devices, **options)
 
     results, rank = {}, int(os.environ.get("RANK", 0))
-    new_group, torch.distributed.new_group = torch.distributed.new_group, None  # even data must not need one
     for case in cases.CASES:
         model = Scorer()
         make(max_epochs=1, num_sanity_val_steps=0).fit(model, cases.build(case, media))
@@ -137,7 +178,6 @@ def one_node(media, devices):
     )
     results["whole"] = model.trained
     del os.environ["PL_GLOBAL_SEED"]
-    torch.distributed.new_group = new_group
     if devices == 1:
         return results
     for name in ("on1/step-2", "on1/epoch-3", "on2/step-4"):
@@ -166,4 +206,8 @@ def two_nodes(media):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     job, media = sys.argv[1:]
+    if job == "nodes":
+        torch.distributed.new_group = None  # a back end that takes the tensors must need no second group
+    else:
+        refuse_cpu_tensors()
     torch.save(two_nodes(media) if job == "nodes" else one_node(media, 2), f"{job}{os.environ['RANK']}.pt")

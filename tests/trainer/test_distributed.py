@@ -66,6 +66,10 @@ def test_two_processes_agree_with_one(media):
         assert seen["unsharded"] == [[0, 1], [2, 3]]
         assert seen["tensor_parallel"] == (whole[: len(whole) // 2], min(max(loky.cpu_count() // 2, 1), 32))
         assert seen["other"] == (1, {})
+        assert seen["whole_batches"] == {"index": pytest.approx(5), "rows": 11}
+        assert "digest of their names and labels: rank" in seen["other_files"]
+    assert joined([first["loader_alone"], second["loader_alone"]]) == whole
+    assert flat(first["seeded_items"] + second["seeded_items"]) == list(range(12))
     assert first["short"] == second["short"] == [4, 1, 4, 1]
     assert sorted(first["own_generator"] + second["own_generator"]) == list(range(10))
     assert (first["own_shard"], second["own_shard"]) == ([0, 2], [1, 3])

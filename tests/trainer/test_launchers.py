@@ -93,7 +93,7 @@ def test_a_strategy_that_fetches_in_a_thread_resumes_exactly(media, saved, estim
 
 
 @pytest.mark.parametrize("careful", [False, True])
-def test_a_logged_mean_that_counts_padding_warns(media, careful):
+def test_a_logged_mean_that_counts_padding_is_refused(media, careful):
     class Model(cases.Recorder):
         def validation_step(self, batch, index):
             indices = batch.indices[batch.valid] if careful else batch.indices
@@ -105,5 +105,5 @@ def test_a_logged_mean_that_counts_padding_warns(media, careful):
     if careful:
         assert validate() == 5
     else:
-        with pytest.warns(d.DataWarning, match=r"self.log\('index'.*batch.valid"):
+        with pytest.raises(d.SettingError, match=r"self.log\('index'.*batch.valid"):
             validate()

@@ -1,6 +1,10 @@
 import random
 import shutil
+import tarfile
+from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -26,6 +30,24 @@ LOOPS = {
 }
 
 
+class AsksInSetup(Recorder):
+    def setup(self, stage):
+        self.estimated = self.trainer.estimated_stepping_batches
+
+
+@pytest.fixture(params=["usual", "late", "asked_in_setup"])
+def order(request):
+    """Makes a model and a Trainer's options. The last two count the loader before the checkpoint is read."""
+    strategy = cases.ORDERS.get(request.param, cases.ORDERS["usual"])
+    kind = AsksInSetup if request.param == "asked_in_setup" else Recorder
+    return lambda: (kind(estimate=True), LOOPS["epochs"] | {"strategy": strategy()})
+
+
+def resume(media, order, path, **settings):
+    model, loop = order()
+    return fit(media, loop, path=path, model=model, **settings)
+
+
 def fit(media, loop, *callbacks, path=None, case=CASE, model=None, **settings):
     model = model or Recorder()
     dm = cases.build(case, media, **{"global_batch_size": 4} | settings)
@@ -40,8 +62,9 @@ def test_every_checkpoint_resumes_to_the_same_batches_and_weights(media, loop, e
     saver = cases.SaveEverywhere()
     whole = fit(media, loop, saver, model=Recorder(estimate=estimate))
     assert not estimate or whole.estimated == whole.global_step
-    for path, done in saver.saved.items():
-        resumed = fit(media, loop, path=path, model=Recorder(estimate=estimate))
+    for number, (path, done) in enumerate(saver.saved.items()):
+        late = {"strategy": cases.RestoresLate()} if estimate and number % 2 else {}
+        resumed = fit(media, loop | late, path=path, model=Recorder(estimate=estimate))
         assert resumed.trained == whole.trained[done:], path
         assert resumed.weight == whole.weight, path
         assert not resumed.trained or resumed.current_epoch == whole.current_epoch, path
@@ -109,25 +132,59 @@ def test_chains_of_interruptions_add_up_to_an_uninterrupted_run(media, limit, wi
 
 
 @pytest.mark.parametrize("size", [2, 8])
-def test_another_batch_size_goes_on_from_the_same_sample(media, size):
+def test_another_batch_size_goes_on_from_the_same_sample(media, size, order):
     whole = fit(media, LOOPS["epochs"], cases.SaveEverywhere())
     with pytest.warns(d.DataWarning, match=f"was 4 and is now {size}"):
-        resumed = fit(media, LOOPS["epochs"], path="step-3.ckpt", global_batch_size=size)
+        resumed = resume(media, order, "step-3.ckpt", global_batch_size=size)
     planned, seen = ([index for step in steps for index, _ in step] for steps in (whole.trained, resumed.trained))
     assert seen[:16] == planned[12:28]
     assert seen[16:40] == planned[28:52]
     assert len(resumed.trained) == 17 // size + 29 // size
 
 
-def test_changed_data_is_refused_or_restarts_the_epoch(media, tmp_path):
+def test_changed_data_is_refused_or_restarts_the_epoch(media, tmp_path, order):
     shutil.copytree(media / "images", tmp_path / "images")
     whole = fit(media, LOOPS["epochs"], cases.SaveEverywhere())
-    assert fit(tmp_path, LOOPS["epochs"], path="step-9.ckpt").trained == whole.trained[9:]  # moved is not changed
+    assert resume(tmp_path, order, "step-9.ckpt").trained == whole.trained[9:]  # moved is not changed
     kit.save(tmp_path / "images/train/ant/new.jpg")
     with pytest.raises(d.DataModulesError, match=r"(?s)training samples: saved 29, now 30.*on_changed_data"):
-        fit(tmp_path, LOOPS["epochs"], path="step-9.ckpt")
-    restarted = fit(tmp_path, LOOPS["epochs"], path="step-9.ckpt", on_changed_data="restart")
+        resume(tmp_path, order, "step-9.ckpt")
+    restarted = resume(tmp_path, order, "step-9.ckpt", on_changed_data="restart")
     assert restarted.trained == fit(tmp_path, LOOPS["epochs"]).trained[7:]
+
+
+def write_shard(path, number):
+    """Only the pixels differ from one shard to the next."""
+    files = [kit.save(f"{row}.png", kit.picture(10 * number + row, 8, 8)) for row in range(4)]
+    path.parent.mkdir(exist_ok=True)
+    if path.suffix == ".parquet":
+        rows = {"image": [file.read_bytes() for file in files], "label": ["a", "b"] * 2}
+        return pyarrow.parquet.write_table(pa.table(rows), path)
+    with tarfile.open(path, "w") as tar:
+        for file, label in zip(files, "abab"):
+            tar.add(file, f"{label}/{file}")
+
+
+@pytest.mark.parametrize("kind", ["parquet", "tar"])
+def test_a_state_tells_shards_apart_but_follows_them_when_they_move(kind):
+    def loader(*paths):
+        data = {"train": [f"{path}.{kind}" for path in paths]}
+        return d.ClassificationDataModule(data, batch_size=2, image_size=8, num_workers=0).train_dataloader()
+
+    for number, name in enumerate(["a/0", "a/1", "b/0", "b/1"]):
+        write_shard(Path(f"{name}.{kind}"), number)
+    batches = iter(first := loader("a/0", "a/1"))
+    next(batches)
+    state, rest = first.state_dict(), kit.epoch(batches)
+    for other in (["b/0", "b/1"], ["a/0", "b/1"], ["a/1", "a/0"]):
+        with pytest.raises(d.DataError, match="digest of their shards"):
+            loader(*other).load_state_dict(state)
+    shutil.move("a", "moved")
+    shutil.move(f"moved/1.{kind}", f"moved/renamed.{kind}")
+    older = state | {"identity": {name: value for name, value in state["identity"].items() if "shards" not in name}}
+    for saved in (state, older):
+        (moved := loader("moved/0", "moved/renamed")).load_state_dict(saved)
+        assert kit.epoch(moved) == rest
 
 
 def test_the_checkpoint_brings_its_seed_and_class_map(media, tmp_path):
@@ -173,12 +230,12 @@ class Stream(torch.utils.data.IterableDataset):
         return ((kit.picture(number), number % 3) for number in range(18))
 
 
-@pytest.mark.parametrize("name", ["step-2", "step-4", "epoch-4", "step-6"])
-def test_a_stream_of_unknown_length_resumes(name):
+def test_a_stream_of_unknown_length_resumes(order):
     def run(*callbacks, path=None):
-        model, dm = Recorder(), d.ClassificationDataModule(Stream(), batch_size=4, image_size=16, num_workers=0)
-        trainer(max_epochs=2, callbacks=list(callbacks)).fit(model, dm, ckpt_path=path)
+        (model, loop), dm = order(), d.ClassificationDataModule(Stream(), batch_size=4, image_size=16, num_workers=0)
+        trainer(callbacks=list(callbacks), **loop).fit(model, dm, ckpt_path=path)
         return model.trained
 
     whole = run(cases.SaveEverywhere())
-    assert len(whole) == 8 and run(path=f"{name}.ckpt") == whole[int(name[-1]) :]
+    for name in ("step-2", "step-4", "epoch-4", "step-6"):
+        assert len(whole) == 8 and run(path=f"{name}.ckpt") == whole[int(name[-1]) :], name
