@@ -140,8 +140,9 @@ def _with_misfits_named(table: Samples, seconds: np.ndarray, frames: np.ndarray)
     start, end = (np.where(counted, spans[:, at], table.column(name)) for at, name in enumerate(("start", "end")))
     length = np.where(counted, frames, seconds)
     slack = _OVERRUN_SECONDS * np.where(counted, np.nan_to_num(frames / seconds, nan=30), 1)
+    overrun = end > length + slack
     outside = (start >= length) | (end < start) | ((start < 0) & (end <= 0))
-    if not len(rows := np.flatnonzero(outside | (start < -slack) | (end > length + slack))):
+    if not len(rows := np.flatnonzero(outside | (start < -slack) | overrun)):
         return table
 
     def told(row: int) -> str:
@@ -152,9 +153,9 @@ def _with_misfits_named(table: Samples, seconds: np.ndarray, frames: np.ndarray)
     listed = "; ".join(map(told, rows[:5])) + f"; and {len(rows) - 5:,} more" * (len(rows) > 5)
     found = f"{len(rows):,} of {len(table):,} segments do not lie within their video: {listed}."
     fix = "Correct the times, or give their unit as `time_unit`."
-    # Where most fail, the times mean something else, and even those that fit would give the wrong frames.
-    measured = ~np.isnan(length) & (np.isfinite(end) | (start > 0))
-    if measured[rows].sum() > max(measured.sum() / 2, 1):
+    # Where most overrun, the times are in another unit, and even those that fit would give the wrong frames.
+    measured = np.isfinite(end + length)
+    if (measured & overrun).sum() > max(measured.sum() / 2, 1):
         raise DataError(f"{found} {fix}")
     warn(text := f"{found} Only a part inside the video is used. {fix}")
     return table.noting(Note("read", text, serious=True))
