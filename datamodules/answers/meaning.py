@@ -77,7 +77,7 @@ class Meaning:
                 f"The model gave {got} for a batch of {len(valid)}. Let `predict_step` return a float tensor with one "
                 "row of scores, values or features for each sample, or a list of those for several views."
             )
-        rows = view.detach().reshape(len(valid), -1).float().cpu()[valid]
+        rows = view.detach().reshape(len(valid), view.shape[1:].numel()).float().cpu()[valid]
         binary = self.target == "class" and len(self.names) == 2 and rows.shape[1] == 1
         if self.target != "features" and not binary:
             self._name(rows.shape[1])

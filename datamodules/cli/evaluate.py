@@ -10,13 +10,14 @@ from omegaconf import DictConfig
 from pytorch_lightning.utilities import rank_zero_info
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
+from datamodules import collectives
 from datamodules.answers.files import write_csv
 from datamodules.answers.table import SUFFIXES, PredictionTable
 from datamodules.cli.checkpoints import restore
 from datamodules.cli.models import Classifier, Embedder, OwnEmbedder, Reference, Segmenter
-from datamodules.cli.outputs import output_path, run_folder
-from datamodules.cli.reports import write_confusion, write_reports
-from datamodules.cli.scores import Scores
+from datamodules.cli.outputs import check_run_folder, output_path, run_folder
+from datamodules.cli.reports import REPORTS, write_confusion, write_reports
+from datamodules.cli.scores import NOTED_FILE, SCORES_FILE, Scores
 from datamodules.cli.trainers import build_trainer, package_of
 from datamodules.errors import SettingError
 from datamodules.metrics import Predictions
@@ -38,6 +39,7 @@ def run(config: DictConfig) -> None:
     check_choice("split", config.split, (None, *splits))
     split = config.split or next(split for split in splits if split in catalog)
     path = output_path(config, *(("embeddings.npz", (".npz",)) if embeds else ("predictions.csv", SUFFIXES)))
+    check_run_folder(SCORES_FILE, *([NOTED_FILE] if embeds else REPORTS))
     wanted = path if config.output is not None or split == "predict" else None
     if isinstance(dm, SegmentationDataModule) and wanted:
         raise SettingError("`evaluate` scores masks, and does not write them. Give data with masks, and no `output`.")
@@ -62,7 +64,7 @@ def _evaluate(config: DictConfig, dm: DataModule, model: Reference, split: str, 
     if isinstance(model, Segmenter):
         model.kept = PixelConfusion(model.num_classes, ignore_index=model.dm.ignore_index)
     elif isinstance(model, Classifier) or (isinstance(model, Embedder) and path):
-        model.kept, model.kept_labels = Predictions(), Predictions(combine="max") if stream else None
+        model.kept, model.kept_labels = Predictions(), {} if stream else None
     trainer = build_trainer(config, model, [Scores(run_folder(), note=model.note()), Writer(run_folder(), path)])
     if stream and dm.sharded_stream and trainer.world_size > 1 and isinstance(model, Classifier):
         if path:
@@ -106,15 +108,17 @@ class Writer(Callback):
         self._folder, self._path = folder, path
 
     def on_validation_end(self, trainer: Any, model: Any) -> None:
-        kept, labels = (None if each is None else each.compute() for each in (model.kept, model.kept_labels))
-        dm = model.dm
+        dm, kept, labels = model.dm, None if model.kept is None else model.kept.compute(), model.kept_labels
+        if labels is not None:
+            labels = {row: label for own in collectives.gather(labels, dm.find_world()) for row, label in own.items()}
         if kept is None or not trainer.is_global_zero:
             return
         if isinstance(model, Segmenter):
             _announce(write_confusion(dm.classes, kept, self._folder))
         else:
-            table = dm.make_table(model.split, kept[0].cpu(), kept[1].cpu(), labels=labels and labels[1].cpu())
-            _write_table(dm, _with_roles(dm, table) if isinstance(model, Embedder) else table, self._folder, self._path)
+            table = dm.make_table(model.split, kept[0].cpu(), kept[1].cpu(), labels)
+            table = _as_embeddings(dm, table, model) if isinstance(model, Embedder) else table
+            _write_table(dm, table, self._folder, self._path)
 
 
 def _announce(paths: list[Path]) -> None:
@@ -143,9 +147,10 @@ def _with_first_columns(table: PredictionTable, *, stream: bool) -> pa.Table:
     return columns.add_column(columns.column_names.index("confidence") + 1, "predicted labels", every)
 
 
-def _with_roles(dm: DataModule, table: PredictionTable) -> PredictionTable:
-    """Embeddings say which are queries and which the gallery, and have `labels` even where there are none."""
+def _as_embeddings(dm: DataModule, table: PredictionTable, model: Embedder) -> PredictionTable:
+    """They say which are queries and which the gallery, and have `labels` even where there are none."""
     samples = dm.read_catalog().table(table.split)
     roles = {f"is_{role}": pa.array(samples.column(role)) for role in ("query", "gallery")}
     labels = pa.nulls(len(table), pa.string()) if table.labels is None else table.labels
-    return replace(table, places=table.places | roles, labels=labels)
+    maker = dm.describe_maker(model.network if isinstance(model, OwnEmbedder) else model)
+    return replace(table, places=table.places | roles, labels=labels, maker=maker)

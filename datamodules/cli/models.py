@@ -62,7 +62,7 @@ class Reference(LightningModule):
         self.refine: list[Any] = []
         self.kept: Metric | None = None
         """Set to gather what `measure` gives for every sample."""
-        self.kept_labels: Metric | None = None
+        self.kept_labels: dict[int, Any] | None = None
         """Likewise, for a stream, which has no table of them."""
         self._meters: dict[int, dict[str, Metric]] = {}
 
@@ -115,7 +115,8 @@ class Reference(LightningModule):
         if self.kept is not None:
             self.kept.update(outputs, batch)
         if self.kept_labels is not None:
-            self.kept_labels.update(batch.labels, batch)
+            self.kept_labels.update(zip(batch.indices[batch.valid].tolist(), batch.labels[batch.valid].tolist()))
+            self.kept_labels.update(zip(batch.unread.indices.tolist(), batch.unread.labels) if batch.unread else ())
         return {NAN_ROWS: outputs.isnan().flatten(1).any(1)}
 
     def on_validation_epoch_end(self) -> None:

@@ -11,6 +11,7 @@ from datamodules.answers.files import write_csv, writing
 from datamodules.answers.table import PredictionTable
 from datamodules.tasks.base import DataModule
 
+REPORTS = "classes.csv", "confusion.csv", "confusion.png", "mistakes.png"
 _LISTED, MOST_CLASSES = 1000, 5000
 """A confusion matrix grows with their square. Past the first it has those that occur, and past the second none."""
 

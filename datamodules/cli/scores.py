@@ -14,7 +14,7 @@ from datamodules.settings import check_choice
 from datamodules.trainer.namespaces import Callback
 from datamodules.world import World, strategy_world
 
-SCORES_FILE = "scores.json"
+SCORES_FILE, NOTED_FILE = "scores.json", "scores.txt"
 NAN_ROWS = "rows with NaN"
 """The key under which a step returns those."""
 _MODES = {
@@ -89,5 +89,5 @@ class Scores(Callback):
         with writing(self._folder / SCORES_FILE) as file:
             json.dump(self.latest, file, indent=2)
         if self._note:
-            with writing(self._folder / "scores.txt") as file:
+            with writing(self._folder / NOTED_FILE) as file:
                 print(self._note, *lines, sep="\n", file=file)
