@@ -46,7 +46,9 @@ def test_half_precision_casts_only_inputs_and_class_probabilities(images, labels
         assert batch.inputs.dtype == torch.bfloat16 and batch.extras["at"].tolist() == [3601.5] * 4
         assert batch.labels.dtype == torch.float32 and batch.targets.tolist() == exact.targets.tolist()
         outputs = torch.zeros(batch.targets.shape, dtype=torch.bfloat16, requires_grad=True)
-        (F.binary_cross_entropy if batch.labels.ndim == 2 else F.mse_loss)(outputs.sigmoid(), batch.targets).backward()
+        (F.binary_cross_entropy if batch.labels.ndim == 2 else F.mse_loss)(
+            outputs.sigmoid(), batch.targets.clone()
+        ).backward()
 
 
 class Drawing(d.Field):
