@@ -5,17 +5,19 @@ from pathlib import Path
 
 import xxhash
 
+from datamodules.cache.permissions import OWNER, narrow, usable
 from datamodules.cache.slots import Slots
 from datamodules.decoding.jpeg import Jpeg
 
-CHECKED = "checked-v1"
+CHECKED = "checked-v2"
 
 
 class CheckedJpegs:
-    """Files are known by their content, so all ranks and jobs share one record, and it is never stale."""
+    """Files are known by their content, so all of a user's ranks and jobs share one record, and it is never stale."""
 
     def __init__(self, root: Path) -> None:
-        self._slots = Slots(root / CHECKED)
+        self._slots = Slots(usable(root / CHECKED))
+        narrow(root / "checked-v1", OWNER)  # an earlier release's
         with contextlib.suppress(OSError):
             root.mkdir(parents=True, exist_ok=True)
 
@@ -24,4 +26,5 @@ class CheckedJpegs:
         if self._slots.get(key := xxhash.xxh3_128_digest(jpeg.data)) is None:
             next(jpeg.frames([0], jpeg.whole, (1, 1)))
             with contextlib.suppress(OSError):
+                self._slots.path.touch(0o600)
                 self._slots.put(key)

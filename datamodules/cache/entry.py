@@ -20,7 +20,7 @@ from datamodules.decoding.pixels import like
 from datamodules.pixels.resizing import as_rgb, resize, resize_floats
 from datamodules.settings import Size
 
-VERSION = 2
+VERSION = 3
 _BAND = 32
 _TRAILER = struct.Struct("<Q7I4sIQ")
 _CHUNK = struct.Struct("<2Q")
@@ -97,10 +97,8 @@ class Entry(Media):
     def __init__(self, record: Record, codec: Codec, stamp: int, repair: Callable[[], Media]) -> None:
         self._record, self._codec, self._repair, end = record, codec, repair, record.size
         tail = record.read(max(end - _USUAL_TAIL, 0), end).rjust(_TRAILER.size)
-        found, *sides, self.count, chunks, kind, magic, self._version, expected = _TRAILER.unpack(
-            tail[-_TRAILER.size :]
-        )
-        if (found, magic) != (stamp, _MAGIC) or self._version > VERSION:
+        found, *sides, self.count, chunks, kind, magic, self.version, expected = _TRAILER.unpack(tail[-_TRAILER.size :])
+        if (found, magic) != (stamp, _MAGIC) or self.version > VERSION:
             raise ValueError("stale")
         timed, self.loss, self.bands = kind & 1, Loss(kind >> 1 & 127), kind >> 16 or None
         length = _TRAILER.size + 16 * chunks + 8 * timed * self.count
@@ -134,7 +132,7 @@ class Entry(Media):
                     yield from fresh.frames(indices[at:], box)
                 return
             if self._codec.compact:
-                yield tiled_jpeg.decode(data, self._stored, part, whole_rows=self._version == 1)
+                yield tiled_jpeg.decode(data, self._stored, part, whole_rows=self.version == 1)
             else:
                 rows = data.view(self._type).reshape(-1, self._stored[1], self.bands or 3)
                 yield rows[top % _BAND :][:height, left : left + width]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import sys
 import threading
 import time
 import uuid
@@ -12,12 +13,15 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import platformdirs
-from filelock import FileLock, Timeout
 
 from datamodules.cache.permissions import copy_permissions
-from datamodules.decoding.watchdog import progress
 
-_UNUSED_SECONDS = 30 * 86_400
+if sys.platform != "win32":
+    import fcntl
+
+UNFINISHED = ".datamodules-unfinished"
+_QUIET_SECONDS = 600
+"""Some cluster file systems show a lock only on its own node."""
 _seeking = threading.Lock()
 
 
@@ -54,12 +58,15 @@ class Record(NamedTuple):
 @contextlib.contextmanager
 def replacing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
     """A file that takes the place of `path` only once it is complete, and has its permissions from the start."""
-    unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    name = os.fsencode(path.name)[:160].decode(errors="ignore")  # so that the rest fits in a name
+    unfinished = path.with_name(f".{name}.{uuid.uuid4().hex}{UNFINISHED}")
     path.parent.mkdir(parents=True, exist_ok=True)
+    _sweep_once(path.parent.absolute())
     replaces = path.is_file()
     opener = functools.partial(os.open, mode=0o600 if replaces else 0o666)
     try:
         with open(unfinished, mode, opener=opener, **options) as file:
+            _hold(file)
             if replaces:
                 copy_permissions(path, unfinished)
             yield file
@@ -68,25 +75,26 @@ def replacing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]
         unfinished.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def turn(path: Path) -> Iterator[bool]:
-    """True for the process that came first. The others wait for it, and then go on side by side."""
-    with contextlib.ExitStack() as held:
-        first, lock = True, FileLock(path)
-        with contextlib.suppress(OSError, NotImplementedError):  # a folder that cannot be written, or locked
-            try:
-                held.enter_context(lock.acquire(timeout=0))
-            except Timeout:
-                first = False
-            while not first:
-                progress()  # the one that has the lock watches for a stall
-                with contextlib.suppress(Timeout), lock.acquire(timeout=0.2):
-                    break
-        yield first
+def _hold(file: IO[Any]) -> bool:
+    """A lock that ends with its process, however that ends. Windows needs none, as it deletes no open file."""
+    try:
+        if sys.platform != "win32":
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
-def remove_unused(folder: Path) -> None:
-    for path in [*folder.glob("*.index"), *folder.glob(".*.index.*")]:
+def is_abandoned(unfinished: Path) -> bool:
+    """Whether its writer is gone."""
+    with contextlib.suppress(OSError), open(unfinished, "r+b") as file:
+        return _hold(file)
+    return False
+
+
+@functools.cache
+def _sweep_once(folder: Path) -> None:
+    for path in folder.glob(f".*{UNFINISHED}"):
         with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+            if time.time() - path.stat().st_mtime > _QUIET_SECONDS and is_abandoned(path):
                 path.unlink()

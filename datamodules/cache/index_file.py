@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 import xxhash
 
@@ -28,6 +29,15 @@ _TRAILER = struct.Struct("<QI4sQ")
 """Where the JSON starts, the version, the magic, and the checksum of all before the trailer."""
 _MAGIC = b"DMIX"
 _OBJECTS = {kind.__name__: kind for kind in (Samples, Archive, ParquetImages)}
+_SIGNED = r'[a-zA-Z0-9]{2}://([\w.~%:+=!$&*-]+@|[^\x00-\x1f"]*\?[!-~]{3})|\?[\w.~-]{3,}=[!-~]{8}'
+"""A URL with a password or a query, or a query alone. It is sought in bytes, so no kind of cell hides it."""
+
+
+def _holds_signature(data: Any) -> bool:
+    content = pa.py_buffer(data)
+    ends = pa.py_buffer(np.array([0, content.size], np.int64))
+    cell = pa.Array.from_buffers(pa.large_binary(), 1, [None, ends, content])
+    return pc.match_substring_regex(cell, _SIGNED)[0].as_py()
 
 
 class _Writer:
@@ -37,6 +47,8 @@ class _Writer:
         self.objects: list[Any] = []
 
     def write(self, data: Any) -> tuple[int, int]:
+        if _holds_signature(data):
+            raise ValueError("signed")
         for part in (bytes(-self._file.tell() % 64), data):
             start = self._file.tell()
             self._file.write(part)
@@ -55,6 +67,8 @@ class _Writer:
         if kind is LocalFiles or (isinstance(value, NetworkFiles) and value.is_public and value.root):
             return ["files", value.root]
         if kind is np.ndarray and not value.dtype.hasobject:
+            if value.dtype.kind == "U" and _holds_signature(value.tobytes().replace(b"\0\0\0", b"")):
+                raise ValueError("signed")
             place = self.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
             return ["numpy", *place, np.lib.format.dtype_to_descr(value.dtype), value.shape]
         if isinstance(value, pa.Array | pa.ChunkedArray | pa.Table):
@@ -73,6 +87,7 @@ class _Writer:
 
 
 def write(file: IO[bytes], value: Any, about: Any) -> None:
+    """Raises TypeError or ValueError for what cannot or must not be stored."""
     writer = _Writer(file)
     top = writer.plain(value)
     start, _ = writer.write(json.dumps({"about": about, "objects": writer.objects, "value": top}).encode())

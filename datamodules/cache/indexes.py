@@ -12,8 +12,12 @@ from typing import Any
 import xxhash
 
 from datamodules.cache import index_file
-from datamodules.cache.files import remove_unused, replacing, turn
+from datamodules.cache.files import replacing
 from datamodules.cache.index_file import IndexFile
+from datamodules.cache.index_folder import remove_unused, tidy
+from datamodules.cache.index_folder import stored_indexes as stored_indexes
+from datamodules.cache.locks import turn
+from datamodules.cache.permissions import Readers, common, narrow, usable
 from datamodules.errors import DataModulesError
 from datamodules.sources import waiting, witnesses
 from datamodules.sources.discovery import Splits
@@ -21,7 +25,7 @@ from datamodules.sources.opening import open_files
 
 LARGE_ROWS = 50_000
 SLOW_SECONDS = 2.0
-_QUESTIONS = ("kind", "glob", "stamp", "names", "version", "listing", "dated_listing")
+_QUESTIONS = ("kind", "link", "glob", "stamp", "names", "version", "listing", "dated_listing")
 
 
 @functools.cache
@@ -31,14 +35,11 @@ def _code() -> str:
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in files))
 
 
-def stored_indexes(root: Path) -> list[Path]:
-    return sorted(root.glob("indexes/*.index"))
-
-
 def indexed(root: Path, options: Mapping[str, Any], request: str, make: Callable[[], Splits]) -> Splits:
     """What `make` gives. `request` spells out all that it depends on, other than the storage."""
     name = xxhash.xxh3_128_hexdigest(os.fsencode(_code() + request))
-    path = root / "indexes" / f"{name}.index"
+    path = usable(root / "indexes" / f"samples-{name}.index")
+    tidy(root)
     if (splits := _load(path, options)) is not None:
         return splits
     with turn(path.with_name(f"{platform.node()}-{name[:2]}.lock")) as first:
@@ -50,11 +51,23 @@ def indexed(root: Path, options: Mapping[str, Any], request: str, make: Callable
         rows = sum(len(table) for sets in splits.values() for table in sets.values())
         if (rows >= LARGE_ROWS or time.perf_counter() - began >= SLOW_SECONDS) and None not in answers.values():
             with contextlib.suppress(OSError, TypeError, ValueError):  # it only saves time
-                remove_unused(path.parent)
+                remove_unused(root)
+                seen = [[*question, answer] for question, answer in answers.items()]
                 with replacing(path) as file:
-                    index_file.write(file, splits, [[*question, answer] for question, answer in answers.items()])
+                    if not narrow(file.name, _readers(root, seen, options)):
+                        raise PermissionError(path)
+                    index_file.write(file, splits, seen)
                 return IndexFile(path).read(options)
     return splits
+
+
+def _readers(root: Path, seen: list[Any], options: Mapping[str, Any]) -> int:
+    """Those who could have seen all that the index tells."""
+    readers, store = Readers(root), functools.cache(lambda place: open_files(place, options))
+    return common(
+        (readers.of if method in ("stamp", "names") else readers.at_most)(store(place), key)
+        for place, method, key, _ in seen
+    )
 
 
 def _load(path: Path, options: Mapping[str, Any]) -> Splits | None:
@@ -66,6 +79,7 @@ def _load(path: Path, options: Mapping[str, Any]) -> Splits | None:
 
     with contextlib.suppress(OSError, ValueError, DataModulesError):
         file = IndexFile(path)
+        narrow(path, _readers(path.parents[1], file.about, options))
         if all(waiting.each(holds, file.about, "Checking the index")):
             with contextlib.suppress(OSError):
                 os.utime(path)

@@ -2,12 +2,16 @@
 
 import mmap
 import os
+import shutil
 import weakref
 from multiprocessing import context, reduction
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+
+COPIED_BYTES = 2**26
+"""A mapped file that another program cuts short kills the process. Up to this size, a copy in memory costs little."""
 
 
 class _Mapping(mmap.mmap):
@@ -25,7 +29,12 @@ _mappings: weakref.WeakSet[_Mapping] = weakref.WeakSet()
 def mapped(path: Path) -> pa.Buffer:
     """Raises OSError or ValueError if the file is missing or empty."""
     with open(path, "rb") as file:
-        return pa.py_buffer(_map(file.fileno()))
+        if not hasattr(os, "memfd_create") or os.fstat(file.fileno()).st_size > COPIED_BYTES:
+            return pa.py_buffer(_map(file.fileno()))
+        with open(os.memfd_create(path.name), "w+b") as copy:
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            return pa.py_buffer(_map(copy.fileno()))
 
 
 def _map(descriptor: int) -> _Mapping:

@@ -8,9 +8,8 @@ import struct
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock
-
 from datamodules.cache.files import Record, SharedFile
+from datamodules.cache.locks import locked
 from datamodules.cache.slots import KEY, Slots
 
 PACK_BYTES = 2**34
@@ -34,6 +33,9 @@ class Packs:
         numbers = [int(name[:-5]) for name in os.listdir(self._folder) if re.fullmatch(r"\d+\.pack", name)]
         return {number: self._path(number).stat().st_size for number in numbers}
 
+    def _last_writes(self) -> list[int]:
+        return [self._path(number).stat().st_mtime_ns for number in sorted(self.sizes())]
+
     def forget_if_replaced(self) -> bool:
         if replaced := self.slots.forget_if_replaced():
             self._files = {}
@@ -50,9 +52,9 @@ class Packs:
         return Record(file, start, size) if start + size < 2 * PACK_BYTES + 2**32 else None
 
     def put(self, key: bytes, content: IO[bytes], budget: float) -> bool:
-        """Store all of `content`, unless the packs would outgrow `budget`."""
+        """Store all of `content`, unless the packs would outgrow `budget`. TimeoutError if a writer has stalled."""
         size = content.seek(0, os.SEEK_END)
-        with FileLock(self._folder / "lock").acquire(poll_interval=0.002):
+        with locked(self._folder / "lock", self._last_writes, 0.002):
             self.slots.forget_if_replaced()
             self._files = {}  # they may have been deleted too
             sizes = self.sizes()

@@ -11,6 +11,7 @@ import xxhash
 
 from datamodules.cache.slots import Slots
 from datamodules.sources.stores import Store
+from datamodules.sources.witnesses import without_inode
 
 _ANSWER = struct.Struct("<dQ")
 """When a server was asked, and the stamp that its answer gave."""
@@ -33,6 +34,12 @@ class Origin(NamedTuple):
             return self._stamp(self.store.version if self.store else None)
         asked, stamp = _ANSWER.unpack(answers.get(self.key) or bytes(_ANSWER.size))
         return stamp if self.store.asks_since <= asked <= time.time() else self._ask(self.store, answers)
+
+    def earlier_stamp(self) -> int | None:
+        """As earlier releases made it, which differs only for local files."""
+        if (store := self.store) is None or store.remote:
+            return None
+        return self._stamp(lambda key: without_inode(store.version(key)))
 
     def is_still(self, stamp: int, answers: Slots) -> bool:
         """Whether what was just read is from the state that `stamp` stands for."""

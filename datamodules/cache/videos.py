@@ -85,7 +85,7 @@ def _decoder(store: Store, key: str, root: Path | None, stretch: Segment | None,
             _known[identity] = known
             return Decoder(known.content or extent, known.found)
         content = None if extent.read and extent.size > SMALL_BYTES else in_memory(store.read(key))
-        stored = StoredIndex(root, identity) if root and not content else None
+        stored = StoredIndex(root, store, key, extent.version) if root and not content else None
         decoder = _indexed(content or extent, stored, stretch)
         frames = len(decoder.index.timeline.stamps)
         if decoder.index.whole and (again or frames > LONG):

@@ -1,16 +1,17 @@
 """`datamodules cache`."""
 
-import shutil
+import contextlib
+import re
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from datamodules.cache.checked import CHECKED
 from datamodules.cache.entry import Entry
 from datamodules.cache.files import cache_root
-from datamodules.cache.folder import stored_caches
-from datamodules.cache.indexes import stored_indexes
+from datamodules.cache.folder import files_of, name_for, stored_caches
+from datamodules.cache.index_folder import stored_indexes
+from datamodules.cache.permissions import usable
 from datamodules.cli.config import build_datamodule
 from datamodules.cli.visiting import distinct_splits, visit
 from datamodules.errors import SettingError, StorageError, warn
@@ -60,12 +61,15 @@ def clear(config: DictConfig) -> None:
     freed = sum(about["bytes"] for _, about in caches)
     try:
         for folder, _ in caches:
-            for path in [*folder.glob("*.pack"), *folder.glob("index")]:  # first, so that what stays is still listed
-                path.unlink()
-            shutil.rmtree(folder)
+            for path in files_of(folder):
+                path.unlink(missing_ok=True)
+            for path in *folder.glob("??"), folder / "unfinished", folder:
+                with contextlib.suppress(OSError):  # it holds a file of the user's
+                    path.rmdir()
         for path in _records(config):
-            freed += path.stat().st_size
-            path.unlink()
+            with contextlib.suppress(FileNotFoundError):
+                freed += path.stat().st_size
+                path.unlink()
     except OSError as error:  # Windows deletes no file that is open or mapped
         raise StorageError(
             f"Cannot delete {error.filename}: {error.strerror}. End the jobs that use it, or check its permissions."
@@ -77,7 +81,9 @@ def _records(config: DictConfig) -> list[Path]:
     """What belongs to no one cache, unless one is named."""
     settings, root = config.datamodule, cache_root(config.datamodule.cache_dir)
     everything = OmegaConf.is_missing(settings, "data") and settings.cache is None
-    return [*stored_indexes(root), *root.glob(CHECKED)] if everything else []
+    checked = [path for path in root.glob("checked-v*") if re.fullmatch(r"checked-v\d+(-u\d+)?", path.name)]
+    # Those that another user has closed are that user's to clear.
+    return [path for path in stored_indexes(root) + checked if usable(path) == path] if everything else []
 
 
 def _chosen(config: DictConfig) -> list[tuple[Path, dict[str, Any]]]:
@@ -88,7 +94,7 @@ def _chosen(config: DictConfig) -> list[tuple[Path, dict[str, Any]]]:
     return [
         (folder, about)
         for folder, about in stored
-        if (data is None or about["data"] == data or about["data"].startswith(editions))
+        if (data is None or name_for(data) in folder.name or about["data"].startswith(editions))
         and settings.cache in (None, about["mode"])
     ]
 

@@ -18,12 +18,12 @@ from datamodules.errors import AccessError, DataModulesError, MediaError, Settin
 from datamodules.exhaustion import check_machine
 from datamodules.sources import stores, witnesses
 from datamodules.sources.addresses import split_query
+from datamodules.sources.faults import asked_wait, status_of
 from datamodules.sources.stores import Extent, FileSystem, T, back_off
 
 SECRET_NAMES = re.compile("key|secret|token|pass|auth|connection", re.I)
 _FACTS = ("size", "etag", "lastmodified", "mtime", "updated", "created")
 _INSTALLS = {"s3": "s3fs", "http": "aiohttp"}
-_LONGEST_WAIT = 60
 # A forked worker that let go of its parent's clients would close connections that the parent still uses.
 _clients: dict[int, Any] = {}
 
@@ -93,10 +93,14 @@ class NetworkFiles(FileSystem):
     def fetch(self, key: str, start: int, stop: int) -> tuple[bytes, Mapping[str, Any]]:
         """A range, and those of the file's `facts` that came with it. One try."""
 
+    @abstractmethod
+    def client_options(self) -> dict[str, Any]:
+        """The user's options over our own."""
+
     def connect(self, url: str) -> tuple[Any, str]:
         if self._connection is None or self._connection[0] != os.getpid():  # clients do not survive a fork
             try:
-                system, path = fsspec.url_to_fs(url, **self.options)
+                system, path = fsspec.url_to_fs(url, **self.client_options())
             except (ImportError, ValueError, TypeError) as error:
                 check_machine(error)
                 needs = [name for start, name in _INSTALLS.items() if url.startswith(start)]
@@ -126,28 +130,20 @@ class NetworkFiles(FileSystem):
     def _judge(self, key: str, error: BaseException) -> tuple[str, float]:
         """Raises unless another try could help. Gives the cause, and the seconds that the server asks to wait."""
         check_machine(error)
-        if isinstance(error, FileNotFoundError) and _is_from_the_web(error.__cause__):
-            error = error.__cause__ or error  # fsspec calls every failure to reach a web page a missing file
-        status = getattr(error, "status", None)
-        status = status if isinstance(status, int) and status >= 400 else 0
-        cause = f"HTTP {status}" if status else self._scrub(error)
-        if isinstance(error, FileNotFoundError) or status in (404, 410):
+        status = status_of(error)
+        # A web server's error would repeat the address.
+        cause = f"HTTP {status}" if status and hasattr(error, "request_info") else self._scrub(error)
+        if status in (404, 410):
             raise MediaError("it does not exist") from None
         expired = status == 400 and not self.is_public  # as Google's storage says it
-        if (
-            isinstance(error, PermissionError)
-            or "Credentials" in type(error).__name__
-            or status in (401, 403)
-            or expired
-        ):
+        if status in (401, 403) or expired:
             raise AccessError(
                 f"No access to {self.locate(key)} ({cause}). Check the credentials"
                 + (" in `storage_options`." if self.is_public else " in its URL, which may have expired.")
             ) from None
         if 400 <= status < 500 and status not in (408, 425, 429):
             raise StorageError(f"The server refused {self.locate(key)} ({cause}). Check the URL.") from None
-        asked = (getattr(error, "headers", None) or {}).get("Retry-After", "") if status else ""
-        return cause, min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else 0
+        return cause, asked_wait(error)
 
     def saw(self, method: str, key: str, answer: Any, *, sure: bool = True) -> None:
         # A stored index cannot check again behind a URL whose credentials it must not keep.
@@ -179,16 +175,11 @@ class NetworkFiles(FileSystem):
         return witnesses.digest(self.entries(folder))
 
     def read_range(self, key: str, start: int, stop: int) -> bytes:
-        return self.guarded(key, lambda: self.fetch(key, start, stop))[0]
+        return self.guarded(key, lambda: self.fetch(key, start, stop))[0] if start < stop else b""
 
     def read_unchanged(self, key: str, start: int, stop: int, version: str) -> bytes:
         def attempt() -> tuple[bytes, str]:
-            try:
-                data, facts = self.fetch(key, start, stop)
-            except OSError:  # the range may lie past the end of a new, shorter file
-                if (now := version_of(self.facts(key))) == version:
-                    raise
-                return b"", now
+            data, facts = self.fetch(key, start, stop)
             seen = version_of(facts)
             seen = seen if seen == version or is_dated(seen) else version_of(self.facts(key))
             if seen == version and len(data) != stop - start:
@@ -218,10 +209,6 @@ class NetworkFiles(FileSystem):
 
     def size(self, key: str, facts: Mapping[str, Any]) -> int:
         return facts["size"]
-
-
-def _is_from_the_web(error: BaseException | None) -> bool:
-    return isinstance(error, TimeoutError) or type(error).__module__.startswith("aiohttp")
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:

@@ -6,18 +6,20 @@ import functools
 import os
 import posixpath
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 import fsspec.asyn
 
 from datamodules.errors import MediaError
 from datamodules.sources import waiting, witnesses
+from datamodules.sources.faults import status_of
 from datamodules.sources.network import NetworkFiles, is_dated, version_of
 from datamodules.sources.stores import ByKey, Listing, by_folder, check_file_size, hash_keys
 
 _LEVELS_APART = 2
 _WORTH_A_REQUEST = 100
-_FLAT = ("s3", "gs", "gcs", "az", "abfs")
+_FLAT = ("s3", "s3a", "gs", "gcs", "az", "abfs")
 """Storage that lists all that is below a prefix at once."""
 
 
@@ -44,9 +46,17 @@ class RemoteFiles(NetworkFiles):
         system, path = self.connect(self.url)
         return system, posixpath.join(path, key) if key else path
 
-    def _call(self, key: str, method: str, *args: Any, **kwargs: Any) -> Any:
-        system, path = self._connect(key)
-        return self.guarded(key, lambda: getattr(system, method)(path, *args, **kwargs))
+    @property
+    def _is_flat(self) -> bool:
+        return self.root.partition(":")[0] in _FLAT
+
+    @property
+    def is_anonymous(self) -> bool:
+        return self.is_public and (self.options.get("anon") is True or self.options.get("token") == "anon")
+
+    def client_options(self) -> dict[str, Any]:
+        # A client that remembers listings takes a folder for the empty object that has its name.
+        return ({"use_listings_cache": False} if self._is_flat else {}) | self.options
 
     def read(self, key: str) -> bytes:
         self.witness(key)
@@ -58,10 +68,19 @@ class RemoteFiles(NetworkFiles):
     def facts(self, key: str) -> Mapping[str, Any]:
         system, path = self._connect(key)
         system.invalidate_cache(posixpath.dirname(path))
-        return system.info(path)
+        info = system.info(path)
+        if self._is_flat and info["type"] == "file" and not info["size"]:  # some tools mark a folder so
+            inside = (name.startswith(f"{path}/") for name in system.ls(path, detail=False))
+            return {"type": "directory", "size": 0} if any(inside) else info
+        return info
 
     def fetch(self, key: str, start: int, stop: int) -> tuple[bytes, Mapping[str, Any]]:
-        return self._get(key, start=start, end=stop)
+        try:
+            return self._get(key, start=start, end=stop)
+        except Exception as error:
+            if status_of(error) != 416:  # the range lies past the end
+                raise
+            return b"", {}
 
     def _get(self, key: str, **span: int) -> tuple[bytes, Mapping[str, Any]]:
         system, path = self._connect(key)
@@ -98,7 +117,7 @@ class RemoteFiles(NetworkFiles):
 
     def entries(self, folder: str) -> list[str]:
         self._connect("")[0].invalidate_cache()
-        found = self._find(folder.rstrip("/"), whole=False)
+        found = self._find(folder.rstrip("/"), whole=False, listed=False)
         return sorted(posixpath.basename(key) + "/" * (version is None) for key, version in found)
 
     def listing(self, _: str) -> str:
@@ -124,17 +143,28 @@ class RemoteFiles(NetworkFiles):
         found = waiting.each(functools.partial(self._find, whole=whole), folders, f"Listing {self.root}")
         return dict(entry for part in found for entry in part)
 
-    def _find(self, folder: str, *, whole: bool) -> list[tuple[str, str | None]]:
-        """Files with their versions, and folders with None."""
-        flat, infos = whole and self.root.partition(":")[0] in _FLAT, []
-        # Wherever fsspec's `find` goes folder by folder, it takes one that it fails to list for an empty one.
+    def _find(self, folder: str, *, whole: bool, listed: bool = True) -> list[tuple[str, str | None]]:
+        """Files with their versions, and folders with None. A folder that its parent has `listed` must be there."""
+        (system, path), flat, infos = self._connect(folder), whole and self._is_flat, []
+
+        def attempt() -> list[Any]:
+            try:  # wherever fsspec's `find` goes folder by folder, it takes one that it fails to list for an empty one
+                return list(system.find(path, detail=True).values() if flat else system.ls(path, detail=True))
+            except FileNotFoundError:  # which a later page may give too
+                if (listed and folder) or self.facts(folder)["type"] == "directory":
+                    raise ConnectionError("its listing broke off") from None
+                raise
+
         with contextlib.suppress(MediaError):
-            infos = self._call(folder, "find", detail=True).values() if flat else self._call(folder, "ls", detail=True)
-        found = [
-            (key.rstrip("/"), None if info["type"] == "directory" or key.endswith("/") else version_of(info))
-            for key, info in zip(self._relative(info["name"] for info in infos), infos)
-            if key.rstrip("/") != folder
-        ]
+            infos = self.guarded(folder, attempt)
+        named = list(zip(self._relative(info["name"] for info in infos), infos))
+        folders = {key.rstrip("/") for key, info in named if info["type"] == "directory" or key.endswith("/")}
+        files = {key: info for key, info in named if info["type"] != "directory" and not key.endswith("/")}
+        if empty := {key for key, info in files.items() if not info.get("size")}:  # some tools mark a folder so
+            parents = {posixpath.dirname(key) for key, _ in named}
+            folders |= empty & {str(above) for each in parents for above in PurePosixPath(each, "_").parents}
+        found: list[tuple[str, str | None]] = [(key, None) for key in sorted(folders - {folder})]
+        found += [(key, version_of(info)) for key, info in files.items() if key != folder and key not in folders]
         below = [key for key, version in found if version is None] if whole and not flat else []
         return found + [entry for key in below for entry in self._find(key, whole=True)]
 

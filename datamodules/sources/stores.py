@@ -11,6 +11,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 import fsspec.utils
@@ -82,6 +83,15 @@ class Store(ABC):
     def local_path(self, key: str) -> str | None:
         """A path that a decoder may open itself."""
         return None
+
+    def holder(self, key: str) -> str | None:
+        """The local file that holds the key's bytes: itself, or its archive."""
+        return None
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether it is remote, and read without credentials."""
+        return False
 
     def origin(self, folder: str) -> str | None:
         """Where a listed folder really is, if a link leads to it: as a key, or else as an absolute path."""
@@ -196,7 +206,7 @@ class LocalFiles(FileSystem):
             data, status = self.guarded(key, lambda: (_read(path, start, stop), os.stat(path)))
         except MediaError as error:
             raise self.changed(key, error) from None
-        if _version(status) != version or len(data) != stop - start:
+        if witnesses.stamp(status) != version or len(data) != stop - start:
             raise self.changed(key)
         return data
 
@@ -209,10 +219,10 @@ class LocalFiles(FileSystem):
         return witnesses.stamp(os.stat(self.locate(key)))
 
     def version(self, key: str) -> str:
-        return _version(self._stat(key))
+        return witnesses.stamp(self._stat(key))
 
     def extent(self, key: str) -> Extent:
-        version = _version(status := self._stat(key))
+        version = witnesses.stamp(status := self._stat(key))
         self.read_range(key, 0, 0)  # a file that cannot be opened is bad, and has not changed
         return Extent(status.st_size, version, functools.partial(self.read_unchanged, key, version=version))
 
@@ -220,9 +230,15 @@ class LocalFiles(FileSystem):
         self._stat(key)
         return self.locate(key)
 
+    def holder(self, key: str) -> str:
+        return self.locate(key)
+
     def kind(self, key: str) -> str | None:
-        path = self.locate(key)
-        kind = "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else None
+        try:
+            is_folder = stat.S_ISDIR(self.guarded(key, lambda: os.stat(self.locate(key))).st_mode)
+            kind = "directory" if is_folder else "file"
+        except (MediaError, ValueError):
+            kind = None
         witnesses.saw((self.root, "kind", key), kind)
         return kind
 
@@ -243,17 +259,21 @@ class LocalFiles(FileSystem):
         return self._entries(folder)[1] if self.kind(folder) == "directory" else None
 
     def _entries(self, folder: str) -> tuple[list[str], list[str]]:
+        path = self.locate(folder)
         try:
-            status = os.stat(self.locate(folder))
-            with os.scandir(self.locate(folder)) as listing:
-                entries = list(listing)
-        except OSError as error:
-            check_machine(error)
-            raise StorageError(f"Cannot list {self.locate(folder)}: {error.strerror}. Check its permissions.") from None
+            status, entries = self.guarded(folder, lambda: (os.stat(path), list(os.scandir(path))))
+        except MediaError as error:
+            raise StorageError(f"Cannot list {path}: {error}. Check its permissions.") from None
         try:
             folders = [entry.name for entry in filter(os.DirEntry.is_dir, entries)]
         except OSError:
             folders = [entry.name for entry in entries if _is_folder(entry)]
+        known = set(folders)
+        for name in [entry.name for entry in filter(os.DirEntry.is_symlink, entries)]:
+            # An image or video that cannot be reached is reported when it is read.
+            may_be_folder = is_visible(name) and (suffix(name) not in MEDIA_SUFFIXES or name in known)
+            if may_be_folder and self.link(posixpath.join(folder, name)) == "directory" and name not in known:
+                folders.append(name)  # its storage has come back
         files = [entry.name for entry in entries]
         files = list(itertools.filterfalse(set(folders).__contains__, files)) if folders else files
         if witnesses.is_watched():
@@ -261,10 +281,14 @@ class LocalFiles(FileSystem):
                 witnesses.saw((self.root, "stamp", folder), witnesses.stamp(status))
             else:
                 witnesses.saw((self.root, "names", folder), witnesses.digest(entry.name for entry in entries))
-            for link in filter(os.DirEntry.is_symlink, entries):  # it may lead to a folder that is not mounted yet
-                if suffix(link.name) not in MEDIA_SUFFIXES or _is_folder(link):
-                    self.kind(posixpath.join(folder, link.name))
         return folders, files
+
+    def link(self, key: str) -> str | None:
+        """The `kind` of a link's target. A stored index asks again, so a folder is never lost in silence."""
+        if (kind := self.kind(key)) is None and not re.search(r"\.[a-zA-Z]\w{1,3}$", key):  # else it is named as a file
+            _report_lost(self.locate(key))
+        witnesses.saw((self.root, "link", key), kind)
+        return kind
 
     def names(self, folder: str) -> str:
         return witnesses.digest(os.listdir(self.locate(folder)))
@@ -308,11 +332,24 @@ def _fitting(pattern: str, names: Iterable[str]) -> list[str]:
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError as error:
-        check_machine(error)
-        if is_visible(entry.name) and suffix(entry.name) not in MEDIA_SUFFIXES:  # those are reported when they are read
-            warn(f"Not following the link {entry.path}: {error.strerror}. Correct or remove it.")
+    except OSError:
         return False
+
+
+def _report_lost(link: str) -> None:
+    """An error if there may be data behind the link. Only a warning if there is plainly none."""
+    target = os.path.realpath(link)
+    try:
+        os.stat(link)
+    except OSError as error:
+        # A volume that is not mounted leaves an empty folder, or none.
+        deleted = error.errno == errno.ENOENT and any(Path(target).parent.glob("*"))
+        if not deleted and error.errno != errno.ELOOP:
+            raise StorageError(
+                f"Cannot follow the link {link} to {target}: {error.strerror}. "
+                "Mount its storage, check its permissions, or remove the link."
+            ) from None
+        warn(f"Not following the link {link}: {error.strerror}. Correct or remove it.")
 
 
 def _read(path: str, start: int, stop: int) -> bytes:
@@ -322,11 +359,6 @@ def _read(path: str, start: int, stop: int) -> bytes:
         while len(data) < stop - start and (more := file.read(stop - start - len(data))):
             data += more
         return data
-
-
-def _version(status: os.stat_result) -> str:
-    # The change time catches copies that keep the size and the modification time.
-    return f"{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}"
 
 
 def by_folder(keys: Iterable[str]) -> Listing:
@@ -384,6 +416,13 @@ class Inside(Store):
 
     def version(self, key: str) -> str:
         return self.indexed
+
+    def holder(self, key: str) -> str | None:
+        return self.files.holder(self.name)
+
+    @property
+    def is_anonymous(self) -> bool:
+        return self.files.is_anonymous
 
     def for_caching(self, made: dict[object, Any]) -> "Store":
         self.files.check_unchanged(self.name, self.indexed)

@@ -8,14 +8,16 @@ import html
 import io
 import posixpath
 import re
+import string
 import time
 import urllib.parse
+import urllib.request
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import fsspec.asyn
 
-from datamodules.errors import AccessError, MediaError, SettingError
+from datamodules.errors import AccessError, MediaError, SettingError, StorageError
 from datamodules.sources import stores, waiting, witnesses
 from datamodules.sources.addresses import split_query
 from datamodules.sources.copies import Copy, copies, make_copy
@@ -41,6 +43,15 @@ class WebFiles(NetworkFiles):
         """The version of each file that was opened for an index, which its copy goes by."""
         self._arrived: dict[str, str] = {}
         self.asks_since = time.time()
+
+    @property
+    def is_anonymous(self) -> bool:
+        return self.is_public and not self.options and not _has_proxy()
+
+    def client_options(self) -> dict[str, Any]:
+        # To trust the environment costs each request a look at it, and at .netrc.
+        session = {"trust_env": _has_proxy()} | self.options.get("client_kwargs", {})
+        return {"get_client": _session} | self.options | {"client_kwargs": session}
 
     def _address(self, key: str) -> str:
         base, query = split_query((self._signed and self._signed.get(key)) or posixpath.join(*self._place(key)))
@@ -167,6 +178,11 @@ class WebFiles(NetworkFiles):
             below = []
             for folder, names in zip(level, waiting.each(self._links, level, f"Listing {self.root}")):
                 self.saw("names", folder, witnesses.digest(names or ()))
+                if names is None and folder and only is None:
+                    raise StorageError(
+                        f"Cannot list {self.locate(folder)}, which its parent's page names: it has no page of its own. "
+                        "Correct the server, or give a list of the files."
+                    )
                 below += [posixpath.join(folder, name[:-1]) for name in names or () if name[-1] == "/"]
                 if names is not None:
                     yield folder, [name for name in names if name[-1] != "/"]
@@ -180,8 +196,28 @@ def _unquoted(path: str) -> str:
     return urllib.parse.unquote(re.sub("%25(?=[0-9a-fA-F]{2})", "%2525", path), errors="surrogateescape")
 
 
-async def _request(system: Any, method: str, url: str, span: str, sink: _Sink | None) -> dict[str, Any]:
+def _has_proxy() -> bool:
+    return bool(urllib.request.getproxies_environment().keys() & {"http", "https"})
+
+
+async def _session(**options: Any) -> Any:
+    """A redirect's address is signed byte for byte, so only what cannot be sent is escaped."""
     import aiohttp  # fsspec has found both, or said what to install
+    import yarl
+
+    class Request(aiohttp.ClientRequest):
+        def __init__(self, method: str, url: Any, **others: Any) -> None:
+            sendable = urllib.parse.quote(url.raw_path_qs, string.punctuation, errors="surrogateescape")
+            if sendable != url.raw_path_qs:
+                url = yarl.URL(f"{url.origin()}{sendable}", encoded=True)
+            super().__init__(method, url, **others)
+
+    options = {"requote_redirect_url": False, "request_class": Request, **options}
+    return aiohttp.ClientSession(**options)
+
+
+async def _request(system: Any, method: str, url: str, span: str, sink: _Sink | None) -> dict[str, Any]:
+    import aiohttp
     import yarl
 
     options = dict(system.kwargs)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import stat
 import sys
 import time
@@ -18,6 +19,8 @@ Answers = dict[Question, str | None]
 
 # Those that change a folder's times whenever its names change. Mounted buckets and FAT do not.
 _RELIABLE = "ext2 ext3 ext4 xfs btrfs zfs f2fs tmpfs overlay squashfs nfs nfs4 lustre gpfs beegfs ceph wekafs".split()  # noqa: SIM905
+_INVENT_INODES = "fuse", "vfat", "exfat", "msdos", "9p", "cifs", "virtiofs", "vboxsf"
+"""A file may have another number each time that it is looked up."""
 _watching: list[Answers] = []
 
 
@@ -49,8 +52,19 @@ def digest(names: Iterable[str]) -> str:
 
 
 def stamp(status: os.stat_result) -> str:
+    """The one fingerprint of a local file or folder.
+
+    The change time catches copies that keep the size and the modification time. The inode tells apart files that were
+    unpacked in one instant, once their folders are renamed.
+    """
     size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-    return f"{size}/{status.st_mtime_ns}/{status.st_ctime_ns}/{status.st_ino}"
+    inode = "" if _file_system(status.st_dev).startswith(_INVENT_INODES) else f"#{status.st_ino}"
+    return f"{size}/{status.st_mtime_ns}/{status.st_ctime_ns}{inode}"
+
+
+def without_inode(version: str) -> str:
+    """A version that ends in a `stamp`, as earlier releases spelt it."""
+    return re.sub(r"#\d+$", "", version)
 
 
 def has_settled(status: os.stat_result) -> bool:
@@ -59,12 +73,16 @@ def has_settled(status: os.stat_result) -> bool:
     return time.time() - changed / 1e9 > (0.05 if changed % 10**9 else 2)
 
 
-@functools.cache
 def dates_its_folders(device: int) -> bool:
+    return _file_system(device) in _RELIABLE
+
+
+@functools.cache
+def _file_system(device: int) -> str:
     if sys.platform != "linux":
-        return False
+        return ""
     with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
         for line in mounts:
             if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                return line.partition(" - ")[2].split()[0] in _RELIABLE
-    return False
+                return line.partition(" - ")[2].split()[0]
+    return ""

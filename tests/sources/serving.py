@@ -28,6 +28,7 @@ class Server(http.server.ThreadingHTTPServer):
 
     def reset(self):
         self.root, self.requests = Path.cwd(), []
+        self.redirects, self.markers = {}, ()  # the latter are empty objects that are named as folders
         self.s3 = {"anon": True, "endpoint_url": self.url}
         self.s3["config_kwargs"] = {"retries": {"max_attempts": 0}, "read_timeout": 5}
         self.fail()
@@ -80,13 +81,18 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _answer(self):
         server, (name, _, query) = self.server, self.path.partition("?")
+        name = name.removeprefix(f"http://{self.headers['Host']}")  # as a proxy is asked
         path = server.root / urllib.parse.unquote(name[1:])
+        if name in server.redirects:
+            return 302, {"Location": server.redirects[name]}, b""
+        if name.removeprefix("/bucket/") in server.markers:
+            return 200, {"ETag": '"0"'}, b""
         if server.signature and query != server.signature(name):
             return 403, {}, b""
         if self.command == "HEAD" and (server.signature or not server.heads):
             return 403, {}, b""
         if "list-type" in query:
-            return 200, {}, _objects(path, dict(urllib.parse.parse_qsl(query)))
+            return 200, {}, _objects(path, dict(urllib.parse.parse_qsl(query)), server.markers)
         if path.is_dir() and server.lists and "Botocore" not in self.headers["User-Agent"]:
             if not name.endswith("/"):
                 return 301, {"Location": f"{name}/{'?' * bool(query)}{query}"}, b""
@@ -110,8 +116,11 @@ def _tag(path):
     return f'"{hashlib.md5(path.read_bytes()).hexdigest()}"'
 
 
-def _objects(bucket, query):
+def _objects(bucket, query, markers):
     prefix, parts = query.get("prefix", ""), {}
+    for key in markers:
+        if key.startswith(prefix) and not (query.get("delimiter") and "/" in key.removeprefix(prefix)):
+            parts[key, 0] = f"<Contents><Key>{key}</Key><Size>0</Size></Contents>"
     for path in sorted(bucket.rglob("*")):
         if path.is_file() and (key := path.relative_to(bucket).as_posix()).startswith(prefix):
             top, slash, _ = key.removeprefix(prefix).partition("/")

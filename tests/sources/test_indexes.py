@@ -100,6 +100,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Not following the link")
 @pytest.mark.parametrize("dated", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_index_is_never_stale(forms, made, monkeypatch, change, dated):

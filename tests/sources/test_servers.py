@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import email.utils
 import hashlib
 import os
 import pickle
@@ -22,7 +23,7 @@ import kit
 from datamodules.cache import indexes
 from datamodules.cache.folder import stored_caches
 from datamodules.errors import StorageError
-from datamodules.sources import stores, web
+from datamodules.sources import network, stores, web
 
 FILES = [f"{name}/{number}.bmp" for name in ("ant", "bee") for number in range(2)]
 """All are of one size."""
@@ -119,16 +120,52 @@ def test_a_lasting_fault_is_an_error_and_never_a_bad_file(server, monkeypatch, a
     ("at", "source", "where"),
     [("s3", "photos", "prefix=photos%2Fbee"), ("s3", "p*/b*/*.bmp", "bee"), ("web", "photos", "/bee/")],
 )
-def test_a_folder_that_cannot_be_listed_is_not_left_out(server, at, source, where):
-    server.fail(*[503] * 99, where=where)
-    with pytest.raises(StorageError, match=r"Could not read \S+/photos/bee"):
+@pytest.mark.parametrize("status", [503, 404])
+def test_a_folder_that_cannot_be_listed_is_not_left_out(server, at, source, where, status):
+    server.fail(*[status] * 99, where=where)
+    with pytest.raises(StorageError, match=r"(Could not read|Cannot list) \S+/photos/bee"):
         make(server, source, at).paths("val")
 
 
-def test_a_busy_server_is_given_the_time_that_it_asks_for(server):
-    server.retry_after, began = "1", time.monotonic()
+@pytest.mark.parametrize("at", ["s3"])
+def test_empty_objects_lose_nothing(server, at):
+    server.markers = "photos", "photos/ant", "photos/bee/"
+    os.remove("bucket/photos/list.csv")
+    Path("bucket/photos/notes.txt").touch()
+    assert epoch(make(server, "photos", at)) == epoch(make(server, "photos", "disk"))
+
+
+@pytest.mark.parametrize("asked", ["40", "date"])
+def test_a_busy_server_is_given_the_time_that_it_asks_for(server, monkeypatch, asked):
+    server.retry_after = email.utils.formatdate(time.time() + 40, usegmt=True) if asked == "date" else asked
+    monkeypatch.setattr(network, "back_off", lambda wait, *_: waits.append(wait))
     server.fail(429, where="HEAD /bucket/photos.zip")
-    assert len(make(server, "photos.zip").paths("val")) == 4 and time.monotonic() - began >= 1
+    waits = []
+    assert len(make(server, "photos.zip").paths("val")) == 4 and 30 < waits[0] <= 40
+
+
+def test_a_redirect_is_followed_byte_for_byte(server):
+    query = "?name=inline%3B+a%2A%3DUTF-8%27%27a&type=image%2Fbmp"
+    server.redirects = {"/a.bmp": f"/bucket/my photo.bmp{query}"}
+    path = kit.save("bucket/my photo.bmp")
+    assert web.WebFiles(server.url, {}).read("a.bmp") == path.read_bytes()
+    assert server.requests[-1][1] == f"/bucket/my%20photo.bmp{query}"
+
+
+def test_a_proxy_is_used_unless_the_host_is_exempt(server):
+    os.environ.update(http_proxy=server.url, no_proxy="", NO_PROXY="")
+    for exempt, asked in ("", server.url), ("127.0.0.1", ""):
+        os.environ["no_proxy"] = exempt
+        assert web.WebFiles(server.url, {}).read("bucket/photos.zip") == Path("bucket/photos.zip").read_bytes()
+        assert server.requests[-1][1] == f"{asked}/bucket/photos.zip"
+
+
+@pytest.mark.parametrize(("at", "signed"), [("web", False), ("web", True), ("s3", False), ("s3", True)])
+def test_what_took_credentials_is_stored_for_its_owner_alone(server, at, signed):
+    server.s3 |= {"anon": False, "key": "dummy-key", "secret": "dummy-secret"} if signed else {}
+    epoch(make(server, "photos.tar" + "?sig=1" * (signed and at == "web"), at, cache="raw"))
+    (folder,) = Path("cache").glob("v2-*")
+    assert entries() == 4 and folder.stat().st_mode & 0o77 == (0 if signed else Path("bucket").stat().st_mode & 0o77)
 
 
 @each_cache
