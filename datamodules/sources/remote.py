@@ -117,7 +117,7 @@ class RemoteFiles(NetworkFiles):
 
     def entries(self, folder: str) -> list[str]:
         self._connect("")[0].invalidate_cache()
-        found = self._find(folder.rstrip("/"), whole=False, listed=False)
+        found = self._find(folder.rstrip("/"), whole=False, listed=folder.endswith("/"))
         return sorted(posixpath.basename(key) + "/" * (version is None) for key, version in found)
 
     def listing(self, _: str) -> str:

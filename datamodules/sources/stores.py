@@ -145,7 +145,7 @@ class FileSystem(Store):
 
     @abstractmethod
     def entries(self, folder: str) -> list[str]:
-        """The names in one folder, where those of folders end in a slash."""
+        """The names in one folder, where those of folders end in a slash. One that is named so must be there."""
 
     def glob(self, pattern: str) -> list[str]:
         """Not fsspec's, which takes a folder that it fails to list for an empty one."""

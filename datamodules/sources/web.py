@@ -4,6 +4,7 @@ Requests go through fsspec's session, but not through its methods: those hide a 
 a busy server from a missing file, a range from a whole file, and a changed file from the one that was indexed.
 """
 
+import functools
 import html
 import io
 import posixpath
@@ -154,12 +155,17 @@ class WebFiles(NetworkFiles):
         self._editions[key] = version_of(facts)
         return self.guarded(key, lambda: self._copy(key)).facts["received"]
 
-    def _links(self, folder: str) -> list[str] | None:
+    def _links(self, folder: str, listed: bool) -> list[str] | None:
         """The names on a folder's index page, where those of folders end in a slash. None if it has no such page."""
         page = posixpath.join(folder, "")
         try:
             text = self.guarded(page, lambda: self._whole(page)).decode(errors="replace")
         except MediaError:
+            if listed and folder:
+                raise StorageError(
+                    f"Cannot list {self.locate(page)}: its parent's page names it, but it has no page of its own. "
+                    "Correct the server, or give a list of the files."
+                ) from None
             return None
         base = urllib.parse.urlsplit(self._address(page))
         found = re.findall(r"""(?i)<a\s[^<>]*?href=(?:"([^"]*)"|'([^']*)')""", text)
@@ -170,19 +176,14 @@ class WebFiles(NetworkFiles):
         return sorted(name for name in names if "/" not in name[:-1] and name != "/" and is_visible(name))
 
     def entries(self, folder: str) -> list[str]:
-        return self._links(folder) or []
+        return self._links(folder, listed=folder.endswith("/")) or []
 
     def folders(self, only: Collection[str] | None = None) -> Listing:
-        level = [""] if only is None else list(only)
+        level, links = [""] if only is None else list(only), functools.partial(self._links, listed=only is None)
         for _ in range(_DEEPEST if only is None else 1):
             below = []
-            for folder, names in zip(level, waiting.each(self._links, level, f"Listing {self.root}")):
+            for folder, names in zip(level, waiting.each(links, level, f"Listing {self.root}")):
                 self.saw("names", folder, witnesses.digest(names or ()))
-                if names is None and folder and only is None:
-                    raise StorageError(
-                        f"Cannot list {self.locate(folder)}, which its parent's page names: it has no page of its own. "
-                        "Correct the server, or give a list of the files."
-                    )
                 below += [posixpath.join(folder, name[:-1]) for name in names or () if name[-1] == "/"]
                 if names is not None:
                     yield folder, [name for name in names if name[-1] != "/"]

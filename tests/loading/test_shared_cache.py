@@ -11,7 +11,6 @@ import subprocess
 import time
 from pathlib import Path
 
-import av
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,6 +23,7 @@ from datamodules.cache.folder import stored_caches
 from datamodules.cli import caching
 from datamodules.sources import witnesses
 from datamodules.sources.opening import open_files
+from datamodules.synthetic import write_video
 
 FILES = [f"top/data/{name}/{number}.bmp" for name in ("ant", "bee") for number in range(2)]
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it gives files to other groups")
@@ -121,12 +121,7 @@ def test_a_folder_that_cannot_be_closed_is_not_filled(monkeypatch):
 
 def film(mode):
     """It has no index of its own."""
-    with av.open("a.ts", "w") as file:
-        stream = file.add_stream("mpeg2video", 25)
-        stream.width = stream.height = 32
-        for seed in range(12):
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(kit.picture(seed, 32, 32), "rgb24")))
-        file.mux(stream.encode())
+    write_video("a.ts", [kit.picture(seed, 32, 32) for seed in range(12)])
     os.chmod("a.ts", mode)
 
 
