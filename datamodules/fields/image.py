@@ -200,7 +200,7 @@ class Image(Field):
         for at, seed in enumerate(work.seeds if recipe.training else ()):
             rng.seed(seed)
             views.append(recipe.augment.training_view(whole, size, rng))
-            if boxes := recipe.augment.erasures(size, 1, rng, recipe.draws):
+            if boxes := recipe.augment.erasures(size, 1, rng):
                 erasures[at, 0] = boxes
         clips = render_together(images, views)[:, None, None]
         return lambda share: [self.stacker.stack_clips(clips, erasures, share)], lambda: size
@@ -229,7 +229,7 @@ class Image(Field):
         for frames, augment, size in outputs:
             if self.recipe.training:
                 drawn = [augment.training_view(media.whole, size, rng, may_flip=self.may_flip(sample))]
-                drawn[0].erasures = augment.erasures(size, len(frames), rng, self.recipe.draws, media.bands or 3)
+                drawn[0].erasures = augment.erasures(size, len(frames), rng, media.bands or 3)
             else:
                 drawn = self.evaluation_views(sample, media.whole)
             for view in drawn:

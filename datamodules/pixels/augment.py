@@ -18,7 +18,6 @@ from datamodules.pixels.presets import PRESETS
 from datamodules.pixels.resizing import INTERPOLATIONS
 from datamodules.pixels.views import Erasure, Op, View
 from datamodules.pixels.warping import rotation
-from datamodules.seeds import DRAWS
 from datamodules.settings import MAX_SIDE, Size, as_range, as_size, check_choice, check_count, check_number, settings
 
 _TRAINING = {"crop": "resized", "hflip": 0.5}
@@ -332,12 +331,10 @@ class Augment:
             ops.append(("lookup", _SOLARIZED))
         return ops
 
-    def erasures(
-        self, size: Size, frames: int, rng: random.Random, version: int = DRAWS, channels: int = 3
-    ) -> list[Erasure]:
+    def erasures(self, size: Size, frames: int, rng: random.Random, channels: int = 3) -> list[Erasure]:
         if rng.random() >= self.erase_prob:
             return []
-        return erasing.draw((frames, channels, *size), self.erase_mode, self.erase_count, rng, version)
+        return erasing.draw((frames, channels, *size), self.erase_mode, self.erase_count, rng)
 
     def timm_transform(self, size: Size, *, training: bool, may_flip: bool = True) -> Callable[[Any], Any]:
         from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train

@@ -4,7 +4,6 @@ A worker turns the draws into a few small arrays, which reach the device with th
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,13 +24,11 @@ class Orders(NamedTuple):
     Attributes:
         layers: For every output's first erased box, then its second: the outputs, the rows and the columns inside the
             boxes, and each one's colour or the start of its noise.
-        patches: Erased boxes that bring all their own values, as in a run that began with version 1 of the draws.
         mixing: Each sample's partner, the partner's share in a blend, and the rows and columns of its box.
     """
 
     constants: Any
     layers: list[tuple[Any, ...]]
-    patches: list[tuple[int, Box, Any]]
     mixing: tuple[Any, Any, Any, Any] | None
     unnormalized: bool
     bgr: bool
@@ -39,12 +36,9 @@ class Orders(NamedTuple):
 
 def make_orders(finish: Finish, views: int, size: Size) -> Orders:
     drawn = {sample * views + view: each for (sample, view), each in finish.erasures.items()}
-    layers, patches, mixing = [], [], None
-    if any(start is None and fill.size > fill.shape[1] for _, fill, start in itertools.chain(*drawn.values())):
-        patches = [(at, box, fill) for at, each in drawn.items() for box, fill, _ in each]
-    else:
-        for layer in range(max(map(len, drawn.values()), default=0)):
-            layers.append(_layer({at: each[layer] for at, each in drawn.items() if len(each) > layer}, size))
+    layers, mixing = [], None
+    for layer in range(max(map(len, drawn.values()), default=0)):
+        layers.append(_layer({at: each[layer] for at, each in drawn.items() if len(each) > layer}, size))
     if finish.mixed:
         partners = np.minimum(np.arange(len(finish.mixes)) ^ 1, len(finish.mixes) - 1)
         shares = np.array([0 if mix.box else 1 - mix.weight for mix in finish.mixes], np.float32)
@@ -52,7 +46,7 @@ def make_orders(finish: Finish, views: int, size: Size) -> Orders:
         mixing = partners, shares.reshape(-1, 1, 1, 1, 1), rows, columns
     scale, shift = finish.constants
     constants = np.stack([scale, shift, 1 / scale, -shift / scale])[..., None, None]
-    return Orders(constants, layers, patches, mixing, finish.unnormalized, finish.bgr)
+    return Orders(constants, layers, mixing, finish.unnormalized, finish.bgr)
 
 
 def _layer(erasures: dict[int, Erasure], size: Size) -> tuple[np.ndarray, ...]:
@@ -83,8 +77,6 @@ def carry_out(orders: Orders, pixels: Tensor, memory_order: tuple[int, ...]) -> 
             stretches = _noise(erasing.noise_length(count), out.device).unfold(0, count, 1)
             fills = stretches[fills].view(-1, *out.shape[2:])
         outputs[chosen] = torch.where(rows & columns, fills, outputs[chosen])
-    for at, box, fill in orders.patches:
-        box.region(outputs[at]).copy_(fill)
     if orders.mixing is not None:
         partners, shares, rows, columns = orders.mixing
         out.lerp_(out[partners], torch.addcmul(shares, rows, columns)[:, None])

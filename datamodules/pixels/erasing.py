@@ -21,8 +21,8 @@ _QUANTILES = np.fromiter(map(NormalDist().inv_cdf, ((np.arange(2**16) + 0.5) / 2
 _STARTS = 2**20
 
 
-def draw(shape: tuple[int, int, int, int], mode: str, most: int, rng: random.Random, version: int) -> list[Erasure]:
-    """Up to `most` boxes in `[T, C, H, W]`, alike in every frame. In `version` 1, each has fresh noise."""
+def draw(shape: tuple[int, int, int, int], mode: str, most: int, rng: random.Random) -> list[Erasure]:
+    """Up to `most` boxes in `[T, C, H, W]`, alike in every frame."""
     count, size = rng.randint(1, most), shape[2:]
     erasures = []
     for _ in range(count):
@@ -32,17 +32,17 @@ def draw(shape: tuple[int, int, int, int], mode: str, most: int, rng: random.Ran
             height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if height < size[0] and width < size[1]:
                 box = Box(rng.randint(0, size[0] - height), rng.randint(0, size[1] - width), height, width)
-                erasures.append(_filled(box, shape, mode, rng, version))
+                erasures.append(_filled(box, shape, mode, rng))
                 break
     return erasures
 
 
-def _filled(box: Box, shape: tuple[int, ...], mode: str, rng: random.Random, version: int) -> Erasure:
+def _filled(box: Box, shape: tuple[int, ...], mode: str, rng: random.Random) -> Erasure:
     if mode == "const":
         return Erasure(box, np.zeros((1, shape[1], 1, 1), np.float32))
     seed = rng.getrandbits(64)
-    if mode == "rand" or version == 1:
-        return Erasure(box, _normal((1, shape[1], 1, 1) if mode == "rand" else (*shape[:2], *box[2:]), seed))
+    if mode == "rand":
+        return Erasure(box, _normal((1, shape[1], 1, 1), seed))
     count, start = math.prod(shape), seed % _STARTS
     return Erasure(box, box.region(noise(noise_length(count))[start : start + count].reshape(shape)), start)
 

@@ -11,7 +11,6 @@ from datamodules.decoding.pixels import Pixels
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.foreign import Hook, draws_from_torch_alone
 from datamodules.pixels.mixup import Mixup
-from datamodules.seeds import DRAWS
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,6 @@ class Recipe:
     followed: bool = False
     regression: bool = False
     counterpart: Callable[[Any], Any] | None = None
-    draws: int = DRAWS
     pixels: Pixels = field(default_factory=Pixels)
 
     @functools.cached_property

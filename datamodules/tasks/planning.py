@@ -60,7 +60,6 @@ class Planning(Data):
     shared_seed: int | None = None
     """Rank 0's, or the checkpoint's."""
     draws = DRAWS
-    """A resumed run keeps its checkpoint's."""
     _course: Course | None = None
     bad_files: Failures
     tunings: dict[str, Tuning]
@@ -146,10 +145,10 @@ class Planning(Data):
         size, shape = self._global_size(world), self.make_shape(training=True)
         check_batch_size("batch_size" if self.batch_size else "global_batch_size", self.batch_size or size)
         how = world, size, shape, world.devices if self.batch_size else 1, self.mixup is not None, self.sharded_stream
-        key = table, seed, self.draws, how, contents(sampler) or id(self.sampler)
+        key = table, seed, how, contents(sampler) or id(self.sampler)
         if self._course is None or self._course.key != key:
             plan = functools.partial(_training_feed, table, catalog.sets("train"), sampler, self.hard_negatives, *how)
-            facts = functools.partial(_facts, catalog, sampler, shape, seed, self.hard_negatives, self.draws)
+            facts = functools.partial(_facts, catalog, sampler, shape, seed, self.hard_negatives)
             self._course = Course(key, seed, plan, facts)
         return self._course
 
@@ -230,7 +229,6 @@ class Planning(Data):
             followed=any(field.follows for field in fields.values()),
             regression=self._regresses(),
             counterpart=_counterpart(self.transform, role),
-            draws=self.draws,
             pixels=self.make_pixels(),
         )
         if self.decode == "device":
@@ -329,7 +327,7 @@ def _training_feed(
     )
 
 
-def _facts(catalog: Catalog, sampler: Sampler, shape: Shape, seed: int, mined: Mined, draws: int) -> dict[str, Any]:
+def _facts(catalog: Catalog, sampler: Sampler, shape: Shape, seed: int, mined: Mined) -> dict[str, Any]:
     """The "identity" is what must be the same for a saved position to mean anything."""
     identity = {
         "classes": some(catalog.classes),
@@ -341,4 +339,4 @@ def _facts(catalog: Catalog, sampler: Sampler, shape: Shape, seed: int, mined: M
         **of_shards(catalog.table("train")),
     }
     negatives = {epoch: None if rows is None else torch.from_numpy(rows) for epoch, rows in mined.items()}
-    return {"version": draws, "classes": list(catalog.classes), "identity": identity, "negatives": negatives}
+    return {"version": DRAWS, "classes": list(catalog.classes), "identity": identity, "negatives": negatives}

@@ -164,16 +164,13 @@ def test_workers_are_skipped_only_by_default_and_only_for_copies():
     assert workers(image_size=64) > 0 and workers(True, image_size=16) > 0
 
 
-def test_version_2_of_the_draws_changes_only_the_erasing_noise(images):
-    def batch(version, mode):
-        augment = d.Augment(auto_augment="rand-m9", erase_prob=0.7, erase_count=2, erase_mode=mode)
-        dm = d.ClassificationDataModule(images, batch_size=24, image_size=64, num_workers=0, augment=augment)
-        assert dm.state_dict()["version"] == 2
-        dm.load_state_dict(dm.state_dict() | {"version": version})
-        assert dm.state_dict()["version"] == version
-        return next(iter(dm.train_dataloader())).inputs
-
-    old, new = batch(1, "pixel"), batch(2, "pixel")
-    assert batch(1, "rand").equal(batch(2, "rand"))
-    assert (old != new).sum() / (old != batch(1, "rand")).sum() == pytest.approx(1, abs=1e-3)
-    assert new[old != new].mean().abs() < 0.03 and new[old != new].std() == pytest.approx(1, abs=0.03)
+def test_a_state_of_the_first_version_goes_on_with_todays_noise(images):
+    augment = d.Augment(erase_prob=1, erase_count=2)
+    dm = d.ClassificationDataModule(images, batch_size=24, image_size=64, num_workers=0, augment=augment)
+    state, erased = dm.state_dict(), next(iter(dm.train_dataloader())).inputs
+    dm.load_state_dict(state | {"version": 1})
+    assert dm.state_dict()["version"] == state["version"] and next(iter(dm.train_dataloader())).inputs.equal(erased)
+    dm.augment = None
+    dm.load_state_dict(state)
+    noise = erased[erased != next(iter(dm.train_dataloader())).inputs]
+    assert noise.mean().abs() < 0.03 and noise.std() == pytest.approx(1, abs=0.03)
