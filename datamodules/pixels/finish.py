@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from datamodules import compiled
+from datamodules.pixels.float_kernels import fitted
 from datamodules.pixels.mixup import Mix, mix_rows
 from datamodules.pixels.views import Erasure
 
@@ -40,9 +41,7 @@ class Finish:
         return self.unnormalized and not self.floats
 
     def for_channels(self, count: int) -> "Finish":
-        """Statistics of other channels, such as ImageNet's, are averaged."""
-        mean, std = (each if len(each) == count else [sum(each) / len(each)] * count for each in (self.mean, self.std))
-        return replace(self, mean=mean, std=std)
+        return replace(self, mean=fitted(self.mean, count), std=fitted(self.std, count))
 
     @property
     def needed(self) -> bool:

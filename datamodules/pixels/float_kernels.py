@@ -12,9 +12,9 @@ from datamodules.pixels.warping import Matrix, warp
 SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 
 
-def fitted(fill: Sequence[float], channels: int) -> np.ndarray:
-    """A colour for pixels that have other channels is its average."""
-    return np.array(fill if len(fill) == channels else [np.mean(fill)] * channels, np.float32)
+def fitted(values: Sequence[float], channels: int) -> Sequence[float]:
+    """A colour or statistic of other channels, such as ImageNet's mean, is averaged."""
+    return values if len(values) == channels else [sum(values) / len(values)] * channels
 
 
 def _by_band(clip: np.ndarray, function: Callable[[np.ndarray, int], np.ndarray]) -> np.ndarray:
@@ -63,7 +63,7 @@ def turn_hue(clip: np.ndarray, turn: float) -> np.ndarray:
 
 
 def _affine(clip: np.ndarray, matrix: Matrix, interpolation: str, fill: Sequence[float]) -> np.ndarray:
-    fills = fitted(fill, clip.shape[3]).tolist()
+    fills = fitted(fill, clip.shape[3])
     return _by_band(clip, lambda band, at: warp(band, matrix, interpolation, (fills[at],)))
 
 

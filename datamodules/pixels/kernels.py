@@ -35,7 +35,7 @@ def window(frame: np.ndarray, box: Box, fill: Colour | None) -> np.ndarray:
         padded = cv2.copyMakeBorder(frame, above, below, before, after, cv2.BORDER_CONSTANT, value=fill)
     else:
         shape = frame.shape[0] + above + below, frame.shape[1] + before + after, frame.shape[2]
-        padded = np.full(shape, float_kernels.fitted(fill, shape[2]))
+        padded = np.full(shape, float_kernels.fitted(fill, shape[2]), np.float32)
         Box(above, before, *frame.shape[:2]).cut(padded)[:] = frame
     return Box(box.top + above, box.left + before, box.height, box.width).cut(padded)
 
