@@ -17,7 +17,6 @@ from datamodules.decoding.tiff import Tiff, is_tiff
 from datamodules.errors import MediaError
 
 _PNM = re.compile(rb"P([56])" + rb"(?:\s|#[^\r\n]*+)++(\d{1,9})" * 3 + rb"\s")
-tiff_facts = Tiff
 
 
 class Bands(NamedTuple):

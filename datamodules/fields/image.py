@@ -16,7 +16,7 @@ from datamodules.fields.base import Field, Sample, Share
 from datamodules.fields.losses import Losses
 from datamodules.fields.stacking import Axes, Room, Stack, Stacker
 from datamodules.fields.user_code import UserCode
-from datamodules.pixels import kernels
+from datamodules.pixels import drawing
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.device_rendering import Encoded
 from datamodules.pixels.finish import Finish
@@ -199,8 +199,8 @@ class Image(Field):
         views = [] if recipe.training else [recipe.augment.evaluation_view(whole, size)]
         for at, seed in enumerate(work.seeds if recipe.training else ()):
             rng.seed(seed)
-            views.append(recipe.augment.training_view(whole, size, rng))
-            if boxes := recipe.augment.erasures(size, 1, rng):
+            views.append(drawing.training_view(recipe.augment, whole, size, rng))
+            if boxes := drawing.erasures(recipe.augment, size, 1, rng):
                 erasures[at, 0] = boxes
         clips = render_together(images, views)[:, None, None]
         return lambda share: [self.stacker.stack_clips(clips, erasures, share)], lambda: size
@@ -228,8 +228,8 @@ class Image(Field):
         views = []
         for frames, augment, size in outputs:
             if self.recipe.training:
-                drawn = [augment.training_view(media.whole, size, rng, may_flip=self.may_flip(sample))]
-                drawn[0].erasures = augment.erasures(size, len(frames), rng, media.bands or 3)
+                drawn = [drawing.training_view(augment, media.whole, size, rng, may_flip=self.may_flip(sample))]
+                drawn[0].erasures = drawing.erasures(augment, size, len(frames), rng, media.bands or 3)
             else:
                 drawn = self.evaluation_views(sample, media.whole)
             for view in drawn:
@@ -261,9 +261,7 @@ class Image(Field):
         for source, chosen in sources:
             views = self._draw(sample, source, chosen, user.rng)
             sample.views += views
-            for view, clip in zip(views, place(source, views, reduced=self.recipe.decode == "reduced")):
-                clip = user.hooked("augmented", kernels.apply(user.hooked("cropped", clip), view.ops))
-                outputs.append(Rendered(clip, view.erasures))
+            outputs += render([(source, views, None)], self.recipe.decode, user.hooked)[0]
         return user.normalized(outputs)
 
     def made(self, output: Any) -> bool:

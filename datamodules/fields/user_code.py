@@ -3,7 +3,6 @@
 import functools
 import operator
 import random
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,20 +10,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from datamodules.errors import MediaError, SettingError
+from datamodules.errors import SettingError
 from datamodules.fields.base import Sample
 from datamodules.fields.stacking import Stacker
 from datamodules.pixels import foreign
-from datamodules.pixels.augment import Augment
 from datamodules.pixels.foreign import Hook
 from datamodules.pixels.generators import Caller, name_of
 from datamodules.pixels.movement import moves_pixels, size_of
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.rendering import Rendered
+from datamodules.pixels.timm_backend import check_timm_can_resize, timm_transform
 from datamodules.seeds import seed_globals
-from datamodules.settings import Size
-
-_MOST_TIMM_PIXELS = 2**26
 
 
 class UserCode:
@@ -36,7 +32,9 @@ class UserCode:
         self._labels_given: dict[int, Any] = {}
         self.transform = recipe.transform
         if self.transform is None and recipe.augment.backend == "timm":
-            self.transform = _timm_transform(recipe.augment, sample.shape.size, recipe.training, may_flip)
+            self.transform = timm_transform(
+                recipe.augment, sample.shape.size, training=recipe.training, may_flip=may_flip
+            )
         if recipe.draws_from_torch_alone:  # seeding the other two takes longer than a small image's transform
             torch.default_generator.manual_seed(sample.seed)
         elif not recipe.is_ours:
@@ -69,7 +67,7 @@ class UserCode:
 
     def transformed(self, clips: list[np.ndarray]) -> list[Any]:
         if self._recipe.transform is None and not self._recipe.training:
-            _check_timm_can_resize(clips[0].shape[1:3], self._sample.shape.size, self._recipe.augment.crop_mode)
+            check_timm_can_resize(clips[0].shape[1:3], self._sample.shape.size, self._recipe.augment.crop_mode)
         values = []
         for clip in clips:
             if self._recipe.draws_from_torch_alone:
@@ -173,18 +171,3 @@ def _unfollowed(hook: Hook, fault: str) -> SettingError:
         "field cannot follow. Add only steps that leave every pixel in its place, and crop, flip or rotate with "
         "`augment`."
     )
-
-
-def _check_timm_can_resize(source: Size, size: Size, crop_mode: str | None) -> None:
-    """timm resizes the whole image before it crops, so a thin one grows huge, or loses its shorter side."""
-    least, most = sorted(side / own for side, own in zip(size, source))
-    huge = crop_mode == "center" and most**2 * source[0] * source[1] > _MOST_TIMM_PIXELS
-    if huge or (crop_mode == "border" and least * min(source) <= 0.5):
-        raise MediaError(
-            f"at {source[1]:,} x {source[0]:,} pixels it is too thin for backend='timm'; use backend='fast'"
-        )
-
-
-@functools.lru_cache(maxsize=64)
-def _timm_transform(augment: Augment, size: Size, training: bool, may_flip: bool) -> Callable[[Any], Any]:
-    return augment.timm_transform(size, training=training, may_flip=may_flip)

@@ -1,23 +1,19 @@
-"""The timm recipe as settings, and the draw of one sample's parameters from them."""
+"""The timm recipe as settings: their defaults, their checks and the evaluation crop that they state."""
 
 import copy
 import dataclasses
 import importlib
 import math
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from datamodules.decoding.media import Box
 from datamodules.errors import SettingError
-from datamodules.pixels import crops, erasing, kernels, policies
+from datamodules.pixels import crops, erasing, policies
 from datamodules.pixels.model_configs import model_config
 from datamodules.pixels.presets import PRESETS
 from datamodules.pixels.resizing import INTERPOLATIONS
-from datamodules.pixels.views import Erasure, Op, View
-from datamodules.pixels.warping import rotation
+from datamodules.pixels.views import View
 from datamodules.settings import MAX_SIDE, Size, as_range, as_size, check_choice, check_count, check_number, settings
 
 _TRAINING = {"crop": "resized", "hflip": 0.5}
@@ -28,8 +24,6 @@ _EVALUATION = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "cent
 _USUAL = _TRAINING | _EVALUATION
 _FOR_EVALUATION = {*_EVALUATION, "model", "backend", "size", "eval_size", "eval_short_side"}
 _NOT_IN_TIMM = "quarter_turns", "rotate", "solarize_prob", "eval_short_side"
-_QUARTER_TURNS = (), (("transpose",), ("vflip",)), (("hflip",), ("vflip",)), (("transpose",), ("hflip",))
-_SOLARIZED = np.minimum(np.arange(256), 255 - np.arange(256))
 
 
 @settings
@@ -192,21 +186,21 @@ class Augment:
             check_number("crop_pct", self.crop_pct, 0.1, 2)
         self.scale, self.ratio = as_range("scale", self.scale, 0, 1), as_range("ratio", self.ratio, 1e-3)
         self.rescale = as_range("rescale", self.rescale, 0.01, 100)
-        self._fill = tuple(min(max(round(255 * value), 0), 255) for value in self.mean or ())
+        self.fill = tuple(min(max(round(255 * value), 0), 255) for value in self.mean or ())
         if isinstance(self.color_jitter, Sequence):
             self.color_jitter = tuple(self.color_jitter)
         jitter = self.color_jitter or ()
-        self._jitter = tuple(jitter) if isinstance(jitter, Sequence) else (jitter,) * 3
-        if len(self._jitter) not in (0, 3, 4):
+        self.jitter = tuple(jitter) if isinstance(jitter, Sequence) else (jitter,) * 3
+        if len(self.jitter) not in (0, 3, 4):
             raise SettingError(
                 f"color_jitter={jitter!r} must be one number, or (brightness, contrast, saturation[, hue])."
             )
-        for strength, most in zip(self._jitter, (10, 10, 10, 0.5)):
+        for strength, most in zip(self.jitter, (10, 10, 10, 0.5)):
             check_number("color_jitter", strength, 0, most)
         if self.auto_augment:
-            policies.parse(str(self.auto_augment), (224, 224), self._fill, str(self.interpolation))
+            policies.parse(str(self.auto_augment), (224, 224), self.fill, str(self.interpolation))
             if not (self.force_color_jitter or "3a" in self.auto_augment):
-                self._jitter = ()
+                self.jitter = ()
         if self.backend == "timm" and (self.crop != "resized" or self.crop_mode == "own"):
             raise SettingError(f"timm has no crop={self.crop!r} with crop_mode={self.crop_mode!r}. Use backend='fast'.")
         if self.backend == "timm":
@@ -235,7 +229,7 @@ class Augment:
                     "Give one for each, as `dm.mean_std()` does, or one for all."
                 )
         needing = {
-            f"color_jitter={self.color_jitter!r}, whose saturation and hue": any(self._jitter[2:]),
+            f"color_jitter={self.color_jitter!r}, whose saturation and hue": any(self.jitter[2:]),
             f"grayscale_prob={self.grayscale_prob}, whose grey values": self.grayscale_prob,
             f"auto_augment={self.auto_augment!r}, whose colour operations": self.auto_augment and count != 1,
         }
@@ -253,7 +247,8 @@ class Augment:
             return as_size("size", self.size)
         return tuple(vars(self)["_config"].get("input_size", ())[1:]) or None
 
-    def _share(self, size: Size) -> float:
+    def share(self, size: Size) -> float:
+        # `crop_pct` as a number.
         return (0.875 if max(size) <= 224 else 0.95) if self.crop_pct == "swin" else float(self.crop_pct or 1)
 
     @property
@@ -268,101 +263,10 @@ class Augment:
     def evaluation_view(self, box: Box, size: Size, along: float = 0.5) -> View:
         if self.crop_mode == "own":
             return View(box, box[2:], self.steady_interpolation)
-        fill = self._fill if self.crop_mode == "border" else (0, 0, 0)
-        outer = math.floor(size[0] / self._share(size)), math.floor(size[1] / self._share(size))
+        fill = self.fill if self.crop_mode == "border" else (0, 0, 0)
+        outer = math.floor(size[0] / self.share(size)), math.floor(size[1] / self.share(size))
         outer = (side, side) if (side := self.short_side_for(size)) else outer
         return crops.evaluation_view(box, size, outer, str(self.crop_mode), self.steady_interpolation, fill, along)
-
-    def training_view(self, box: Box, size: Size, rng: random.Random, *, may_flip: bool = True) -> View:
-        interpolation = (
-            rng.choice(("bilinear", "bicubic")) if self.interpolation == "random" else str(self.interpolation)
-        )
-        turns = rng.randrange(4) * may_flip if self.quarter_turns else 0
-        view = self._cropped(box, size[::-1] if turns % 2 else size, interpolation, rng)
-        if rng.random() < (self.hflip or 0) and may_flip:
-            view.moves += (("hflip",),)
-        if rng.random() < self.vflip and may_flip:
-            view.moves += (("vflip",),)
-        view.moves += _QUARTER_TURNS[turns]
-        if self.rotate:
-            view.ops = (("affine", rotation(rng.uniform(-self.rotate, self.rotate), size), interpolation, self._fill),)
-        view.ops += tuple(self._colour_ops(size, rng))
-        return view
-
-    def _cropped(self, box: Box, size: Size, interpolation: str, rng: random.Random) -> View:
-        if self.crop == "resized":
-            inner = crops.random_box(box[2:], self.scale, self.ratio, rng)
-            return View(Box(box.top + inner.top, box.left + inner.left, *inner[2:]), size, interpolation)
-        if self.crop == "padded":
-            top, left = rng.randint(-self.padding, self.padding), rng.randint(-self.padding, self.padding)
-            fill = (0, 0, 0) if self.padding_mode == "black" else None
-            return View(box, size, interpolation, (("window", Box(top, left, *size), fill),))
-        if self.crop == "letterbox":
-            return crops.evaluation_view(box, size, size, "border", interpolation, self._fill)
-        if self.crop == "center":
-            return self.evaluation_view(box, size)
-        if self.short_side:
-            scale = round(rng.uniform(*self.short_side)) / min(box[2:])
-        else:
-            base = 1 if self.crop_mode == "own" else max(size[0] / box.height, size[1] / box.width)
-            scale = base * rng.uniform(*self.rescale)
-        return crops.rescaled_view(box, size, scale, interpolation, self._fill, rng)
-
-    def _colour_ops(self, size: Size, rng: random.Random) -> list[Op]:
-        ops: list[Op] = []
-        if self.auto_augment:
-            ops += policies.draw(
-                policies.parse(self.auto_augment, size, self._fill, str(self.interpolation)), size, rng
-            )
-        if self._jitter and rng.random() < self.color_jitter_prob:
-            factors = [rng.uniform(max(1 - strength, 0), 1 + strength) for strength in self._jitter[:3]]
-            jitter: list[Op] = [
-                ("lookup", kernels.blend_table(0, factors[0])),
-                ("contrast", factors[1]),
-                ("saturation", factors[2]),
-            ]
-            jitter += [("hue", rng.uniform(-turn, turn)) for turn in self._jitter[3:] if turn]
-            ops += rng.sample(jitter, len(jitter))
-        if rng.random() < self.grayscale_prob:
-            ops.append(("saturation", 0.0))
-        if rng.random() < self.blur_prob:
-            ops.append(("blur", rng.uniform(0.1, 2.0)))
-        if self.solarize_prob and rng.random() < self.solarize_prob:
-            ops.append(("lookup", _SOLARIZED))
-        return ops
-
-    def erasures(self, size: Size, frames: int, rng: random.Random, channels: int = 3) -> list[Erasure]:
-        if rng.random() >= self.erase_prob:
-            return []
-        return erasing.draw((frames, channels, *size), self.erase_mode, self.erase_count, rng)
-
-    def timm_transform(self, size: Size, *, training: bool, may_flip: bool = True) -> Callable[[Any], Any]:
-        from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train
-
-        shared: dict[str, Any] = {"img_size": size, "mean": self.mean, "std": self.std}
-        if not training:
-            return transforms_imagenet_eval(
-                crop_pct=self._share(size),
-                crop_mode=str(self.crop_mode),
-                interpolation=self.steady_interpolation,
-                **shared,
-            )
-        shared |= {"scale": self.scale, "ratio": self.ratio}
-        return transforms_imagenet_train(
-            hflip=(self.hflip or 0) * may_flip,
-            vflip=self.vflip * may_flip,
-            color_jitter=self._jitter or None,  # type: ignore[arg-type]
-            color_jitter_prob=None if self.color_jitter_prob == 1 else self.color_jitter_prob,
-            force_color_jitter=self.force_color_jitter,
-            grayscale_prob=self.grayscale_prob,
-            gaussian_blur_prob=self.blur_prob,
-            auto_augment=self.auto_augment,
-            interpolation=str(self.interpolation),
-            re_prob=self.erase_prob,
-            re_mode=self.erase_mode,
-            re_count=self.erase_count,
-            **shared,
-        )
 
 
 def _per_channel(name: str, given: Any, low: float) -> tuple[float, ...]:

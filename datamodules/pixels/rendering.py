@@ -1,7 +1,7 @@
 """Renders a batch of views. It draws nothing, so a back end is free to order and group the work."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from datamodules.pixels import kernels
 from datamodules.pixels.device_rendering import Encoded, suits_device
 from datamodules.pixels.resizing import TORCH_INTERPOLATIONS, resize, resize_into
 from datamodules.pixels.views import Erasure, View
+
+_Hooked = Callable[[str, np.ndarray], np.ndarray]
 
 
 @dataclass(slots=True)
@@ -27,25 +29,31 @@ class Rendered:
         return self.clip.shape[:3]
 
 
-def render(jobs: Sequence[tuple[Media, Sequence[View], Any]], decode: str) -> list[list[Rendered | Encoded]]:
+def render(
+    jobs: Sequence[tuple[Media, Sequence[View], Any]], decode: str, hooked: _Hooked | None = None
+) -> list[list[Any]]:
     """Each job's views. All geometry comes before any colour, which keeps each stage's code in the CPU's caches.
 
     A job's third part is None, or memory in the batch that a single view of that shape is written to.
+    `hooked` runs the user's steps for a stage, which no device can do.
     """
+    on_device = decode == "device" and hooked is None
     placed = [
-        None if decode == "device" and suits_device(media, views) else place(media, views, room, decode == "reduced")
+        None if on_device and suits_device(media, views) else place(media, views, room, decode == "reduced")
         for media, views, room in jobs
     ]
     return [
         [Encoded(media.data, views[0])]  # type: ignore[attr-defined]
         if clips is None
-        else [_coloured(clips.pop(0), view, room) for view in views]
+        else [_coloured(clips.pop(0), view, room, hooked) for view in views]
         for (media, views, room), clips in zip(jobs, placed)
     ]
 
 
-def _coloured(clip: np.ndarray, view: View, room: np.ndarray | None) -> Rendered:
-    if view.ops and clip is room:
+def _coloured(clip: np.ndarray, view: View, room: np.ndarray | None, hooked: _Hooked | None) -> Rendered:
+    if hooked is not None:
+        clip = hooked("augmented", kernels.apply(hooked("cropped", clip), view.ops))
+    elif view.ops and clip is room:
         clip[:] = kernels.apply(clip, view.ops)
     elif view.ops:
         clip = kernels.apply(clip, view.ops)

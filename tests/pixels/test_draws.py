@@ -13,6 +13,7 @@ from timm.data.random_erasing import RandomErasing
 import datamodules as d
 import kit
 from datamodules.decoding.media import Box, Decoded
+from datamodules.pixels import drawing
 from datamodules.pixels.rendering import render
 from datamodules.seeds import kept_globals, seed_globals
 
@@ -38,7 +39,7 @@ def test_crops(size, scale, ratio):
         random.Random(1),
         Image.new("L", size[::-1]),
     )
-    views = [augment.training_view(Box(0, 0, *size), (8, 8), rng) for _ in range(4000)]
+    views = [drawing.training_view(augment, Box(0, 0, *size), (8, 8), rng) for _ in range(4000)]
     assert_alike(
         [view.box for view in views],
         [timm.data.RandomResizedCropAndInterpolation.get_params(image, scale, ratio) for _ in views],
@@ -80,7 +81,10 @@ def test_whole_policies(options):
         )
 
     media = Decoded([pixels])
-    jobs = [(media, [augment.training_view(media.whole, (32, 32), random.Random(seed))], None) for seed in range(700)]
+    jobs = [
+        (media, [drawing.training_view(augment, media.whole, (32, 32), random.Random(seed))], None)
+        for seed in range(700)
+    ]
     ours = [statistics(output.clip[0]) for (output,) in render(jobs, "cpu")]
     assert_alike(ours, [statistics(transform(Image.fromarray(pixels)).permute(1, 2, 0)) for _ in ours])
 
@@ -100,7 +104,7 @@ def test_erasing(mode, count):
     augment, rng, ours = d.Augment(erase_prob=0.7, erase_mode=mode, erase_count=count), random.Random(2), []
     for _ in range(1000):
         x = torch.full((3, 24, 40), 9.0)
-        for box, fill, _ in augment.erasures((24, 40), 1, rng):
+        for box, fill, _ in drawing.erasures(augment, (24, 40), 1, rng):
             x[:, box.top : box.top + box.height, box.left : box.left + box.width] = torch.from_numpy(fill[0])
         ours.append(statistics(x))
     theirs = RandomErasing(0.7, mode=mode, max_count=count, device="cpu")

@@ -11,7 +11,7 @@ import datamodules as d
 import kit
 from datamodules.decoding.media import Box
 from datamodules.decoding.pixels import Pixels
-from datamodules.pixels import policies
+from datamodules.pixels import drawing, policies
 
 PICTURE = kit.picture(0, 24, 40)
 WHOLE = {"crop": "center", "crop_pct": 1, "crop_mode": "squash", "hflip": 0}
@@ -71,9 +71,9 @@ def test_presets_have_the_papers_settings():
     ]
     weak, strong = d.Augment.preset("fixmatch", 32)
     rng = random.Random(0)
-    views = [weak.training_view(Box(0, 0, 32, 32), (32, 32), rng) for _ in range(200)]
+    views = [drawing.training_view(weak, Box(0, 0, 32, 32), (32, 32), rng) for _ in range(200)]
     assert {view.moves[0][1].left for view in views} == set(range(-4, 5)) and not any(view.ops for view in views)
-    chains = [strong.training_view(Box(0, 0, 32, 32), (32, 32), rng).ops for _ in range(2800)]
+    chains = [drawing.training_view(strong, Box(0, 0, 32, 32), (32, 32), rng).ops for _ in range(2800)]
     assert len(policies.FIXMATCH) == 14 and max(chain[-1][1].width for chain in chains) == 16
     counts = Counter(op[0] for chain in chains for op in chain)
     assert counts["cutout"] == 2800
@@ -117,7 +117,7 @@ def test_masks_and_points_follow_turns(tmp_path, options):
     )
     x, y = next(iter(dm.train_dataloader()))
     assert (x[:, 0] == y * 60)[y != 255].float().mean() > 0.98 and (y == 255).any() == ("rotate" in options)
-    views = [augment.training_view(Box(0, 0, 48, 64), (24, 32), random.Random(seed)) for seed in range(200)]
+    views = [drawing.training_view(augment, Box(0, 0, 48, 64), (24, 32), random.Random(seed)) for seed in range(200)]
     corners = [view.points([(0, 0), (1, 0), (0, 1)])[0] for view in views]
     assert [np.linalg.det(each[1:] - each[0]) < 0 for each in corners] == [view.flipped for view in views]
     if options == {"rotate": 180}:
@@ -132,7 +132,9 @@ def test_letterboxing_keeps_the_whole_picture_in_both_splits():
 
 def test_short_sides_are_in_pixels():
     augment = d.Augment(short_side=(256, 320), eval_size=256)
-    views = [augment.training_view(Box(0, 0, 720, 1280), (224, 224), random.Random(seed)) for seed in range(500)]
+    views = [
+        drawing.training_view(augment, Box(0, 0, 720, 1280), (224, 224), random.Random(seed)) for seed in range(500)
+    ]
     sides = [720 * 224 / view.box.height for view in views]
     assert (round(min(sides)), round(max(sides))) == (256, 320) and np.mean(sides) == pytest.approx(288, abs=3)
     found = drawn(d.Augment(short_side=(12, 20), eval_size=10), 8, 2, split="val")[0]
