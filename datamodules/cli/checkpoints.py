@@ -8,6 +8,7 @@ from typing import Any
 from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from datamodules.answers.plain import redacted
 from datamodules.cli.config import build_datamodule, is_secret, packaged, plain, typed_keys
 from datamodules.cli.models import Reference, Regressor, Segmenter, build_model, count_outputs
 from datamodules.cli.own_models import FROM_DATA, arguments_of, chosen_keys, constructor_of, set_pretrained
@@ -29,7 +30,7 @@ _REMEMBERED = (
 
 def make_entry(config: DictConfig) -> dict[str, Any]:
     """What `recall` needs."""
-    settings = {key: plain(config, key) for key in _REMEMBERED}
+    settings = {key: redacted(plain(config, key)) for key in _REMEMBERED}
     entry = {"version": VERSION, "task": config.datamodule._target_, "settings": settings}
     if config.model.get("_target_"):
         arguments = {name: value for name, value in arguments_of(config).items() if _is_public(name, value)}
@@ -42,13 +43,13 @@ def _is_public(name: str, value: Any) -> bool:
     return not is_secret(name) and redact(repr(value)) == repr(value) and all(_is_public(str(n), v) for n, v in items)
 
 
-def restore(config: DictConfig) -> tuple[DataModule, Any]:
+def restore(config: DictConfig, *, divided: bool = False) -> tuple[DataModule, Any]:
     """The data as the model was trained to see it, and the model with its weights."""
     checkpoint = recall(config)
     if not checkpoint and not config.model.get("pretrained"):
         raise SettingError("There are no weights to evaluate. Give ckpt_path=FILE, or model.pretrained=true.")
     set_pretrained(config, not checkpoint)
-    dm = recalled_data(config, checkpoint)
+    dm = recalled_data(config, checkpoint, divided=divided or config.split == "val")
     model = build_model(config, dm, None if dm.open_classes or not checkpoint else _saved_outputs(dm))
     if checkpoint:
         load_weights(config, model, checkpoint)
@@ -64,12 +65,16 @@ def restore(config: DictConfig) -> tuple[DataModule, Any]:
     return dm, model
 
 
-def recalled_data(config: DictConfig, checkpoint: dict[str, Any], keep: Collection[str] = ()) -> DataModule:
-    """With the checkpoint's targets and preprocessing, where the user has not chosen others."""
+def recalled_data(
+    config: DictConfig, checkpoint: dict[str, Any], keep: Collection[str] = (), *, divided: bool = True
+) -> DataModule:
+    """With the checkpoint's targets, preprocessing and, if `divided`, split, where the user has not chosen others."""
     dm = build_datamodule(config)
     if checkpoint:
         dm.recall(checkpoint, {*keep, *_chosen_settings(config)})
     dm.prepare_data()
+    if divided and dm.checkpoint_split is not None:
+        dm.checkpoint_split.recall(dm, _chosen_settings(config))
     return dm
 
 

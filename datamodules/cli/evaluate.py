@@ -33,11 +33,13 @@ from datamodules.trainer.namespaces import Callback
 def run(config: DictConfig) -> None:
     """Score ckpt_path=FILE or a pretrained model, and show its mistakes; output=FILE saves its answers."""
     as_steps(config.refine)  # a misspelling shows before the model is built
-    dm, model = restore(config)
+    dm, model = restore(config, divided=True)
     embeds, catalog = isinstance(dm, RetrievalDataModule), dm.read_catalog()
     splits = ("test", "val", "predict") if embeds else ("test", "val", "predict", "train")
     check_choice("split", config.split, (None, *splits))
     split = config.split or next(split for split in splits if split in catalog)
+    if split == "train" and config.split is None and dm.checkpoint_split is not None:
+        dm.checkpoint_split.check_held_out(dm, split)
     path = output_path(config, *(("embeddings.npz", (".npz",)) if embeds else ("predictions.csv", SUFFIXES)))
     check_run_folder(SCORES_FILE, *([NOTED_FILE] if embeds else REPORTS))
     wanted = path if config.output is not None or split == "predict" else None

@@ -84,6 +84,10 @@ class Catalog:
     def splits(self) -> list[str]:
         return list(self._splits)
 
+    def as_read(self, split: str) -> list[Samples]:
+        """The split's sets, with labels that are not yet numbered by the class map."""
+        return list(self._splits.get(split, {}).values())
+
     def is_stream(self, split: str) -> bool:
         return any(table.stream is not None for table in self._sets(split).values())
 

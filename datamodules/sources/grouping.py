@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable
 
 import numpy as np
-import pyarrow.compute as pc
 
 from datamodules.errors import DataError, SettingError
 from datamodules.sources.cells import as_text
@@ -31,15 +30,16 @@ def numbered(keys: Iterable[object]) -> np.ndarray:
     return np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.int64)
 
 
-def groups_by(table: Samples, group_by: GroupBy) -> np.ndarray:
-    """A number for each row's group. Text names a column if the table has one, and is else a pattern for paths."""
+def group_names(table: Samples, group_by: GroupBy) -> list[object]:
+    """Each row's group. Text names a column if the table has one, and is else a pattern for paths."""
     if callable(group_by):
-        return numbered(map(group_by, Paths(table)))
+        return list(map(group_by, Paths(table)))
     if group_by in table.cells:
-        cells = as_text(table.cells[group_by])
-        if (empty := pc.index(cells, "").as_py()) >= 0:
-            raise DataError(f"group_by={group_by!r} is empty for {table.path(empty)}. Fill it, or `exclude` the file.")
-        return np.asarray(pc.index_in(cells, cells.unique()), np.int64)
+        cells = as_text(table.cells[group_by]).to_pylist()
+        if "" in cells:
+            path = table.path(cells.index(""))
+            raise DataError(f"group_by={group_by!r} is empty for {path}. Fill it, or `exclude` the file.")
+        return cells
 
     def key(path: str) -> object:
         if (match := re.search(group_by, path)) is None:
@@ -49,18 +49,23 @@ def groups_by(table: Samples, group_by: GroupBy) -> np.ndarray:
             )
         return match.groups() or match[0]
 
-    return numbered(map(key, Paths(table)))
+    return list(map(key, Paths(table)))
 
 
-def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The smallest groups that keep both kinds of group whole."""
-    groups = np.unique(first, return_inverse=True)[1]
-    kinds = groups, np.unique(second, return_inverse=True)[1]
+def joined(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    """The smallest groups that keep every kind of group whole."""
+    kinds = [np.unique(kind, return_inverse=True)[1] for kind in (first, *others)]
+    groups, kinds = kinds[0], [kind for kind in kinds if kind.max() + 1 < len(kind)]
     while True:
         before = groups
         for kind in kinds:
-            lowest = np.full(kind.max() + 1, len(groups))
-            np.minimum.at(lowest, kind, groups)
-            groups = lowest[kind]
+            groups = lowest(kind, groups)[kind]
         if np.array_equal(before, groups):
             return groups
+
+
+def lowest(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Each group's lowest value."""
+    found = np.full(groups.max() + 1, values.max())
+    np.minimum.at(found, groups, values)
+    return found

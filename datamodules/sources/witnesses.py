@@ -33,6 +33,15 @@ def watching() -> Iterator[Answers]:
         _watching[:] = [other for other in _watching if other is not answers]
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    watchers, _watching[:] = list(_watching), []
+    try:
+        yield
+    finally:
+        _watching.extend(watchers)
+
+
 def is_watched() -> bool:
     return bool(_watching)
 

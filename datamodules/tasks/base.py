@@ -5,6 +5,7 @@ import copy
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning.utilities import rank_zero_info
@@ -41,6 +42,7 @@ class DataModule(Answering):
 
     def __post_init__(self) -> None:
         trainer.LightningDataModule.__init__(self)
+        self.chosen = frozenset(each.name for each in fields(self) if _is_set(vars(self).get(each.name), each.default))
         self.check_settings()
         self.added_steps, self.hard_negatives = [], {}
         self.plain_cursor = Cursor()
@@ -60,6 +62,9 @@ class DataModule(Answering):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SIZES and value is not None and "bad_files" in vars(self):
             super().__setattr__(_SIZES[name], None)
+        again = name == "image_size" and value == vars(self).get(name)  # as `check_settings` assigns it
+        if "bad_files" in vars(self) and name in self.__dataclass_fields__ and not again:
+            self.note_chosen(name)
         if name == "seed":
             self.shared_seed = None
         super().__setattr__(name, value)
@@ -196,9 +201,10 @@ class DataModule(Answering):
         return {"version": 1}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take over the class map, and make training go on where it stood. Other preprocessing then warns."""
+        """Take over the classes, the split and the preprocessing, and make training go on where it stood."""
         check_version(state_dict)
         self.remembered, self.loaded_position = Memory.of(state_dict), None
+        self.follow(self.remembered)
         resuming = "place" in state_dict and "train" in self.read_catalog()
         if resuming and not trainer.is_loading():
             self.plain_cursor.restore(self, state_dict)
@@ -207,6 +213,10 @@ class DataModule(Answering):
 
     def accept_state(self, state: State) -> bool:
         self.adopt_classes(list(state["classes"]), resuming=True)
+        if self.checkpoint_split is None and not self.was_trained_on(
+            state
+        ):  # a loader's own state, perhaps of an earlier split
+            self.follow(Memory.of(state))
         self.draws = state["version"]
         if self.seed is None:
             self.shared_seed = state["identity"]["seed"]
@@ -287,3 +297,7 @@ class DataModule(Answering):
         from datamodules.previews.charts import draw_schedule
 
         return draw_schedule(self.make_course().feed(), epochs, video=self.make_request().video)
+
+
+def _is_set(value: Any, default: Any) -> bool:
+    return type(value) is not type(default) or value != default

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
 from datamodules.cache.files import cache_root
 from datamodules.cache.indexes import indexed
 from datamodules.errors import DataError, SettingError, warn
@@ -18,17 +16,17 @@ from datamodules.fields.image import Image
 from datamodules.fields.labels import Label, SoftLabel
 from datamodules.samplers.nesting import weight_columns
 from datamodules.settings import check_choice, outline
-from datamodules.sources import splitting
 from datamodules.sources.catalog import Catalog
 from datamodules.sources.discovery import Splits, discover, read_names
 from datamodules.sources.exclusions import as_exclusions
-from datamodules.sources.folds import assign_folds
-from datamodules.sources.grouping import as_column, groups_by
-from datamodules.sources.labels import as_class_list, fixed_classes, read_class_file
+from datamodules.sources.grouping import as_column
+from datamodules.sources.labels import as_class_list, read_class_file
 from datamodules.sources.lists.roles import ROLES
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Paths, Samples, concatenate, no_labels, pack_keys
+from datamodules.sources.samples import Paths, Samples, no_labels, pack_keys
+from datamodules.sources.splitting import Division, Pool, divided, held_out
 from datamodules.sources.stores import LocalFiles
+from datamodules.tasks.checkpoint_split import CheckpointSplit
 from datamodules.tasks.options import LOADING_SETTINGS, Options, check_keys
 
 
@@ -47,6 +45,9 @@ class Data(Options):
     _read: tuple[object, object, Catalog] | None = None
     _adopted: list[str] | None = None
     _blank: Catalog | None = None
+    checkpoint_split: CheckpointSplit | None = None
+    pool: Pool | None = None
+    """The training data as it was last read, before it was divided."""
 
     def make_fields(self) -> dict[str, Field]:
         """What a sample has, by name. Override it for a task of your own.
@@ -172,37 +173,38 @@ class Data(Options):
             catalog.use_classes(saved, "the checkpoint")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_read": None}
+        return vars(self) | {"_read": None, "pool": None}
+
+    def make_division(self) -> Division:
+        labelled = self.make_fields()["targets"].labelled
+        return Division(self.val_split, self.folds, self.fold, self.group_by, labelled=labelled)
 
     def arrange_splits(self, splits: Splits) -> Splits:
-        if not (self.val_split or self.folds) or "train" not in splits:
+        self.pool, division = None, self.make_division()
+        if "train" not in splits:
             return splits
-        setting, sets = f"folds={self.folds}" if self.folds else f"val_split={self.val_split}", splits["train"]
+        if any(table.stream is not None for table in splits["train"].values()):
+            if division and "val" not in splits:
+                raise SettingError(f"{division} cannot divide a stream. Pass data={{'train': ..., 'val': ...}}.")
+        else:
+            stored = functools.partial(indexed, cache_root(self.cache_dir), self.storage_options or {})
+            self.pool = Pool(splits["train"], list(splits), stored)
         if "val" in splits and self.folds:
             raise SettingError(
-                f"{setting} makes a validation split, but the data has one. Give it as training or test data instead, "
+                f"{division} makes a validation split, but the data has one. Give it as training or test data instead, "
                 "as in data={'train': [first, second]}."
             )
-        if "val" in splits:
-            warn(f"{setting} is not used, as the data has a validation split. Remove one of the two.")
+        if "val" in splits and division:
+            warn(f"{division} is not used, as the data has a validation split. Remove one of the two.")
+        if "val" in splits or not division or self.pool is None:
             return splits
-        if any(table.stream is not None for table in sets.values()):
-            raise SettingError(f"{setting} cannot divide a stream. Pass data={{'train': ..., 'val': ...}}.")
-        if self.folds or self.group_by:  # a group may reach across named sets
-            sets = sets if self.open_classes else dict(zip(sets, fixed_classes(list(sets.values()))))
-            marks = (self._in_fold if self.folds else self.hold_out)(concatenate(list(sets.values())))
-            held = np.split(marks, np.cumsum([len(table) for table in sets.values()])[:-1])
-        else:
-            held = [self.hold_out(table) for table in sets.values()]
-        val = concatenate([table.take(rows) for table, rows in zip(sets.values(), held)])
-        return splits | {"train": {name: sets[name].take(~rows) for name, rows in zip(sets, held)}, "val": {"val": val}}
+        kept = None if self.checkpoint_split is None else self.checkpoint_split.held_rows(self, self.pool)
+        self.pool.held = held_out(self.pool, division) if kept is None else kept
+        return divided(splits, self.pool.held, open_classes=self.open_classes)
 
-    def _in_fold(self, table: Samples) -> np.ndarray:
-        labelled = self.make_fields()["targets"].labelled(table)
-        return assign_folds(labelled, self.folds or 1, self.find_groups(table)) == self.fold
-
-    def find_groups(self, table: Samples) -> np.ndarray | None:
-        return groups_by(table, self.group_by) if self.group_by else None
-
-    def hold_out(self, table: Samples) -> np.ndarray:
-        return splitting.within_classes(table, self.val_split, self.find_groups(table))
+    def use_split(self, split: CheckpointSplit) -> None:
+        self.checkpoint_split, pool = split, self.pool
+        if pool is not None and pool.held is not None:
+            kept = split.held_rows(self, pool)
+            if kept is None or (kept != pool.held).any():
+                self._read = self.pool = None

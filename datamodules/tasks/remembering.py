@@ -4,17 +4,23 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import pickle
+import re
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 from datamodules import trainer
-from datamodules.answers.memory import BY_SPLIT, Memory
+from datamodules.answers.memory import BY_SPLIT, DIGEST, Memory
 from datamodules.answers.plain import from_plain, place_to_plain, redacted, spelt, to_plain, vars_of, without_defaults
 from datamodules.errors import DataError, DataModulesError, NoLabelsError, SettingError, UnknownOptionError, some, warn
 from datamodules.loading.pipeline import Pipeline
 from datamodules.loading.position import State, check_version
+from datamodules.samplers.feeds import Feed
 from datamodules.settings import copied
+from datamodules.sources.catalog import Catalog
+from datamodules.sources.training_record import TrainingRecord
+from datamodules.tasks.checkpoint_split import CheckpointSplit
 from datamodules.tasks.data import Absent
 from datamodules.tasks.options import for_split
 from datamodules.tasks.planning import Planning
@@ -45,14 +51,25 @@ _ONE_OF = tuple(
 )
 _OF_LIGHTNING_CLI = "_instantiator"
 """Marks hyperparameters that are a subclass's own arguments, from which Lightning rebuilds it."""
-_DIGEST = "digest of their names and labels"
+_SIGNED = re.compile(rb"://[^\s?@]{1,2000}[?@]")
 
 
 class Remembering(Planning, trainer.LightningDataModule):
+    chosen: frozenset[str] = frozenset()
+    """The settings that the user has not left open."""
+    _replaced: dict[str, Any] = {}  # noqa: RUF012
+    _record: tuple[Catalog, TrainingRecord] | None = None
     remembered: Memory | None = None
     """From the checkpoint that it was last given, until it is trained on."""
     loaded_position: State | None = None
     _told: frozenset[str] = frozenset()
+
+    def note_chosen(self, name: str) -> None:
+        self.chosen |= {name}
+        self._replaced = {other: value for other, value in self._replaced.items() if other != name}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_record": None}
 
     # Saving
 
@@ -92,6 +109,8 @@ class Remembering(Planning, trainer.LightningDataModule):
         other = copy.copy(self)
         for name in {"data", "given_classes", *_OF_FILES} & vars(other).keys():
             vars(other)[name] = redacted(vars(other)[name])
+        if _SIGNED.search(pickle.dumps(other.data)):  # in a frame or a dataset
+            vars(other)["data"] = Absent([])
         vars(other).update(storage_options=None, _hparams_initial=self.hparams_initial)
         vars(other).pop("_hparams", None)
         return other
@@ -102,7 +121,12 @@ class Remembering(Planning, trainer.LightningDataModule):
         left = _OF_MACHINE + (() if self.cache_eval else _OF_CACHE)  # a cache that evaluation uses may change pixels
         kept = {name: value for name, value in plain.items() if name not in left}
         unstored = [name for name in dict.fromkeys(unstored) if name.partition(".")[0] in kept]
-        return Memory(self.classes, catalog.target, list(catalog.value_names), kept, unstored, self.preprocessing())
+        if self.pool is not None and (self._record is None or self._record[0] is not catalog):
+            self._record = catalog, TrainingRecord.of(self.pool, catalog)
+        record = self._record[1] if self.pool is not None and self._record else None
+        return Memory(
+            self.classes, catalog.target, list(catalog.value_names), kept, unstored, self.preprocessing(), record
+        )
 
     def preprocessing(self) -> dict[str, Any]:
         # All that decides the evaluation inputs.
@@ -173,6 +197,8 @@ class Remembering(Planning, trainer.LightningDataModule):
                 if not {"image_size", "augment", "transform"} & settings.keys():
                     warn(f"{unknown} Give the same `image_size` and `augment` again.")
             made = cls._rebuilt(memory, state or {}, settings)
+            made.chosen = frozenset(settings)
+            made.follow(memory)  # a default may have changed since
         made.remembered, made.loaded_position = memory, state
         return made
 
@@ -199,13 +225,18 @@ class Remembering(Planning, trainer.LightningDataModule):
 
     @classmethod
     def _is_moved(cls, memory: Memory, state: State, stored: dict[str, Any], given: dict[str, Any]) -> bool:
-        """Whether the data is the training data elsewhere: divided as it was, it has the same names and labels."""
-        if "identity" not in state or not stored.keys() & set(_OF_FILES):
+        """Whether the data is the training data elsewhere: it has the same samples, or some of each side."""
+        if not stored.keys() & set(_OF_FILES):
             return False
         chosen = {name: value for name, value in (stored | given).items() if name != "masks" or name in given}
         chosen |= {name: memory.settings.get(name, getattr(cls, name)) for name in ("val_split", "folds", "fold")}
         with contextlib.suppress(DataModulesError), warnings.catch_warnings(action="ignore"):
-            return cls(**chosen).was_trained_on(state)
+            made = cls(**chosen)
+            made.checkpoint_split = CheckpointSplit(memory)
+            if made.was_trained_on(state):
+                return True
+            if made.pool is not None and memory.record is not None:
+                return memory.record.held_rows(made.pool, made.make_division()) is not None
         return False
 
     def is_unlabelled(self) -> bool:
@@ -232,23 +263,47 @@ class Remembering(Planning, trainer.LightningDataModule):
 
     def was_trained_on(self, state: State) -> bool:
         catalog = self.read_catalog()
-        return "identity" in state and "train" in catalog and catalog.digest("train") == state["identity"][_DIGEST]
+        return "identity" in state and "train" in catalog and catalog.digest("train") == state["identity"][DIGEST]
 
     def recall(self, checkpoint: dict[str, Any], keep: Collection[str] = ()) -> None:
-        # Take over a checkpoint's targets and preprocessing, but for the settings that `keep` has by dotted name.
+        # Take over a checkpoint's targets and all else, but for the settings that `keep` has by dotted name.
         if (state := data_state(checkpoint)) is None:
             return
         self.remembered = memory = Memory.of(state)
-        keep = {*keep, *(name for group in _ONE_OF if set(group) & set(keep) for name in group)}
-        keep |= {"augment.eval_short_side"} if keep & {"augment.crop_pct", "augment.crop_mode"} else set()
-        keep |= {"augment.crop_pct", "augment.crop_mode"} if self.make_augment().eval_short_side else set()
-        if getattr(self, "windows", False) is None and "windows" not in keep:
-            self.windows = from_plain(memory.settings.get("windows"))
         own = {"target": self.target, "classes": self.given_classes}
         chosen = {name: value for name, value in own.items() if value is not None}
         for name, value in _targets(memory, chosen, open_classes=self.open_classes).items():
             if name not in chosen and name not in keep:
                 setattr(self, name, value)
+        self.follow(memory, keep)
+
+    def follow(self, memory: Memory, keep: Collection[str] | None = None) -> None:
+        # Prepare and divide the data as for this model, wherever the user has left that open.
+        if self.checkpoint_split is not None and self.checkpoint_split.memory == memory:
+            return
+        vars(self).update(self._replaced)
+        self._replaced = {}
+        self._take_preprocessing(memory, self._chosen_parts() if keep is None else keep)
+        self.use_split(CheckpointSplit(memory))
+
+    def _chosen_parts(self) -> set[str]:
+        augment, pixels = self.make_augment(), self.make_pixels()
+        parts = {f"augment.{name}" for name in _OF_EVALUATION if augment.given(name) is not None}
+        parts |= {f"pixels.{name}" for name in without_defaults(vars_of(pixels), pixels)}
+        parts = {name for name in parts if name.partition(".")[0] in self.chosen}
+        return parts | self.chosen - {"augment", "pixels"} | ({"image_size"} if augment.eval_size else set())
+
+    def _take_preprocessing(self, memory: Memory, keep: Collection[str]) -> None:
+        keep = {*keep, *(name for group in _ONE_OF if set(group) & set(keep) for name in group)}
+        keep |= {"augment.eval_short_side"} if keep & {"augment.crop_pct", "augment.crop_mode"} else set()
+        keep |= {"augment.crop_pct", "augment.crop_mode"} if self.make_augment().eval_short_side else set()
+
+        def take(name: str, value: Any) -> None:
+            self._replaced.setdefault(name, getattr(self, name))
+            vars(self)[name] = value
+
+        if getattr(self, "windows", False) is None and "windows" not in keep:
+            take("windows", from_plain(memory.settings.get("windows")))
         for name, (was, now) in memory.changed(self.preprocessing(), "test").items():
             setting, _, part = name.partition(".")
             if {name, setting} & keep or name == "add_transform":
@@ -257,14 +312,16 @@ class Remembering(Planning, trainer.LightningDataModule):
                 if not now:
                     raise _needed({setting: memory.settings.get(setting)})
             elif not part:
-                setattr(self, name, from_plain(was))
+                take(name, from_plain(was))
             else:
                 inner = self.make_augment() if setting == "augment" else getattr(self, setting) or self.make_pixels()
                 setattr(inner := copied(inner), part, from_plain(was))
-                setattr(self, setting, inner)
+                take(setting, inner)
+        chosen = self.chosen
         self.check_settings()
+        self.chosen = chosen
 
-    # Comparing
+    # Evaluating
 
     def find_memory(self) -> Memory | None:
         # Of the model that a Trainer is evaluating, or else of the checkpoint that was loaded here.
@@ -274,23 +331,41 @@ class Remembering(Planning, trainer.LightningDataModule):
             return None
         return self.remembered if run.trained is None else Memory.of(run.trained)
 
+    def _suit_model(self) -> Memory | None:
+        if (memory := self.find_memory()) is None:
+            return None
+        self.follow(memory)
+        catalog, run = self.read_catalog(), trainer.current(self)
+        by_name = run is not None and run.trainer.state.fn == "predict"  # a table of predictions needs no numbers
+        if memory.classes and catalog.classes and not by_name:
+            self.adopt_classes(memory.classes, resuming=False)
+        return memory
+
+    def make_evaluation_feed(self, split: str, name: str | None = None) -> Feed:
+        self._suit_model()
+        return super().make_evaluation_feed(split, name)
+
     def make_pipeline(self, split: str, *, training: bool, **options: Any) -> Pipeline:  # type: ignore[override]
-        if not training and (memory := self.find_memory()) is not None:
+        if not training and (memory := self._suit_model()) is not None:
             self.compare_with(memory, split)
+            if split in ("val", "test") and self.checkpoint_split is not None:
+                self.checkpoint_split.check_held_out(self, split)
         return super().make_pipeline(split, training=training, **options)
 
     def compare_with(self, memory: Memory, split: str) -> None:
-        changed, catalog = memory.differences(self.preprocessing(), split), self.read_catalog()
-        run = trainer.current(self)
-        numbered = catalog.given or not (run and run.trainer.state.fn == "predict")  # a table goes by the names
-        if numbered and not self.open_classes and memory.classes and catalog.classes not in ([], memory.classes):
-            changed.append(f"the classes were {some(memory.classes)}, and are {some(catalog.classes)}")
-        if set(changed) - self._told:
-            self._told |= set(changed)
-            warn(
-                f"The model was trained with other preprocessing: {'; '.join(changed)}. If that is not meant, use "
-                f"{type(self).__name__}.load_from_checkpoint(path, data=...), and give it any callables again."
+        # What still differs is the user's choice, unless it is code that has not been given again.
+        changed, catalog = memory.changed(self.preprocessing(), split), self.read_catalog()
+        if "add_transform" in changed and not self.added_steps:
+            raise SettingError(
+                f"The model was trained with the steps {some(changed['add_transform'][0])}, but a checkpoint holds no "
+                "code. Give them to `add_transform` again. To do without, add a step that returns its image."
             )
+        told = [f"{name} was {spelt(was)}, and is {spelt(now)}" for name, (was, now) in changed.items()]
+        if catalog.given and not self.open_classes and memory.classes and catalog.classes != memory.classes:
+            told.append(f"the classes were {some(memory.classes)}, and are {some(catalog.classes)}")
+        if set(told) - self._told:
+            self._told |= set(told)
+            warn(f"Your settings take the place of those that the model was trained with: {'; '.join(told)}.")
 
 
 def lacks_labels(error: Exception, data: Any) -> bool:
@@ -350,7 +425,7 @@ def _needed(lost: Mapping[str, Any]) -> SettingError:
     command = " The command takes +datamodule.pixels.reader=module.function." if "pixels" in lost else ""
     return SettingError(
         f"The model was trained with {_listed(lost)}, but a checkpoint holds no code. Give "
-        f"{' and '.join(f'`{name}`' for name in lost)} again, or None to do without.{command}"
+        f"{' and '.join(f'`{name}`' for name in lost)} again, or assign None to do without.{command}"
     )
 
 

@@ -35,15 +35,14 @@ from datamodules.samplers.base import Sampler
 from datamodules.search.exact import DISTANCES
 from datamodules.search.refining import as_steps, compare, name_of
 from datamodules.settings import check_choice, check_count, check_number, settings
-from datamodules.sources import splitting
 from datamodules.sources.cameras import check_camera_pattern
 from datamodules.sources.discovery import Splits
 from datamodules.sources.distractors import check_distractors
-from datamodules.sources.grouping import joined
 from datamodules.sources.layouts.retrieval import LAYOUTS
 from datamodules.sources.queries import ROLES, scored_tables, split_by_flags
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples
+from datamodules.sources.splitting import Division
 from datamodules.tasks import embedding
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.embedding import COMBINES, Model
@@ -389,19 +388,8 @@ class RetrievalDataModule(DataModule):
         # Distractors must be prepared as the images are that they compete with.
         return split in chosen or (split == "distractors" and not {"gallery", "test"}.isdisjoint(chosen))
 
-    def find_groups(self, table: Samples) -> np.ndarray | None:
-        groups = super().find_groups(table)
-        if self.val_split_by == "sample":
-            return groups
-        return table.first_labels if groups is None else joined(table.first_labels, groups)
-
-    def hold_out(self, table: Samples) -> np.ndarray:
-        if self.val_split_by == "sample":
-            return super().hold_out(table)
-        groups: Any = self.find_groups(table)
-        if (held := np.isin(groups, groups[splitting.whole_classes(table, self.val_split)])).all():
-            raise SettingError(f"group_by={self.group_by!r} ties all classes together. Set val_split_by='sample'.")
-        return held
+    def make_division(self) -> Division:
+        return replace(super().make_division(), whole_classes=self.val_split_by == "class")
 
     def make_sampler(self) -> Sampler:
         return BalancedSampler() if self.sampler is None else super().make_sampler()

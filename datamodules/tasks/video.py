@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from datamodules.cache.files import cache_root
 from datamodules.errors import SettingError
 from datamodules.fields.base import Field
@@ -21,15 +19,14 @@ from datamodules.pixels.masks import Masking
 from datamodules.pixels.multiview import Views
 from datamodules.samplers.plan import Shape
 from datamodules.settings import check_choice, check_count, check_number, check_type, describe, settings, snapshot
-from datamodules.sources import splitting
 from datamodules.sources.discovery import Splits
-from datamodules.sources.grouping import groups_by, joined
 from datamodules.sources.layouts.video import LAYOUTS
 from datamodules.sources.lists.headerless import RAWFRAME_LAYOUTS
 from datamodules.sources.lists.segments import TIME_UNITS
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples
-from datamodules.sources.windows import Windows, cut, videos_of
+from datamodules.sources.splitting import Division
+from datamodules.sources.windows import Windows, cut
 from datamodules.tasks.base import DataModule
 
 _UCF101_GROUP = r"v_[A-Za-z]+_g\d\d(?=_c\d\d)"
@@ -146,15 +143,8 @@ class VideoDataModule(DataModule):
 
         return {split: {name: cut(ungrouped(t), windows) for name, t in sets.items()} for split, sets in splits.items()}
 
-    def find_groups(self, table: Samples) -> np.ndarray:
-        groups = groups_by(table, self.group_by or _recording)
-        return joined(groups, videos_of(table)) if self.windows else groups
-
-    def hold_out(self, table: Samples) -> np.ndarray:
-        groups = self.find_groups(table)
-        if self.windows and np.unique([groups, table.first_labels], axis=1).shape[1] > len(np.unique(groups)):
-            table = table.unlabelled()  # a video with several classes belongs to none of them
-        return splitting.within_classes(table, self.val_split, groups)
+    def make_division(self) -> Division:
+        return replace(super().make_division(), group_by=self.group_by or _recording)
 
     def make_shape(self, *, training: bool) -> Shape:
         clips = self.train_clips if training else self.eval_clips

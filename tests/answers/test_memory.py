@@ -64,8 +64,9 @@ def test_the_training_data_keeps_its_fold_and_position_wherever_it_is(images):
     frame.to_csv("moved.csv", index=False)
     for data in (frame, "moved.csv"):
         assert load(data=data).paths("val") == dm.paths("val")
-    other = load(data=frame[3:], root=images)
-    assert other.folds is None and len(other.paths("train")) == 26
+    assert set(load(data=frame[3:], root=images).paths("val")) <= set(dm.paths("val"))
+    other = load(data=frame[frame.patient < "2"].assign(file=lambda f: f.file.str.replace("train", "val")), root=images)
+    assert other.folds is None and len(other.paths("train")) == 8
     with pytest.raises(d.SettingError, match="Give `data` to `load_from_checkpoint`"):
         load().paths("val")
     frame[["file", "patient"]].to_csv("test.csv", index=False)
@@ -120,7 +121,7 @@ def test_a_checkpoint_cannot_name_code(images):
     memory["settings"] = {"data": "x", "cache_dir": "elsewhere", "storage_options": {"a": 1}}
     torch.save(checkpoint, "model.ckpt")
     assert (load().cache_dir, load().storage_options) == (None, None)
-    memory["version"] = 2
+    memory["version"] = 3
     torch.save(checkpoint, "model.ckpt")
     with pytest.raises(d.DataError, match="Upgrade"):
         load()
@@ -147,14 +148,14 @@ def test_callables_are_asked_for(images):
     dm.add_transform(Image.Image.copy)
     dm.add_transform(print, splits="test")
     trained(dm)
-    with pytest.warns(d.DataWarning, match="add_transform was .*<copy>"):
+    with pytest.raises(d.SettingError, match=r"steps <copy>.*`add_transform` again"):
         load().eval_transform()
     (again := load()).add_transform(Image.Image.copy)
     again.eval_transform()
 
 
 @pytest.mark.parametrize("way", ["ckpt_path", "loaded", "fitted", "loader"])
-def test_other_preprocessing_warns_when_testing(images, way):
+def test_a_model_is_tested_with_its_preprocessing_unless_another_is_chosen(images, way):
     dm = Images(images, augment=d.Augment(**ODD), **SMALL)
     model = trained(dm, through=dm.train_dataloader() if way == "loader" else None)
     model = {"loaded": Linear.load_from_checkpoint("model.ckpt"), "fitted": model}.get(way, Linear())
@@ -163,8 +164,11 @@ def test_other_preprocessing_warns_when_testing(images, way):
     def test(**settings):
         other = Images({"test": images / "val"}, **SMALL | settings)
         cases.trainer().test(model, other.test_dataloader() if way == "loader" else other, **options)
+        return other
 
     test(augment=d.Augment(**ODD, hflip=0, auto_augment="rand-m9"), batch_size=3)
+    for left_open in ({"image_size": None}, {"augment": d.Augment(std=0.5)}):
+        assert torch.equal(kit.inputs(test(**left_open).test_dataloader()), kit.inputs(dm.val_dataloader()))
     with pytest.warns(d.DataWarning, match=r"image_size was \(16, 16\), and is \(20, 20\); augment.std was") as told:
         test(augment=d.Augment(**ODD | {"std": 1}), image_size=20)
     assert sum(each.category is d.DataWarning for each in told) == 1
@@ -178,6 +182,25 @@ def test_other_preprocessing_warns_when_testing(images, way):
     if way in ("loaded", "fitted"):  # other weights are of unknown origin
         model.load_state_dict(Linear(seed=1).state_dict())
         test(image_size=20)
+
+
+def test_one_datamodule_serves_each_model_in_turn_and_by_its_classes(images):
+    shutil.copytree(images / "val", "some", ignore=shutil.ignore_patterns("ant", "cat"))
+    dm = Images({"test": "some"}, num_workers=0)
+    for settings in ({"augment": d.Augment(**ODD)}, {"image_size": 24}):
+        trained(own := Images(images, **SMALL | settings))
+        cases.trainer().test(Linear.load_from_checkpoint("model.ckpt"), dm, verbose=False)
+        assert dm.classes == kit.CLASSES
+        assert torch.equal(kit.inputs(dm.test_dataloader())[0], kit.inputs(own.val_dataloader())[3])
+    trained(Images(images, transform=transforms.ToTensor(), **SMALL | {"batch_size": 1}))
+    with pytest.raises(d.SettingError, match="Give `transform` again"):
+        cases.trainer().test(Linear(), dm, ckpt_path="model.ckpt")
+
+
+def test_a_models_hyperparameters_keep_no_signature_of_a_frame():
+    frame = pandas.DataFrame({"url": ["https://example.org/1.jpg"], "label": ["a"]})
+    assert Images(frame).without_credentials().data is frame
+    assert b"hush" not in pickle.dumps(Images(frame.assign(url=frame.url + "?Signature=hush")).without_credentials())
 
 
 def test_checkpoints_from_before_and_classes_with_their_own_arguments_load(images):

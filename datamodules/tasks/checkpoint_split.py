@@ -1,0 +1,138 @@
+"""Keeps a model's held-out samples held out, and refuses to score it on those that it was trained on."""
+
+import contextlib
+import copy
+import dataclasses
+import warnings
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from datamodules.answers.memory import Memory
+from datamodules.answers.plain import place_to_plain, spelt, to_plain
+from datamodules.errors import DataError, DataModulesError, some
+from datamodules.settings import outline
+from datamodules.sources import released_splits
+from datamodules.sources.catalog import Catalog
+from datamodules.sources.splitting import Pool
+from datamodules.sources.training_record import TrainingRecord
+
+if TYPE_CHECKING:
+    from datamodules.tasks.data import Data
+
+_SETTINGS = "val_split", "folds", "fold", "group_by", "val_split_by"
+_USUAL_SHARES = 0.1, 0.2, 0.25, 0.3, 0.15, 0.05, 0.5
+"""The first release did not store its `val_split`, so these are tried against its digest."""
+_ON_PURPOSE = "To score trained samples on purpose, give them as training data, and ask for split='train'."
+
+
+class CheckpointSplit:
+    """That of the model which a DataModule serves."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self._migration: tuple[object, Memory] | None = None
+        self._checked: dict[str, Catalog] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CheckpointSplit, (self.memory,)
+
+    def held_rows(self, dm: "Data", pool: Pool) -> np.ndarray | None:
+        """None for other data, or where the user divides it otherwise."""
+        memory = self._recorded(dm)
+        was, now = _stored(dm, memory), _current(dm)
+        if memory.record is None or was | {"group_by": now["group_by"] and was["group_by"]} != now:
+            return None
+        return memory.record.held_rows(pool, dm.make_division())
+
+    def recall(self, dm: "Data", keep: Collection[str]) -> None:
+        """If this is the model's own data, take over the settings that divided it, but for those in `keep`."""
+        dm.read_catalog()
+        memory, pool = self._recorded(dm), dm.pool
+        was = _stored(dm, memory)
+        if any(name in keep and getattr(dm, name) != was[name] for name in ("val_split", "folds")):
+            return
+        if memory.record is not None and pool is not None and "val" not in pool.stated and memory.record.is_of(pool):
+            for name in was.keys() - {*keep, *memory.unstored}:
+                setattr(dm, name, was[name])
+
+    def check_held_out(self, dm: "Data", split: str) -> None:
+        catalog, pool = dm.read_catalog(), dm.pool
+        if not len(table := catalog.table(split)) or self._checked.get(split) is catalog:
+            return
+        memory = self._recorded(dm)
+        divided = pool is not None and pool.held is not None and split == "val"
+        if memory.record is None:
+            if (divided or split == "train") and memory.digest and _is_in_place(dm, memory):
+                raise DataError(
+                    "The data has changed since the model was trained on it, and a checkpoint of that release does "
+                    f"not say which files it held out. Undo the change, or give only new files. {_ON_PURPOSE}"
+                )
+        elif not _is_meant(dm, split, memory.record) and len(
+            rows := memory.record.trained_rows(table, pool if divided else None)
+        ):
+            own = [f"{name}={spelt(was)}" for name, was in _stored(dm, memory).items() if was and was != "class"]
+            fix = f"Give its own {', '.join(own)} with the training data" if memory.record.held else "Give other files"
+            raise DataError(
+                f"The model was trained on at least {len(rows):,} of the {len(table):,} samples that are to be scored, "
+                f"such as {some([table.path(row) for row in rows[:3]])}, so they are not held out. {fix}, or `exclude` "
+                f"those. {_ON_PURPOSE}"
+            )
+        self._checked[split] = catalog
+
+    def _recorded(self, dm: "Data") -> Memory:
+        """The memory of an earlier release gains its record, if this is its data."""
+        if self.memory.record is not None:
+            return self.memory
+        if self._migration is None or self._migration[0] != outline(dm.data):
+            with warnings.catch_warnings(action="ignore"):
+                self._migration = outline(dm.data), _migrated(dm, self.memory)
+        return self._migration[1]
+
+
+def _is_meant(dm: "Data", split: str, record: TrainingRecord) -> bool:
+    """Whether the user has named the whole training set, of which nothing was held out, as this split."""
+    named = split != "train" and (dm.pool is None or split in dm.pool.stated)
+    return (
+        named and not record.held and [table.digest() for table in dm.read_catalog().as_read(split)] == [record.digest]
+    )
+
+
+class _AsReleased(CheckpointSplit):
+    def held_rows(self, dm: "Data", pool: Pool) -> np.ndarray:
+        return released_splits.held_out(pool, dm.make_division(), dm.group_by, dm.make_request())
+
+
+def _migrated(dm: "Data", memory: Memory) -> Memory:
+    other, stored = copy.copy(dm), _stored(dm, memory)
+    other.checkpoint_split = _AsReleased(memory)
+    tries = [{name: value for name, value in stored.items() if name not in memory.unstored}]
+    if not memory.preprocessing:
+        tries = [{}, *tries, *({"val_split": share} for share in _USUAL_SHARES)] if memory.digest else []
+    for settings in tries:
+        vars(other).update(settings)
+        with contextlib.suppress(DataModulesError):
+            other.adopt_classes(memory.classes, resuming=True)
+            catalog = other.read_catalog()
+            if other.pool is None:
+                break
+            if catalog.digest("train") == memory.digest if memory.digest else _is_in_place(dm, memory):
+                record = TrainingRecord.of(other.pool, catalog)
+                return dataclasses.replace(memory, settings=memory.settings | _current(other), record=record)
+            if "val" in other.pool.stated:
+                break
+    return memory
+
+
+def _current(dm: "Data") -> dict[str, Any]:
+    return {name: to_plain(getattr(dm, name), name, []) for name in _SETTINGS if hasattr(dm, name)}
+
+
+def _stored(dm: "Data", memory: Memory) -> dict[str, Any]:
+    usual = {each.name: each.default for each in dataclasses.fields(dm) if each.name in _SETTINGS}
+    return {name: memory.settings.get(name, default) for name, default in usual.items()}
+
+
+def _is_in_place(dm: "Data", memory: Memory) -> bool:
+    return "data" not in memory.unstored and place_to_plain(dm.data, "data", []) == memory.settings.get("data")
