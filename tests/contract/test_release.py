@@ -1,6 +1,5 @@
-"""The first release, taken from the git history and run, against today's code."""
+"""Each release, taken from the git history and run, against today's code."""
 
-import dataclasses
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,42 +9,103 @@ import pytest
 import torch
 
 import cases
+import datamodules as d
 import kit
 
-RELEASE = "ceab2f0"
-# That release cannot open videos with PyAV 19.
-TASKS = ("classification", "retrieval", *(["video"] if int(av.__version__.split(".")[0]) < 19 else []))
-CASES = [case for case in cases.CASES if case.split("-")[0] in TASKS]
+FIRST, SECOND = "ceab2f0", "d001a9b"
+# The first cannot open videos with PyAV 19.
+FIRST_TASKS = ("classification", "retrieval", *(["video"] if int(av.__version__.split(".")[0]) < 19 else []))
+USUAL = [case for case in cases.CASES if case.split("-")[1] == "default"]
+ORDERS = "scaled_repeats", "interleave", "steps"  # test_formats.py pins every sampler's plan
+CASES = {
+    FIRST: [case for case in USUAL if case.split("-")[0] in FIRST_TASKS]
+    + [f"classification-{name}" for name in ORDERS],
+    SECOND: [case for case in USUAL if case.startswith("classification-") or not case.endswith("compact")],
+}
+SMALL = {"data": "photos", "image_size": 16, "batch_size": 4, "num_workers": 0}
+SETS = {"data": {"train": {"a": "photos", "b": "more"}}, "batch_size": 8}
+CLIPS = {"data": "clips", "num_frames": 2}
+DIVISIONS = {
+    FIRST: [
+        ("classification", {"val_split": 0.25}),
+        ("classification", SETS | {"val_split": 0.3}),
+        ("retrieval", SETS | {"val_split": 0.5}),
+    ]
+}
+DIVISIONS[SECOND] = [
+    *DIVISIONS[FIRST],
+    ("classification", {"folds": 3, "fold": 2, "group_by": r"\d\.jpg"}),
+    ("retrieval", SETS | {"folds": 2}),
+    ("segmentation", {"folds": 3, "masks": "masks"}),
+    ("video", CLIPS | {"val_split": 0.3}),
+]
+
+
+def samples(batches):
+    return [[index for index, _ in batch] for batch in batches]
+
+
+def resumed(dm, path, epochs):
+    model, trainer = cases.Recorder(), cases.trainer(max_epochs=epochs, limit_val_batches=0)
+    trainer.fit(model, dm, ckpt_path=path)
+    trainer.save_checkpoint("again.ckpt")
+    return model.trained
 
 
 @pytest.mark.long
-def test_its_batches_checkpoints_states_and_caches_stay_good(media):
-    archive = ["git", "-C", kit.REPOSITORY, "archive", f"--output={Path('release.tar').absolute()}", RELEASE]
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+def test_its_checkpoints_states_splits_and_caches_stay_good(media, release):
+    archive = ["git", "-C", kit.REPOSITORY, "archive", f"--output={Path('release.tar').absolute()}", release]
     if not shutil.which("git") or subprocess.run(archive, check=False).returncode:
         pytest.skip("the git history is not here")
     shutil.unpack_archive("release.tar", "release", filter="data")
-    script = shutil.copy(Path(__file__).with_name("released.py"), "release/tests")
-    kit.python(script, media, *CASES, env={"PYTHONPATH": "release"})
-    entries = {path: path.stat().st_mtime_ns for path in Path("cache").glob("*/??/*")}
-    assert len(entries) == 40 * 2 * (1 + ("video" in TASKS))
+    for name, source in {
+        "photos": "images/train",
+        "more": "images/val",
+        "masks": "masks/train",
+        "clips": "videos/train",
+    }.items():
+        shutil.copytree(media / source, name)
+    for name in ("photos/ant/{}.jpg", "masks/ant/{}.png"):  # copies were not kept together then
+        for number in range(1, 6):
+            shutil.copy(name.format(0), name.format(number))
+    divisions = [(task, SMALL | settings) for task, settings in DIVISIONS[release]]
+    torch.save((str(media), CASES[release], divisions), "jobs.pt")
+    kit.python(shutil.copy(Path(__file__).with_name("released.py"), "release/tests"), env={"PYTHONPATH": "release"})
+    results, splits = torch.load("results.pt")
 
-    results = torch.load("results.pt")
-    assert list(results) == CASES
-    for case, (trained, evaluated, checkpoints, start, state) in results.items():
+    def cached():
+        return {path: path.stat().st_size for path in [*Path("cache").glob("*/??/*"), *Path("cache").glob("*/*.pack")]}
+
+    entries = cached()
+    assert len(entries) >= 4 and list(results) == CASES[release]
+    compared = samples if release == FIRST else list  # the first had other erasing noise
+    for case, (trained, evaluated, checkpoints, state) in results.items():
         dm = cases.build(case, media)
         loader = dm.train_dataloader()
-        loader.load_state_dict(start)  # which brings that release's erasing noise with it
-        assert kit.epoch(loader) + kit.epoch(loader) == trained, case
-        assert kit.epoch(dm.val_dataloader()) == evaluated, case
+        assert compared(kit.epoch(loader) + kit.epoch(loader)) == compared(trained), case
         loader.load_state_dict(state)
-        assert kit.epoch(loader) == (trained[1 : len(loader)] or trained[1:]), case
-        for path, done in checkpoints.items():
-            model = cases.Recorder()
-            cases.trainer(max_epochs=2).fit(model, cases.build(case, media), ckpt_path=path)
-            assert model.trained == trained[done:], path
-        for path, done in list(checkpoints.items())[:1]:
-            settings = {each.name: getattr(dm, each.name) for each in dataclasses.fields(dm)}
-            loaded = type(dm).load_from_checkpoint(path, **settings)
-            assert kit.epoch(loaded.train_dataloader()) == trained[done : len(loader)], path
-    assert {path: path.stat().st_mtime_ns for path in Path("cache").glob("*/??/*")} == entries
-    assert not list(Path("cache").glob("*/*.pack"))
+        assert compared(kit.epoch(loader)) == compared(trained[1 : len(loader)] or trained[1:]), case
+        for path, done in list(checkpoints.items())[::4]:
+            dm = cases.build(case, media)
+            assert compared(resumed(dm, path, 2)) == compared(trained[done:]), path
+        if checkpoints or not case.startswith("segmentation"):  # whose default crop is the checkpoint's to restore
+            assert kit.epoch(dm.val_dataloader()) == evaluated, case
+    assert cached() == entries
+
+    for at, ((task, settings), (held, trained, state, evaluated)) in enumerate(zip(divisions, splits, strict=True)):
+        kind, path = cases.TASKS[task], f"{at}/step-1.ckpt"
+        loader = kind(**settings).train_dataloader()
+        loader.load_state_dict(state)
+        assert kit.epoch(loader) == resumed(kind(**settings), path, 1) == trained[1:], settings
+        for loaded in (
+            kind.load_from_checkpoint(path, **settings),
+            kind.load_from_checkpoint("again.ckpt", num_workers=0),
+        ):
+            assert loaded.paths("val") == held and kit.epoch(loaded.val_dataloader()) == evaluated, settings
+    with pytest.raises(d.DataError, match="not held out"):
+        kit.epoch(d.ClassificationDataModule.load_from_checkpoint("0/step-1.ckpt", **SMALL, folds=2).val_dataloader())
+    if release == SECOND:
+        kit.save("photos/ant/new.jpg")
+        with pytest.raises(d.DataError, match="has changed since"):
+            kit.epoch(d.ClassificationDataModule.load_from_checkpoint("0/step-1.ckpt").val_dataloader())

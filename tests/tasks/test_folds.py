@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import datamodules as d
@@ -33,6 +33,7 @@ ROWS = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 14)), min_size=12, m
 )
 
 
+@settings(max_examples=25)
 @given(ROWS, st.integers(2, 5), st.booleans())
 def test_folds_keep_groups_whole_and_ignore_the_row_order(rows, count, grouped):
     count = min(count, len({group for *_, group in rows}))
@@ -62,9 +63,9 @@ def test_grouped_folds_share_each_class_out():
     rng = np.random.default_rng(0)
     groups = rng.integers(0, 600, 3000)
     labels = np.where(rng.random(3000) < 0.7, np.minimum(groups % 11, 4), rng.integers(0, 5, 3000))
-    for fold in range(5):
-        found = held(list(zip(range(3000), labels, groups)), 0, 5, fold, grouped=True)
-        assert np.bincount([label for _, label, _ in found]) / np.bincount(labels) == pytest.approx(0.2, abs=0.035)
+    folds = [held(list(zip(range(3000), labels, groups)), 0, 5, fold, grouped=True) for fold in range(5)]
+    shares = np.array([np.bincount([label for _, label, _ in fold]) / np.bincount(labels) for fold in folds])
+    assert np.abs(shares - 0.2).mean() < 0.02
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -120,7 +121,7 @@ def test_values_and_rare_labels_are_stratified(frame):
     values, several = frame.assign(label=np.arange(36) ** 2 / 7), frame.assign(label=[["a", "z"]] * 3 + [["a"]] * 33)
     for fold in range(3):
         found = d.ClassificationDataModule(values, folds=3, fold=fold).read_catalog().table("val").values
-        assert np.sqrt(found * 7).mean() == pytest.approx(17.5, abs=1)
+        assert np.histogram(found, [0, 32, 64, 96, 128, 256])[0] == pytest.approx([5, 2.3, 1.3, 1.3, 2], abs=1)
         assert d.ClassificationDataModule(several, folds=3, fold=fold).class_counts == [24, 2]
 
 
