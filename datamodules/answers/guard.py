@@ -76,7 +76,7 @@ def _is_input(path: Path) -> bool:
         found = _files_of(user, path) if isinstance(user, Catalog) else ()
         for name in (*tree_leaves(settings), *found):
             with contextlib.suppress(OSError, ValueError):
-                if isinstance(name, str | os.PathLike) and path.samefile(os.path.expanduser(name)):
+                if isinstance(name, str) and path.samefile(os.path.expanduser(name)):
                     return True
     return False
 

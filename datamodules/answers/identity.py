@@ -31,7 +31,7 @@ _FRAMEWORKS = "torch", "pytorch_lightning", "lightning", "lightning_fabric", "bu
 def weights_digest(model: nn.Module, dtype: torch.dtype | None = None) -> str:
     digest = xxhash.xxh3_64()
     for weights in (*model.parameters(), *model.buffers()):
-        if not nn.parameter.is_lazy(weights):
+        if not (nn.parameter.is_lazy(weights) or weights.is_meta):
             own = getattr(weights, "to_local", weights.detach)().detach()  # of a sharded tensor, this rank's part
             plain = own.to_dense().to("cpu", dtype if weights.is_floating_point() else None)
             digest.update(plain.contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -65,6 +65,8 @@ class Saver(Checkpoint):
         self._step = 0
         self.restarted = False
         """By SLURM and not by the user, so a run that had stopped early stays stopped."""
+        self.picks_best = True
+        """Not without validation data of its own."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._folder = trainer.strategy.broadcast(self._folder)
@@ -77,8 +79,7 @@ class Saver(Checkpoint):
         self._entry["run"] = checkpoint.get(KEY, {}).get("run", self._entry["run"])
         trainer.should_stop = self.restarted and checkpoint[KEY]["stopped"]
         here, beside = self._folder / BEST, sorted(Path(trainer.ckpt_path).expanduser().parent.glob("best*.ckpt"))
-        validates = "val" in trainer.datamodule.read_catalog()  # retrieval once chose on its test set instead
-        for path in (here, *reversed(beside)) if trainer.is_global_zero and validates else ():
+        for path in (here, *reversed(beside)) if trainer.is_global_zero and self.picks_best else ():
             with contextlib.suppress(DataError):
                 if (entry := read_checkpoint(path).get(KEY, {})).get("run") == self._entry["run"]:
                     self._best = entry["best"]
@@ -110,7 +111,7 @@ class Saver(Checkpoint):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         monitor, sign = self._scores.monitor, 1 if self._scores.mode == "max" else -1
-        if trainer.sanity_checking or trainer.state.fn != "fit" or not self._scores.latest:
+        if trainer.sanity_checking or not self.picks_best or not self._scores.latest:
             return
         if monitor is None:
             return warn("No score's name says which way is better, so no best.ckpt is kept. Set `monitor`.")

@@ -18,8 +18,12 @@ from datamodules.cli.outputs import check_run_folder, run_folder
 from datamodules.cli.saving import RECORDS, Saver, make_room, run_of
 from datamodules.cli.scores import Scores
 from datamodules.cli.trainers import build_trainer
+from datamodules.errors import SettingError
 from datamodules.settings import check_count
+from datamodules.sources.datasets import Items
 from datamodules.tasks.base import DataModule
+
+_FIX = "Give the files only as test, and hold training data out with datamodule.val_split=0.1."
 
 
 def run(config: DictConfig) -> None:
@@ -30,12 +34,18 @@ def run(config: DictConfig) -> None:
     seed_everything(config.seed, **if_known(seed_everything, verbose=False))
     dm = recalled_data(config, checkpoint, keep=("classes", "target"))  # a resume checks those itself
     dm.read_catalog().table("train")
+    if not (picks_best := _has_own_validation(dm)) and "val" in dm.read_catalog():
+        if config.monitor:
+            raise SettingError(
+                f"monitor={config.monitor} would choose on the test set, as val is the same files. {_FIX}"
+            )
+        rank_zero_info(f"The val and test splits are the same files, so there will be no best.ckpt. {_FIX}")
     model = build_model(config, dm, count_outputs(dm))
     if isinstance(model, Reference):
         model.check_trainable()
         if ":" in config.model.name and not (checkpoint or config.model.pretrained):
             rank_zero_info(f"{config.model.name} starts from random weights. For its own, set model.pretrained=true.")
-        config.monitor = config.monitor or model.main_score()
+        config.monitor = config.monitor or (model.main_score() if picks_best else None)
         if checkpoint:
             load_weights(config, model, checkpoint)  # for the message, if they do not fit
     resumed_run = run_of(checkpoint)
@@ -47,7 +57,7 @@ def run(config: DictConfig) -> None:
     scores = Scores(folder, config.monitor, config.monitor_mode, model.note() if isinstance(model, Reference) else "")
     config.monitor_mode = scores.mode
     saver = Saver(folder, make_entry(config) | {"job": slurm.job_id()}, scores, config.save_every)
-    saver.restarted = restarted
+    saver.restarted, saver.picks_best = restarted, picks_best
     saves = config.trainer.get("enable_checkpointing", True) and not config.trainer.get("fast_dev_run")
     trainer = build_trainer(config, model, [scores, saver] if saves else [scores], Curves(folder))
     check_run_folder(*RECORDS)
@@ -61,6 +71,16 @@ def run(config: DictConfig) -> None:
         trainer.fit(model, dm, ckpt_path=config.ckpt_path, **if_known(trainer.fit, weights_only=True))
     if tests_at_end:
         trainer.validate(model, dm.evaluation_loaders("test"), verbose=False)
+
+
+def _has_own_validation(dm: DataModule) -> bool:
+    """In retrieval, a validation split stands in for a test set that is missing."""
+    catalog = dm.read_catalog()
+    if "val" not in catalog or "test" not in catalog or dm.open_classes or catalog.is_stream("val"):
+        return "val" in catalog
+    val, test = dm.paths("val"), dm.paths("test")
+    in_memory = isinstance(catalog.table("val").stores[0], Items)  # where names tell nothing
+    return in_memory or catalog.digest("val") != catalog.digest("test") or val != test
 
 
 def _has_only_a_test_set(dm: DataModule) -> bool:

@@ -53,7 +53,7 @@ def read_saved(path: Path) -> Saved:
     if any(each is not None and each.shape[:1] != embeddings.shape[:1] for each in (paths, labels, wanted)):
         raise DataError(f"{path} has {len(embeddings):,} embeddings, but not as many paths or labels. {fix}")
     wanted = np.ones(len(embeddings), bool) if wanted is None else wanted.astype(bool)
-    kept = wanted & ~np.isnan(embeddings[:, :1]).all(1)
+    kept = wanted & np.isfinite(embeddings.sum(1, np.float64))
     if not kept.any():
         raise DataError(f"{path} has no gallery embeddings. {fix}")
     rows = slice(None) if kept.all() else kept

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 import xxhash
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from datamodules.answers.assembling import assemble
 from datamodules.answers.gathering import Gatherer
@@ -21,6 +20,7 @@ from datamodules.answers.guard import INPUTS
 from datamodules.answers.identity import code_digests, weights_digest
 from datamodules.answers.meaning import OUTPUTS, Meaning
 from datamodules.answers.memory import BY_SPLIT, Memory
+from datamodules.answers.plain import place_to_plain
 from datamodules.answers.serving import EvaluationTransform
 from datamodules.answers.signatures import unsigned_column
 from datamodules.answers.table import PredictionTable
@@ -129,12 +129,12 @@ class Answering(Remembering):
         # Saved with embeddings, as JSON. The weights are rounded, as a Trainer's precision may have done.
         steps = self.preprocessing()
         steps |= {name: steps[name]["test"] for name in BY_SPLIT}
-        return json.dumps({"the weights' digest": weights_digest(model, torch.bfloat16)} | steps)
+        return json.dumps({"the weights' digest": weights_digest(model, torch.bfloat16)} | steps, skipkeys=True)
 
     def read_catalog(self) -> Catalog:
         if (catalog := super().read_catalog()) not in INPUTS:
             given = self.data, self.given_classes, self.exclude, getattr(self, "distractors", None)
-            INPUTS[catalog] = [value for value in tree_leaves(given) if isinstance(value, str | os.PathLike)]
+            INPUTS[catalog] = [place_to_plain(each, "", []) for each in given]
         return catalog
 
     def forward_step(self, model: Callable[[Any], Any]) -> Callable[..., Any]:

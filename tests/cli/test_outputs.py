@@ -105,3 +105,12 @@ def test_a_sweep_saves_no_credentials_of_a_config_file():
     with tidying():
         Folders().on_multirun_start(config)
     assert config.datamodule.data == "https://a.test/a.csv"
+
+
+def test_a_test_set_picks_no_checkpoint(run, images):
+    twice = f"datamodule.data={{train:{images}/train,val:{images}/val,test:{images}/val}}", OWN, *QUICK[1:]
+    assert "would choose on the test set" in run("train", *twice, "monitor=val_loss", fails=True)
+    run("train", *twice, "datamodule.batch_size=16", "hydra.run.dir=twice")
+    roles = f"datamodule.data={{train:{images}/train,query:{images}/val,gallery:{images}/train}}"
+    output = run("train", "datamodule=retrieval", roles, *QUICK, "datamodule.batch_size=16", "hydra.run.dir=roles")
+    assert os.listdir("twice/checkpoints") == os.listdir("roles/checkpoints") == ["last.ckpt"] and "test/mAP" in output

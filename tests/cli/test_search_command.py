@@ -62,6 +62,8 @@ def test_search_lists_and_draws_the_neighbours_of_new_images(run, images):
 
     assert "does not give the embeddings" in run(*search, *model(order=-1), fails=True)
     shutil.rmtree("saved")
+    assert "image_size was [8, 8], and is [9, 9]" in run(*search, *model(), "datamodule.image_size=9", fails=True)
+    np.savez("saved.npz", **{name: array for name, array in saved.items() if name != "maker"})
     with pytest.warns(d.DataWarning, match="not checked"):
         run(*search, *model("classification"), "datamodule.data=new/b.png", "top=99", "output=b.csv")
     assert len(Path("b.csv").read_text().splitlines()) == 1 + 11
