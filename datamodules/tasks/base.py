@@ -19,7 +19,7 @@ from datamodules.loading.loader import BaseLoader, EvaluationLoader, TrainingLoa
 from datamodules.loading.position import Cursor, State, check_version, differences
 from datamodules.pixels.foreign import STAGES, Hook
 from datamodules.previews import summaries
-from datamodules.seeds import DRAWS, default_seed
+from datamodules.seeds import default_seed
 from datamodules.settings import check_choice, copied
 from datamodules.sources.discovery import downloaders
 from datamodules.sources.samples import Paths
@@ -174,7 +174,6 @@ class DataModule(Answering):
         if run is not None and stage == "fit":
             if self._was_fitted and run.is_fresh:
                 self.hard_negatives.clear()
-                self.draws = self.draws if self.plain_cursor.restored else DRAWS
             self._was_fitted = True
         if not self._summarised:
             self._summarised = True
@@ -217,7 +216,6 @@ class DataModule(Answering):
             state
         ):  # a loader's own state, perhaps of an earlier split
             self.follow(Memory.of(state))
-        self.draws = state["version"]
         if self.seed is None:
             self.shared_seed = state["identity"]["seed"]
         changed = differences(state["identity"], self.make_course().facts()["identity"])

@@ -73,7 +73,7 @@ def digest_of_plan(name):
 def test_a_version_1_state_resumes():
     dm = numbered()
     dm.load_state_dict(STATE_1)
-    assert {name: value for name, value in dm.state_dict().items() if name != "memory"} == STATE_1
+    assert {name: value for name, value in dm.state_dict().items() if name != "memory"} == STATE_1 | {"version": 2}
     assert [batch.indices.tolist() for batch in dm.train_dataloader()] == [
         [17, 9, 13, 7],
         [15, 14, 18, 5],

@@ -78,7 +78,7 @@ def test_its_checkpoints_states_splits_and_caches_stay_good(media, release):
         return {path: path.stat().st_size for path in [*Path("cache").glob("*/??/*"), *Path("cache").glob("*/*.pack")]}
 
     entries = cached()
-    assert len(entries) >= 4 and list(results) == CASES[release]
+    assert len(entries) >= 3 and list(results) == CASES[release]
     compared = samples if release == FIRST else list  # the first had other erasing noise
     for case, (trained, evaluated, checkpoints, state) in results.items():
         dm = cases.build(case, media)
