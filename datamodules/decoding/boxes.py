@@ -47,12 +47,26 @@ def inside(box: memoryview, *path: bytes) -> dict[bytes, memoryview]:
     return inside(dict(children(box))[path[0]], *path[1:]) if path else dict(children(box))
 
 
-def check_fragments(blocks: Blocks) -> None:
-    """A fragmented file states no length, and FFmpeg takes a fragment that it cannot read for the end."""
-    kinds, stop = [], 0
+def fragment_samples(blocks: Blocks, track: int) -> int:
+    """How many samples the fragments list. FFmpeg skips a fragment that it cannot read, or takes it for the end."""
+    kinds, stop, count = [], 0, 0
     with contextlib.suppress(ValueError):  # then the boxes stop short of the end
-        for kind, _, stop in _spans(blocks.take, blocks.size):  # noqa: B007
+        for kind, start, stop in _spans(blocks.take, blocks.size):
             kinds.append(kind)
+            is_fragment = kind == b"moof" or blocks.take(start + 4, start + 8) == b"mfhd"
+            if is_fragment and stop <= min(start + _LARGEST_HEADER, blocks.size):
+                count += _listed(memoryview(blocks.take(start, stop)), track)
     # The index of the fragments comes after the last, so whatever follows it holds no frames.
     if b"moof" in kinds and b"mfra" not in kinds and (stop != blocks.size or kinds[-1] == b"moof"):
         raise MediaError(f"the video is truncated or damaged: its {blocks.size:,} bytes end inside a fragment")
+    return count
+
+
+def _listed(fragment: memoryview, track: int) -> int:
+    try:
+        parts = [children(box) for kind, box in children(fragment) if kind == b"traf"]
+        require(parts)
+        ours = [part for part in parts if int.from_bytes(dict(part)[b"tfhd"][4:8]) == track]
+    except (ValueError, KeyError):
+        raise MediaError("it is damaged: the table of one of its fragments cannot be read") from None
+    return sum(int.from_bytes(box[4:8]) for part in ours for kind, box in part if kind == b"trun")

@@ -11,7 +11,6 @@ import numpy as np
 from av.video.frame import PictureType
 
 from datamodules.decoding.blocks import Blocks
-from datamodules.decoding.boxes import check_fragments
 from datamodules.decoding.mp4 import Table, read_table
 from datamodules.decoding.packets import Packets, TablePackets
 from datamodules.decoding.picture import Picture, measure
@@ -110,8 +109,6 @@ class Decoder:
         """Read the whole file."""
         with self._named_faults():
             (packets, unread, picture, first), self._begun = self._begun or self._begin(), None
-            if packets.container.format.name.startswith("mov"):
-                check_fragments(self._blocks)
             timeline = scan(packets.container, packets.stream, unread, self._blocks, picture.interlaced)
             self.index = Index(self._tried(timeline.starting_at(first), packets), picture)
         return self.index

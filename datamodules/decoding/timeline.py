@@ -11,6 +11,7 @@ import av
 import numpy as np
 
 from datamodules.decoding.blocks import Blocks
+from datamodules.decoding.boxes import fragment_samples
 from datamodules.decoding.transport import Losses
 from datamodules.errors import MediaError
 
@@ -131,6 +132,9 @@ def scan(container: Any, stream: Any, packets: Iterable[Any], blocks: Blocks, in
                 last = stamp, packet.duration or 0
     blocks.check()
     check_frames(count)
+    listed = fragment_samples(blocks, stream.id) if container.format.name.startswith("mov") else 0
+    if listed > count * (1 + interlaced):
+        raise MediaError(f"it is damaged: its fragments list {listed:,} frames, and only {count:,} can be found")
     shown = np.sort(stamps)
     if not stamps or not len(shown := shown[shown >= keys[0]]):  # earlier ones depend on frames that were cut off
         raise MediaError("it has no frames")

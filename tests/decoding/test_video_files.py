@@ -263,13 +263,16 @@ def test_tables_that_disagree_are_named(tmp_path):
         Video(changed(first.read_bytes(), b"ctts", 28, 50000))
 
 
-def test_a_fragmented_file_that_ends_inside_a_fragment_is_named(tmp_path):
+def test_a_fragment_that_is_cut_short_or_damaged_is_named(tmp_path):
     whole = write(tmp_path / "a.mp4", 30, options=B_FRAMES)
     data = remux(whole, tmp_path / "b.mp4", {"movflags": "frag_keyframe+empty_moov"}).read_bytes()
     last, index = data.rindex(b"moof") - 4, data.rindex(b"mfra") - 4
     for size in [last + 2, last + 8, data.rindex(b"mdat") - 4, *range(last + 9, index, 37)]:
         with pytest.raises(MediaError, match="truncated"):
             Video(data[:size])
+    for box in (b"moof", b"traf", b"tfhd"):
+        with pytest.raises(MediaError, match="damaged"):
+            Video(data[:last] + data[last:].replace(box, b"xxxx", 1))
     assert [Video(each).count for each in (data, data[:index], data + b"\n", data[:index] + bytes(99))] == [30] * 4
 
 
