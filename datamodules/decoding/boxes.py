@@ -65,8 +65,8 @@ def fragment_samples(blocks: Blocks, track: int) -> int:
 def _listed(fragment: memoryview, track: int) -> int:
     try:
         parts = [children(box) for kind, box in children(fragment) if kind == b"traf"]
-        require(parts)
         ours = [part for part in parts if int.from_bytes(dict(part)[b"tfhd"][4:8]) == track]
+        require(parts and all(b"trun" in dict(part) or dict(part).keys() <= {b"tfhd", b"tfdt"} for part in ours))
     except (ValueError, KeyError):
         raise MediaError("it is damaged: the table of one of its fragments cannot be read") from None
     return sum(int.from_bytes(box[4:8]) for part in ours for kind, box in part if kind == b"trun")

@@ -270,7 +270,7 @@ def test_a_fragment_that_is_cut_short_or_damaged_is_named(tmp_path):
     for size in [last + 2, last + 8, data.rindex(b"mdat") - 4, *range(last + 9, index, 37)]:
         with pytest.raises(MediaError, match="truncated"):
             Video(data[:size])
-    for box in (b"moof", b"traf", b"tfhd"):
+    for box in (b"moof", b"traf", b"tfhd", b"trun"):
         with pytest.raises(MediaError, match="damaged"):
             Video(data[:last] + data[last:].replace(box, b"xxxx", 1))
     assert [Video(each).count for each in (data, data[:index], data + b"\n", data[:index] + bytes(99))] == [30] * 4
