@@ -18,7 +18,8 @@ PROGRESSIVE, INTERVAL, SCAN = 0xC2, 0xDD, 0xDA
 FRAMES = 0xC0, 0xC1, PROGRESSIVE
 END = b"\xff\xd9"
 _TABLES = 0xC4, 0xDB
-_RESTARTS = range(0xD0, 0xD8)
+_RESTART = 0xD0
+"""The first of eight markers, which take turns."""
 _DAMAGE = ("premature end", "bad huffman code", "instead of rst")
 _LEFT_OVER = "extraneous bytes before marker 0xd9"
 _MOST_ACROSS = 2000
@@ -68,14 +69,11 @@ class _Scan(NamedTuple):
         height, width = struct.unpack_from(">HH", self.frame, 5)
         return math.ceil((rows or height) / self.unit[0]) * math.ceil(width / self.unit[1])
 
-    def restarts(self, data: bytes) -> tuple[np.ndarray, np.ndarray]:
-        """The places of its restart markers, and their numbers."""
+    def restarts(self, data: bytes) -> np.ndarray:
+        """The places of the restart markers."""
         codes = np.frombuffer(data, np.uint8, offset=self.start)
-        places = np.flatnonzero(codes[:-1] == 0xFF)
-        places = places[(codes[places + 1] != 0) & (codes[places + 1] != 0xFF)]
-        numbers = codes[places + 1] - _RESTARTS[0]
-        own = np.logical_and.accumulate(numbers < len(_RESTARTS))
-        return places[own] + self.start, numbers[own]
+        (places,) = (codes[:-1] == 0xFF).nonzero()
+        return places[codes[1:].take(places) >> 3 == _RESTART >> 3] + self.start
 
 
 def _first_scan(data: bytes) -> _Scan:
@@ -97,7 +95,7 @@ def end_of_rows(data: bytes, rows: int) -> int:
     """Where the restart interval ends that has the last of these rows. What follows would look like an oddity."""
     if (scan := _first_scan(data)).interval:
         with contextlib.suppress(IndexError):
-            return int(scan.restarts(data)[0][(scan.units(rows) - 1) // scan.interval])
+            return int(scan.restarts(data)[(scan.units(rows) - 1) // scan.interval])
     return len(data)
 
 
@@ -107,8 +105,8 @@ def check(data: bytes) -> None:
     if not scan.interval:
         decode(b"".join((data[:2], scan.tables, scan.frame, scan.header, data[scan.start :])), "GRAY", **smallest)
         return
-    firsts, (places, numbers) = range(0, scan.units(), scan.interval), scan.restarts(data)
-    if not np.array_equal(numbers[: len(firsts) - 1], np.arange(len(firsts) - 1) % len(_RESTARTS)):
+    firsts, places = range(0, scan.units(), scan.interval), scan.restarts(data)
+    if [data[at + 1] for at in places[: len(firsts) - 1]] != [_RESTART + at % 8 for at in range(len(firsts) - 1)]:
         raise MediaError("the JPEG is damaged: it lacks a restart marker")
     for first, start, end in zip(firsts, [scan.start, *places + 2], [*places, len(data)]):
         count = min(scan.interval, scan.units() - first)
