@@ -92,8 +92,8 @@ class Cache:
         written = [path / "about.json" for path in (self.folder, self._loose) if path is not None]
         return Unmoved(min((path.stat().st_mtime for path in written if os.path.exists(path)), default=time.time()))
 
-    def _readers_of(self, origin: Origin, ask: Callable[[Store, str], int]) -> int:
-        return OWNER if origin.store is None else common([ask(origin.store, key) for key in origin.keys])
+    def _readers_of(self, origin: Origin) -> int:
+        return OWNER if origin.store is None else common(self._readers.of(origin.store, key) for key in origin.keys)
 
     def _close_for(self, readers: int) -> None:
         """What is stored already, in any mode, may be from a time when more users could read the source."""
@@ -105,7 +105,7 @@ class Cache:
     def _may_store(self, origin: Origin) -> bool:
         """This also makes a deleted folder again."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._close_for(readers := self._readers_of(origin, self._readers.of))
+        self._close_for(readers := self._readers_of(origin))
         if not narrow(self.folder, readers) and os.path.isdir(self.folder):
             self.notice = _EXPOSED
             return False
@@ -147,8 +147,8 @@ class Cache:
 
     def _stamp(self, origin: Origin) -> int:
         # A change to a file's own permissions changes its stamp. One to its folder's does not.
-        if OWNER not in self._closed_for:
-            self._close_for(self._readers_of(origin, self._readers.at_most))
+        store, keys = origin.store, origin.keys  # which share a folder
+        self._close_for(self._readers.at_most(store, keys[0]) if store and keys else OWNER)
         return origin.stamp(self._answers)
 
     def read(self, store: Store, name: str) -> bytes:
@@ -173,7 +173,7 @@ class Cache:
 
     def _earlier_entry(self, record: Record, origin: Origin, repair: Callable[[], Media]) -> Entry | None:
         if origin.store and (stamp := origin.earlier_stamp()) and (entry := self._entry(record, stamp, repair)):
-            self._close_for(self._readers_of(origin, self._readers.of))
+            self._close_for(self._readers_of(origin))
             return entry if all(self._unmoved.holds(origin.store, key) for key in origin.keys) else None
         return None
 
