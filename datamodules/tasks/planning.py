@@ -59,7 +59,6 @@ class Planning(Data):
     hard_negatives: Mined
     shared_seed: int | None = None
     """Rank 0's, or the checkpoint's."""
-    draws = DRAWS
     _course: Course | None = None
     bad_files: Failures
     tunings: dict[str, Tuning]
