@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from datamodules.batch import Batch
 from datamodules.errors import SettingError, warn
 from datamodules.trainer import padding
@@ -15,15 +17,20 @@ class LoggedMeans:
     def __init__(self) -> None:
         self.padded = False
         """Set by a loader that has made padding. Until then no step is looked at, as that would wait for the GPU."""
+        self.collated: Any = None
+        """Set by a loader to the real rows of the step that comes next, where `collate` leaves no Batch to ask."""
+        self._valid: torch.Tensor | None = None
         self._before: dict[str, dict[str, Any]] | None = None
         self._warned: set[str] = set()
 
     def end_pass(self) -> None:
-        self.padded = False
+        self.padded, self.collated = False, None
         padding.set_step(None)
 
     def begin_step(self, results: Any, batch: Any = None) -> None:
-        padding.set_step(batch)
+        valid = (batch.valid if batch.padded else None) if isinstance(batch, Batch) else self.collated
+        self._valid = None if valid is None else torch.as_tensor(valid)
+        padding.set_step(None if self._valid is None or self._valid.all() else self._valid)
         self._before = None
         if self.padded:
             self._before = {key: {name: getattr(m, name) for name in m._defaults} for key, m in _totals(results)}
@@ -31,13 +38,14 @@ class LoggedMeans:
     def end_step(self, results: Any, batch: Any) -> None:
         if self._before is None:
             return
-        real = int(batch.valid.sum()) if isinstance(batch, Batch) else None
+        valid = batch.valid if isinstance(batch, Batch) else self._valid
+        real, rows = (None, 0) if valid is None else (int(valid.sum()), len(valid))
         for key, metric in _totals(results):
             before = self._before.get(key, metric._defaults)
             if real == 0:  # the step is as if it had not been, and so is the NaN of a loss over no labels
                 for name, value in before.items():
                     setattr(metric, name, value.to(metric.value.device, copy=True))
-            elif _WEIGHT in before and (real is None or real < len(batch.valid)) and key not in self._warned:
+            elif _WEIGHT in before and (real is None or real < rows) and key not in self._warned:
                 weight = int(getattr(metric, _WEIGHT)) - int(before[_WEIGHT])
                 if weight and real is not None and weight != real:
                     raise SettingError(
@@ -48,7 +56,7 @@ class LoggedMeans:
                 if weight and real is None:
                     self._warned.add(key)
                     warn(
-                        f"self.log({metric.meta.name!r}, ...) counts padding rows, which `collate` does not mark, so "
+                        f"self.log({metric.meta.name!r}, ...) counts padding rows, which `collate` hides here, so "
                         "its mean over the epoch is off. Leave `collate` unset for this split."
                     )
 

@@ -17,10 +17,10 @@ from datamodules.metrics.outputs import Tally
 _valid: Tensor | None = None
 
 
-def set_step(batch: Any) -> None:
-    """Under a Trainer the step's batch is known, so whatever is computed from its targets is covered too."""
+def set_step(valid: Tensor | None) -> None:
+    """Under a Trainer the step's padding is known, so whatever is computed from its targets is covered too."""
     global _valid
-    _valid = batch.valid if isinstance(batch, Batch) and batch.padded else None
+    _valid = valid
 
 
 def _real_rows(metric: Any, arguments: tuple[Any, ...]) -> Tensor | None:

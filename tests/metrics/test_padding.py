@@ -61,7 +61,11 @@ def test_every_kind_of_target_scores_as_without_padding_on_two_ranks(media):
     def rank(at):
         torch.distributed.init_process_group("gloo", f"file://{Path('ranks').absolute()}", rank=at, world_size=2)
         found = []
-        for options in ({"batch_size": 1}, {"batch_size": 4, "pad_label": -100}):
+        for options in (
+            {"batch_size": 1},
+            {"batch_size": 4, "pad_label": -100},
+            {"batch_size": 1, "collate": torch.utils.data.default_collate},
+        ):
             found.append({})
             for name, (dm, metric, pair) in kinds(media, **options).items():
                 cases.trainer().validate(model := Scoring(metric, pair), kit.as_rank(dm, at, 2), verbose=False)
