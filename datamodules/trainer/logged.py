@@ -29,7 +29,7 @@ class LoggedMeans:
 
     def begin_step(self, results: Any, batch: Any = None) -> None:
         valid = (batch.valid if batch.padded else None) if isinstance(batch, Batch) else self.collated
-        self._valid = None if valid is None else torch.as_tensor(valid)
+        self._valid, self.collated = None if valid is None else torch.as_tensor(valid), None
         padding.set_step(None if self._valid is None or self._valid.all() else self._valid)
         self._before = None
         if self.padded:
