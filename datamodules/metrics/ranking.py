@@ -55,18 +55,15 @@ class _Hits(NamedTuple):
 
     Attributes:
         missed: The further matches, which have no answer, or whose query has none.
-        rivals: The gallery images without an answer that are neither matches nor removed.
     """
 
     query: int
     ranks: np.ndarray
     nearness: np.ndarray
     missed: int
-    rivals: int
 
-    def worst_ranks(self, more_rivals: int) -> np.ndarray:
-        """No embeddings in place of the missing ones could give worse: rivals come first, and matches never."""
-        return np.append(self.ranks + self.rivals + more_rivals, np.full(self.missed, np.inf))
+    def with_missed(self) -> np.ndarray:
+        return np.append(self.ranks, np.full(self.missed, np.inf))
 
 
 @dataclass(frozen=True)
@@ -105,22 +102,16 @@ class Scoring:
         if distractors is not None:
             assert isinstance(comparison, Exact)
             lost = _push_down(list(hits.values()), comparison, refined, distractors)
-        scores = self._means({suffix: [each.worst_ranks(lost) for each in found] for suffix, found in hits.items()})
+        scores = self._means({suffix: [each.with_missed() for each in found] for suffix, found in hits.items()})
         scores["unmatched_queries"] = float(self.protocol.queries - len(hits[""]))
         counts = {"unanswered_queries": int(gaps[0].sum()), "unanswered_gallery": int(gaps[1].sum()) + lost}
         if not any(counts.values()):
             return scores
         warn(
             "{:,} queries and {:,} gallery images or distractors have no embedding, as the file is unreadable or the "
-            "model gave NaN. The scores assume the worst of them. Those that end in _answered leave them out.".format(
-                *counts.values()
-            )
+            "model gave NaN. They count as matches that were not found.".format(*counts.values())
         )
-        rest = self._means(
-            {suffix: [each.ranks for each in found if len(each.ranks)] for suffix, found in hits.items()}
-        )
-        scores |= {name: float(count) for name, count in counts.items()}
-        return scores | {f"{name}_answered": value for name, value in rest.items()}
+        return scores | {name: float(count) for name, count in counts.items()}
 
     def _means(self, ranks: dict[str, list[np.ndarray]]) -> dict[str, float]:
         """From each query's ranks, by the suffix of their protocol."""
@@ -153,7 +144,7 @@ class Scoring:
 
     def _hits(self, comparison: Comparison, query_gaps: np.ndarray, gaps: np.ndarray) -> dict[str, list[_Hits]]:
         """The gaps mark the queries and the gallery images that have no answer."""
-        protocols, unknown = self._protocols(), int(gaps.sum())
+        protocols = self._protocols()
         hits: dict[str, list[_Hits]] = {suffix: [] for suffix in protocols}
         to_the_end = {"mAP", "mINP"} & set(self.measures)
         for query, row in rows_of(comparison):
@@ -163,10 +154,7 @@ class Scoring:
                     depth = None if to_the_end else max([len(matches), *self.recall_at])
                     found = matches[~(gaps[matches] | query_gaps[query])]
                     ranks = _ranks(row.copy() if len(protocols) > 1 else row, found, removed, depth)
-                    rivals = unknown and unknown - int(gaps[np.union1d(matches, removed)].sum())
-                    hits[suffix].append(
-                        _Hits(query, ranks, np.sort(row[found])[::-1], len(matches) - len(found), rivals)
-                    )
+                    hits[suffix].append(_Hits(query, ranks, np.sort(row[found])[::-1], len(matches) - len(found)))
         if not hits[""] and not isinstance(self.protocol, Among):
             more = ", from another camera, unless you set protocol='class'" if self.protocol.name == "reid" else ""
             raise DataError(

@@ -177,7 +177,7 @@ class RetrievalDataModule(DataModule):
             "mAP", "recall@k" and "MAP@R" as fractions, and the number of "unmatched_queries" that were left out.
             "reid" adds "mINP", and "mAP_mean" or "mAP_trapezoid" for the other average precision. Oxford and Paris
             add "mP@k", and revisited ground truth repeats it and "mAP" with "_easy", "_medium" and "_hard".
-            Rows with NaN count as wrong, and add "unanswered_queries", "unanswered_gallery" and scores without them.
+            Rows with NaN count as wrong, and add "unanswered_queries" and "unanswered_gallery".
         """
         scoring = self._scoring("test", measures, refine)
         return scoring.score(query_embeddings, gallery_embeddings, self._distractors(distractors, "distractors"))

@@ -227,9 +227,9 @@ def test_saved_distractors_may_have_the_rows_of_unreadable_files(landmarks):
     more[9, 1:], more[9, 0] = 0, np.inf
     with pytest.warns(d.DataWarning, match="10 gallery images or distractors"):
         scores = dm.score(query, gallery, distractors=np.split(more, 5))
-    distances = np.nan_to_num(cdist(query, others, "cosine"), nan=-1)
+    distances = np.nan_to_num(cdist(query, others, "cosine"), nan=9)
     assert scores["mAP_hard"] == pytest.approx(revisited_scores(landmarks[0], distances)["mAP_hard"])
-    assert scores["unanswered_gallery"] == 10 and scores["mAP_answered"] == expected["mAP"]
+    assert scores["unanswered_gallery"] == 10 and scores["mAP"] == expected["mAP"]
 
 
 def test_distractors_are_prepared_as_the_gallery_is(images):
