@@ -15,6 +15,7 @@ _BEGINNINGS = {
     r"metrics\.csv": rb"(.*,)?step(,.*)?\r\n",
     r"config\.yaml": rb"(?s)(?=.*^seconds:)(?=.*^  _target_: \S*Trainer$)seed: \S+\nckpt_path: [^#]*\Z",
     r"scores\.json": rb"\{(\n  \"[^\"]+\": " + _SCORE + rb",?)+\n\}\Z",
+    r"[\d_]+-[0-9a-f]{16}": rb".+\Z",  # a SLURM job's note of its folder
     r"scores\.txt": rb"protocol=\w+ \(.*\n(.+: " + _SCORE + rb"\n)+\Z",
 }
 """For each pattern of names, how such a file begins."""

@@ -58,8 +58,7 @@ def return_to_run(config: DictConfig, note: Path | None) -> bool:
 
 
 def note_folder(note: Path) -> None:
-    note.unlink(missing_ok=True)  # its name is a digest, so it is ours
-    with writing(note, sealed=False) as file:
+    with writing(note) as file:
         file.write(str(run_folder()))
 
 
