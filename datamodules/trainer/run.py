@@ -1,13 +1,11 @@
-"""The callback that follows a Trainer.
+"""The callback that follows a Trainer. Lightning adds it to each, as a loader has no other way to find its Trainer.
 
 A Trainer's own counters say where training stands, so looking at batches cannot move it. A callback corrects them in a
 checkpoint that is being loaded, and adds what they do not say to one that is being saved.
 """
 
-import functools
 import importlib
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import BatchSampler
@@ -15,32 +13,55 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from datamodules.errors import DataError
 from datamodules.settings import is_settings
-from datamodules.trainer.checkpoints import KEY, VERSION, Point, align, as_counted, data_state, first_format
+from datamodules.trainer.checkpoints import KEY, VERSION, Point, align, as_counted, first_format
 from datamodules.trainer.logged import LoggedMeans
 from datamodules.trainer.models import note_training, trained_with
-from datamodules.trainer.namespaces import NAMESPACES, Callback, LightningDataModule
+from datamodules.trainer.namespaces import Callback, LightningDataModule
 from datamodules.trainer.sums import count_once
 from datamodules.world import World, is_distributed
 
-_running: list["Run"] = []
+_begun: list["Run"] = []
+
+
+def _running() -> list["Run"]:
+    """A tuner that fails may not give the callbacks back, so that none hears of the end."""
+    _begun[:] = [run for run in _begun if run.trainer.state.status == "running"]
+    return _begun
+
+
+def following(trainer: Any) -> "Run | None":
+    return next((run for run in _running() if run.trainer is trainer), None)
+
+
+def _follow(trainer: Any) -> None:
+    """Put the Trainer's callback before all others. A list of callbacks that is used again brings other Trainers'."""
+    ours = [each for each in trainer.callbacks if isinstance(each, Run)]
+    run = following(trainer) or next((each for each in ours if each.trainer in (trainer, None)), None) or Run()
+    trainer.callbacks = [run, *(each for each in trainer.callbacks if not isinstance(each, Run))]
+    if run not in _begun:
+        run.begin(trainer)
 
 
 def current(owner: Any) -> "Run | None":
     """The running Trainer that has this DataModule or loader, or that is asking it for batches right now."""
-    for run in reversed(_running):
-        has = getattr(owner, "trainer", None) is run.trainer or owner in run.cursors
-        if has or (run.thread == threading.get_ident() and run.asking):
+    own: Any = getattr(owner, "trainer", None)
+    # A DataModule is set up before the callbacks are, and the model is torn down after them.
+    is_running = own is not None and own.state.status == "running"
+    if is_running and not following(own) and own.lightning_module._current_fx_name != "teardown":
+        _follow(own)
+    for run in reversed(_running()):
+        if own is run.trainer or owner in run.cursors or (run.thread == threading.get_ident() and run.asking):
             return run
     return None
 
 
 def is_loading() -> bool:
     """Whether a Trainer is handing out the parts of a checkpoint."""
-    return any(run.trainer._checkpoint_connector._loaded_checkpoint for run in _running)
+    return any(run.trainer._checkpoint_connector._loaded_checkpoint for run in _running())
 
 
 def is_fitting() -> bool:
-    return any(run.trainer.state.fn == "fit" for run in _running[-1:])
+    return any(run.trainer.state.fn == "fit" for run in _running()[-1:])
 
 
 class Run(Callback):
@@ -70,6 +91,15 @@ class Run(Callback):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, ()
+
+    def begin(self, trainer: Any) -> None:
+        fits = trainer.state.fn == "fit"
+        self.trainer, self.thread, self._saved_steps, self._has_begun = trainer, threading.get_ident(), set(), False
+        if fits:
+            self.former, self.cursors, self.saved, self.resumed = self.cursors, WeakIdKeyDictionary(), [], None
+        self.means, self.trained = LoggedMeans(), None if fits else trained_with(trainer.lightning_module)
+        self.agreed.clear()
+        _begun.append(self)
 
     # What the Trainer is doing
 
@@ -170,11 +200,20 @@ class Run(Callback):
     # Lightning's hooks
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        _follow(trainer)
         # Loggers would take our objects apart, and either fail or write out credentials.
         logged = getattr(pl_module, "_hparams_initial", {})
         for name, value in dict(logged).items():
             if isinstance(value, LightningDataModule) or is_settings(value):
                 logged[name] = repr(value)
+
+    def teardown(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        if self.trainer is trainer:
+            _begun[:] = [run for run in _begun if run is not self]
+            self.means.end_pass()
+            note_training(pl_module, self.trained)  # anew, as DDP writes to the weights even to evaluate
+
+    on_exception = teardown
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         shift, self._shift, self._has_begun = self._shift, 0, True
@@ -227,7 +266,7 @@ class Run(Callback):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_steps.add(checkpoint["global_step"])
         dm = trainer.datamodule
-        if not self.cursors and not isinstance(dm, LightningDataModule):
+        if self.trainer is not trainer or (not self.cursors and not isinstance(dm, LightningDataModule)):
             return
         point = self.applied
         states = {id(owner): cursor.state_at(owner, point) for owner, cursor in self.cursors.items()}
@@ -266,50 +305,3 @@ class Run(Callback):
             if not any(loop["state_dict"].get("combined_loader", ())):  # or a wrapper such as XLA's must have a state
                 loop["state_dict"].pop("combined_loader", None)
             self.resumed = align(loop, *entry["point"])
-
-
-def _followed(run_trainer: Callable[..., Any]) -> Callable[..., Any]:
-    """Lightning gives a loader no way to find its Trainer, and tells it of a resume only sometimes.
-
-    So the callback is added as a Trainer starts, and taken away again if that Trainer used nothing of ours.
-    """
-
-    @functools.wraps(run_trainer)
-    def followed(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        run = next((each for each in trainer.callbacks if isinstance(each, Run)), None) or Run()
-        trainer.callbacks = [run, *(each for each in trainer.callbacks if each is not run)]
-        run.trainer, run.thread, run._saved_steps, run._has_begun = trainer, threading.get_ident(), set(), False
-        run.agreed.clear()
-        if trainer.state.fn == "fit":
-            run.former, run.cursors, run.saved, run.resumed = run.cursors, WeakIdKeyDictionary(), [], None
-        run.means, run.trained = LoggedMeans(), None if trainer.state.fn == "fit" else trained_with(model)
-        _running.append(run)
-        try:
-            return run_trainer(trainer, model, *args, **kwargs)
-        finally:
-            _running.remove(run)
-            run.means.end_pass()
-            note_training(model, run.trained)  # anew, as DDP writes to the weights even to evaluate
-            if not run.cursors and not isinstance(trainer.datamodule, LightningDataModule):
-                trainer.callbacks = [each for each in trainer.callbacks if each is not run]
-
-    return followed
-
-
-def _noting(restore_model: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Callbacks are not shown a checkpoint of weights alone, and in older versions none but one to fit from."""
-
-    @functools.wraps(restore_model)
-    def noting(connector: Any) -> None:
-        restore_model(connector)
-        for run in _running:
-            if run.trainer is connector.trainer and connector._loaded_checkpoint and run.trainer.state.fn != "fit":
-                run.trained = data_state(connector._loaded_checkpoint)
-
-    return noting
-
-
-for _namespace, _ in NAMESPACES:
-    _connector = _namespace.trainer.connectors.checkpoint_connector._CheckpointConnector
-    _connector.restore_model = _noting(_connector.restore_model)
-    _namespace.Trainer._run = _followed(_namespace.Trainer._run)
