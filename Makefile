@@ -6,7 +6,7 @@ QUICK := tests/contract/test_guarantees.py tests/contract/test_formats.py tests/
 TOOLS := hypothesis psutil pydicom pytest pytest-timeout pytest-xdist
 UV := UV_COMPILE_BYTECODE=1 $(BIN)/uv --quiet --native-tls
 
-.PHONY: demo test test-long lint peers test-oldest test-newest
+.PHONY: demo test test-long test-gpu lint peers test-oldest test-newest
 
 demo: .venv/installed
 	$(BIN)/python -m datamodules.synthetic images outputs/demo-data
@@ -18,12 +18,25 @@ test: lint
 test-long: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m long
 
+# It looks for the driver before it installs anything.
+test-gpu:
+	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU and its driver, and nvidia-smi finds none." >&2; exit 1; }
+	$(MAKE) $(BIN)/uv
+	$(UV) venv --allow-existing --python $(PYTHON) .venv-gpu
+	$(UV) pip install --python .venv-gpu -e ".[gpu,tiff]" $(TOOLS)
+	@.venv-gpu/bin/python -c "import sys, torch; \
+		torch.cuda.is_available() or sys.exit(f'PyTorch {torch.__version__} cannot use this GPU. Install a build for your driver in .venv-gpu.'); \
+		print(torch.cuda.get_device_name(), 'with PyTorch', torch.__version__)"
+	.venv-gpu/bin/pytest -q tests/gpu tests/loading/test_device.py; failed=$$?; \
+		.venv-gpu/bin/python benchmarks/busy.py && exit $$failed
+
 # Every dependency at its lower bound. Lightning 2.3 imports pkg_resources, which newer setuptools lacks.
 test-oldest: $(BIN)/uv
 	$(UV) venv --clear --python $(PYTHON) .venv-oldest
 	$(UV) pip install --python .venv-oldest --resolution lowest-direct -r pyproject.toml --extra lightning --extra tiff
 	$(UV) pip install --python .venv-oldest $(TOOLS) "setuptools<81"
-	$(call test-wheel,.venv-oldest,$(QUICK) tests/contract/test_answers.py tests/trainer/test_resume.py tests/pixels/test_fast_paths.py)
+	$(call test-wheel,.venv-oldest,$(QUICK) tests/contract/test_answers.py tests/trainer/test_resume.py tests/pixels/test_fast_paths.py \
+		tests/trainer/test_agreement.py tests/trainer/test_wraps.py tests/loading/test_processes.py::test_pinning_workers_leave_no_open_files)
 
 test-newest: $(BIN)/uv
 	$(UV) venv --clear --python $(NEWEST) .venv-newest
