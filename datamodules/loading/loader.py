@@ -187,6 +187,8 @@ class BaseLoader(SelfSharding):
             for parcel, batch in self._reported(deliveries, feed, training=training):
                 if run is not None:
                     run.means.padded |= parcel.padded
+                    if not training and feed.length is not None:  # or Lightning would be reading ahead
+                        run.means.collated = parcel.facts.get("valid")
                 elif parcel.collated is not None and device.type != "cpu":  # a Trainer moves it itself
                     batch = move_data_to_device(batch, device)
                 yield parcel, batch

@@ -9,10 +9,12 @@ from datamodules.loading.agreement import Sharer, agree_on_seed
 from datamodules.loading.identity import differences, is_same_kind
 from datamodules.samplers.feeds import ResumableFeed
 from datamodules.samplers.plan import Place
-from datamodules.seeds import DRAWS, derive
+from datamodules.seeds import derive
 from datamodules.trainer import Run
 from datamodules.trainer.checkpoints import Point
 
+VERSION = 2
+"""Of a saved position. Version 1 has the same layout."""
 State = Mapping[str, Any]
 Anchor = tuple[list[int], Place] | None
 """A restored place, which another batch size may not have led to, and the batch sizes that it is counted in."""
@@ -167,10 +169,10 @@ def _claim(run: Run, owner: Owner) -> State | None:
 
 
 def check_version(state: State) -> None:
-    if state.get("version") not in range(1, DRAWS + 1):
+    if state.get("version") not in range(1, VERSION + 1):
         raise DataError(
             f"The saved state has format version {state.get('version')!r}, but this release reads versions up to "
-            f"{DRAWS}. Upgrade datamodules."
+            f"{VERSION}. Upgrade datamodules."
         )
 
 

@@ -93,12 +93,11 @@ def test_the_devices_own_errors_pass_through_and_a_refused_file_is_made_on_the_c
         assert failing(RuntimeError("odd sampling"), 1).equal(kit.inputs(make(images).val_dataloader()))
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("mode", ["pixel", "rand", "const"])
 @pytest.mark.parametrize(
     "options", [{}, {"views": 2, "channels_last": True}, {"normalize": False}, {"num_frames": 3}], ids=str
 )
-def test_the_device_finishes_as_a_worker_does(media, monkeypatch, version, mode, options):
+def test_the_device_finishes_as_a_worker_does(media, monkeypatch, mode, options):
     task, data = (
         (d.VideoDataModule, media / "videos")
         if "num_frames" in options
@@ -110,7 +109,6 @@ def test_the_device_finishes_as_a_worker_does(media, monkeypatch, version, mode,
         monkeypatch.setattr(Stacker, "_defers", on_device)
         augment = d.Augment(erase_prob=0.8, erase_mode=mode, erase_count=3)
         dm = task(data, augment=augment, **shared, **options)
-        dm.load_state_dict(dm.state_dict() | {"version": version})
         found.append(next(iter(dm.train_dataloader())).inputs)
     torch.testing.assert_close(*found, atol=1 if "normalize" in options else 1e-5, rtol=0, check_stride=True)
 

@@ -63,6 +63,16 @@ def test_no_module_uses_the_underscore_names_of_another():
     } == set()
 
 
+def test_one_module_does_every_collective():
+    """Any other may only look: at the ranks, and at the store, where nobody has to answer."""
+    harmless = {"is_available", "is_initialized", "get_rank", "get_world_size", "group", "distributed_c10d", "utils"}
+    for path in (kit.REPOSITORY / "datamodules").rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        names = [*imported(tree), *(ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))]
+        used = {found[1] for name in names if (found := re.match(r"(?:torch\.distributed|dist)\.(\w+)", name))}
+        assert (used <= harmless) == (path.name != "collectives.py"), (path, used - harmless)
+
+
 def test_nothing_reads_the_call_stack():
     for path in (kit.REPOSITORY / "datamodules").rglob("*.py"):
         assert not re.search(r"currentframe|_getframe|inspect\.stack|f_back", path.read_text()), path

@@ -42,7 +42,7 @@ def test_two_processes_agree_with_one(media):
 
     with pytest.warns(match="Cannot read|no sample"):
         table, _ = ranks.predicted(1)
-    assert (first["table"], second["table"]) == ((table, [4, 6]), (table, [5]))
+    assert (first["table"], second["table"]) == ((table, [2, 4, 6]), (table, [3, 1, 5]))
 
     whole = alone["whole"]
     for name, done in (("whole", 0), ("on1/step-2", 2), ("on1/epoch-3", 3), ("on2/step-4", 4)):
