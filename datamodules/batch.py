@@ -1,7 +1,6 @@
 """What every loader yields."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import swa_utils
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -100,11 +100,6 @@ class Batch:
             for each in (each for each in (self.targets, self.labels) if isinstance(each, Tensor)):
                 _of_targets[each] = rest
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        # `update_bn` unpacks only lists and tuples. To be one for all would let DDP rebuild a batch as a plain pair.
-        return tuple if sys._getframe(1).f_code.co_name == "update_bn" else type(self)
-
     def __iter__(self) -> Iterator[Any]:
         return iter((self.inputs, self.targets))
 
@@ -148,6 +143,11 @@ class Batch:
         )
         fields = ", ".join(f"{name}={shape}" for name, shape in shapes.items() if shape not in (None, {}))
         return f"Batch({fields})".replace("'", "")
+
+
+# `update_bn` unpacks only lists and tuples, but DDP would rebuild a Batch that was one as a plain pair. So it is one to
+# that module alone. Wrapping the function would miss a program that has imported it by name already.
+vars(swa_utils)["isinstance"] = lambda value, kinds: isinstance(() if isinstance(value, Batch) else value, kinds)
 
 
 def batch_of(targets: Batch | Tensor) -> Batch:
