@@ -9,7 +9,9 @@ from torch.utils._pytree import tree_map_only
 
 _PASSWORD = re.compile(r"(?<=://)[^/\s?]*@")
 _QUERY = re.compile(r"""\?[^\s'"]*""")
-_SIGNED = re.compile(r"[?&;][^=&]*(sig|key|secret|token|pass|auth|credential|hmac|expires)[^=&]*=|[^?&=]{20}", re.I)
+_SIGNED = re.compile(
+    r"[?&;]([^=&]*(sig|key|secret|token|pass|auth|credential|hmac|expires)[^=&]*|s|st|exp|md5)=|[^?&=]{16}", re.I
+)
 """A parameter that is named like a credential, or long enough to be one. `watch?v=ID` has neither."""
 
 

@@ -73,7 +73,7 @@ class Rewinding(Callback):
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         for logger in () if self._done or not trainer.ckpt_path else trainer.loggers:
             if isinstance(logger, Curves):
-                logger.go_back(trainer.fit_loop.epoch_loop._batches_that_stepped)
+                logger.go_back(trainer.fit_loop.epoch_loop.on_save_checkpoint()["_batches_that_stepped"])
         self._done = True
 
     on_train_end = on_train_batch_start
