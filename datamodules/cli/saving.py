@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from datamodules.answers.files import writing
 from datamodules.cli.checkpoints import KEY
 from datamodules.cli.curves import CURVES
-from datamodules.cli.scores import SCORES_FILE, Scores
+from datamodules.cli.scores import NOTED_FILE, SCORES_FILE, Scores
 from datamodules.errors import DataError, warn
 from datamodules.trainer.checkpoints import read_checkpoint
 from datamodules.trainer.namespaces import NAMESPACES
 
 LAST, BEST = "checkpoints/last.ckpt", "checkpoints/best.ckpt"
-RECORDS = "config.yaml", CURVES, SCORES_FILE, "scores.txt"
+RECORDS = "config.yaml", CURVES, SCORES_FILE, NOTED_FILE
 
 if TYPE_CHECKING:
     from pytorch_lightning.callbacks import Checkpoint
