@@ -15,7 +15,8 @@ from datamodules.errors import SettingError
 from datamodules.world import World, is_distributed
 
 T = TypeVar("T")
-_host: Any = lambda: None  # noqa: E731
+_hosts: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""Our gloo group beside each default group. Both end with `destroy_process_group`."""
 
 
 def gather(value: T, world: World) -> list[T]:
@@ -71,9 +72,6 @@ def _group_and_device(world: World, preferred: torch.device | None = None) -> tu
 
 
 def _host_group() -> Any:
-    global _host
-    group = _host()
-    if group is None or group not in dist.distributed_c10d._world.pg_map:
-        group = dist.new_group(backend="gloo")
-        _host = weakref.ref(group)
-    return group
+    if dist.group.WORLD not in _hosts:
+        _hosts[dist.group.WORLD] = weakref.ref(dist.new_group(backend="gloo"))
+    return _hosts[dist.group.WORLD]()

@@ -63,13 +63,11 @@ class BaseLoader(SelfSharding):
     @abstractmethod
     def _feed(self) -> Feed: ...
 
-    def _asker(self) -> Run | None:
-        run = trainer.current(self._owner)
-        return run if run is not None and run.asking else None
-
     def _joined(self) -> Run | None:
         """The Trainer that is asking. It asks on every rank, so the first time the ranks compare their data."""
-        if (run := self._asker()) and self._split not in (agreed := run.agreed.setdefault(self._owner, set())):
+        if (run := trainer.asker(self._owner)) and self._split not in (
+            agreed := run.agreed.setdefault(self._owner, set())
+        ):
             agreed.add(self._split)
             agreement.agree_together(self._owner, self._split)
         return run
@@ -178,7 +176,7 @@ class BaseLoader(SelfSharding):
             )
 
     def _run(self, feed: Feed, epoch: int, step: int, *, training: bool) -> Generator[tuple[Parcel, Any], None, None]:
-        run, device = self._asker(), self.device
+        run, device = trainer.asker(self._owner), self.device
         with self._pool(feed, training=training) as (pipeline, pool):
             deliveries = pipeline.deliver(pool.run(self._works(feed, epoch, step)))
             if feed.uneven and is_distributed():
@@ -317,7 +315,7 @@ class TrainingLoader(BaseLoader):
         self._owner.shared_seed = broadcast(self._owner.find_seed())
 
     def _fitter(self) -> Run | None:
-        run = self._asker()
+        run = trainer.asker(self._owner)
         return run if run is not None and run.trainer.training else None
 
     def _feed(self) -> Feed:

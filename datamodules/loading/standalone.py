@@ -127,8 +127,9 @@ class Loader(TrainingLoader):
         if self._items.sharing_world().devices == 1:
             return feed.works(epoch, step)
         # Under a Trainer, training keeps the batches of one device, and evaluation repeats nothing.
-        fits = self._fitter() is not None
-        return evened(feed, epoch, step, lends=not fits, repeats=fits or self._asker() is None)
+        run = trainer.asker(self._items)
+        fits = run is not None and run.trainer.training
+        return evened(feed, epoch, step, lends=not fits, repeats=fits or run is None)
 
     def join(self, device: torch.device | None, broadcast: Callable[[Any], Any], shards: bool) -> None:
         super().join(device, broadcast, shards)

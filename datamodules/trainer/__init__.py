@@ -5,10 +5,10 @@ from typing import Any
 from datamodules.trainer import registration, wraps
 from datamodules.trainer.fabric import launched_strategy
 from datamodules.trainer.namespaces import LightningDataModule
-from datamodules.trainer.run import Run, current, is_fitting, is_loading
+from datamodules.trainer.run import Run, asker, current, is_fitting, is_loading
 from datamodules.world import World, launched_world, strategy_world
 
-__all__ = ["LightningDataModule", "Run", "current", "find_world", "is_fitting", "is_loading"]
+__all__ = ["LightningDataModule", "Run", "asker", "current", "find_world", "is_fitting", "is_loading"]
 
 registration.register()
 wraps.install()

@@ -18,7 +18,7 @@ from datamodules.trainer.logged import LoggedMeans
 from datamodules.trainer.models import note_training, trained_with
 from datamodules.trainer.namespaces import Callback, LightningDataModule
 from datamodules.trainer.sums import count_once
-from datamodules.world import World, is_distributed
+from datamodules.world import is_distributed
 
 _begun: list["Run"] = []
 
@@ -53,6 +53,12 @@ def current(owner: Any) -> "Run | None":
         if own is run.trainer or owner in run.cursors or (run.thread == threading.get_ident() and run.asking):
             return run
     return None
+
+
+def asker(owner: Any) -> "Run | None":
+    """The Trainer that is itself asking this DataModule or loader for batches."""
+    run = current(owner)
+    return run if run is not None and run.asking else None
 
 
 def is_loading() -> bool:
@@ -236,11 +242,11 @@ class Run(Callback):
         self.means.end_step(trainer._results, batch)
         if self._lengths and trainer.world_size > 1:
             self.means.keep_fractions(trainer._results)
+        if self.has_whole_batches and trainer.world_size > 1 and is_distributed():
+            count_once(self)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self.means.end_pass()
-        if self.has_whole_batches and is_distributed() and not trainer.predicting:
-            count_once(trainer._results, World(trainer.global_rank, trainer.world_size))
         if self._lengths:
             trainer.strategy.barrier()  # by which every rank has told of its bad files
 

@@ -40,5 +40,5 @@ if __name__ == "__main__":
     dm = cases.build("retrieval-default", media)
     results["embedded"] = dm.embed_split(torch.nn.Flatten(), "query")
     table = dm.predict(torch.nn.Flatten(), cases.trainer(strategy="ddp", **place), split="query")
-    results["predicted"] = torch.tensor(table.to_arrow()["features"].to_pylist())
+    results["predicted"] = torch.tensor(table.outputs)
     torch.save(results, f"rank{rank}.pt")
