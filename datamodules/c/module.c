@@ -1,5 +1,9 @@
 /* The module `datamodules.native`. It checks every array, so that no loop can leave one. */
 
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
 #include "native.h"
 
 static int has_rows(const Py_buffer *array) {
@@ -17,31 +21,74 @@ static PyObject *give_back(Py_buffer *in, Py_buffer *out) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static Rows rows_of(const Py_buffer *array) { return (Rows){array->buf, array->strides[0]}; }
+
 static int fits(Axis *axis, ssize stored, ssize count) {
     axis->stored = stored, axis->count = count;
-    return axis->first >= 0 && axis->first <= axis->size - count && axis->size < 1 << 28 && stored < 1 << 28 &&
-           axis->scale > 0 && axis->scale <= stored + 1;
+    return axis->size > 0 && axis->first >= 0 && axis->first <= axis->size - count && axis->size < 1 << 28 &&
+           stored > 0 && stored < 1 << 28 && axis->scale > 0 && axis->scale <= stored + 1;
+}
+
+/* `how` is (size, scale, first pixel kept) for each axis, then whether it is bicubic, and whether it is flipped. */
+static int read_resize(PyObject *how, ssize height, ssize width, const Py_buffer *out, Resize *resize) {
+    Axis *y = &resize->y, *x = &resize->x;
+    if (!PyArg_ParseTuple(how, "(ndn)(ndn)pp", &y->size, &y->scale, &y->first, &x->size, &x->scale, &x->first,
+                          &resize->cubic, &resize->flip))
+        return 0;
+    if (fits(y, height, out->shape[0]) && fits(x, width, out->shape[1])) return 1;
+    return PyErr_SetString(PyExc_ValueError, "a resize needs a window inside the resized frame"), 0;
 }
 
 static PyObject *resize(PyObject *module, PyObject *args) {
-    PyObject *source, *target;
+    PyObject *source, *target, *how;
     Py_buffer in, out;
-    Axis y = {0}, x = {0};
-    int cubic, flip;
-    if (!PyArg_ParseTuple(args, "OO(ndn)(ndn)pp", &source, &target, &y.size, &y.scale, &y.first, &x.size, &x.scale,
-                          &x.first, &cubic, &flip) || !borrow(source, &in, target, &out))
+    Resize resize = {0};
+    if (!PyArg_ParseTuple(args, "OOO!", &source, &target, &PyTuple_Type, &how) || !borrow(source, &in, target, &out))
         return NULL;
-    if (has_rows(&in) && has_rows(&out) && (in.shape[2] == 3 || in.shape[2] == 4) && out.shape[2] == 3 &&
-        fits(&y, in.shape[0], out.shape[0]) && fits(&x, in.shape[1], out.shape[1])) {
+    if (!has_rows(&in) || !has_rows(&out) || (in.shape[2] != 3 && in.shape[2] != 4) || out.shape[2] != 3) {
+        PyErr_SetString(PyExc_ValueError, "resize needs rows of uint8 pixels");
+    } else if (read_resize(how, in.shape[0], in.shape[1], &out, &resize)) {
         PyThreadState *thread = PyEval_SaveThread();
-        int done = resample(&in, &out, &y, &x, cubic, flip);
+        int done = resize_frame(&resize, rows_of(&in), in.shape[2], rows_of(&out));
         PyEval_RestoreThread(thread);
         if (!done) PyErr_NoMemory();
-    } else {
-        PyErr_SetString(PyExc_ValueError, "resize needs rows of uint8 pixels, and a window inside the resized frame");
     }
-    free(y.starts), free(y.weights), free(x.starts), free(x.weights);
     return give_back(&in, &out);
+}
+
+/* A job is a JPEG as bytes, which no other thread can change, a box, the output, and a resize or (). */
+static int read_crop(PyObject *job, Crop *crop, Py_buffer *out) {
+    PyObject *data, *target, *how;
+    Box *box = &crop->box;
+    if (!PyArg_ParseTuple(job, "S(nnnn)OO!", &data, &box->top, &box->left, &box->height, &box->width, &target,
+                          &PyTuple_Type, &how) || PyObject_GetBuffer(target, out, PyBUF_RECORDS))
+        return 0;
+    crop->data = (uint8_t *)PyBytes_AsString(data), crop->size = PyBytes_Size(data);
+    if (has_rows(out) && out->shape[2] == 3) {
+        crop->out = rows_of(out);
+        if (PyTuple_Size(how)) return read_resize(how, box->height, box->width, out, &crop->resize);
+        if (out->shape[0] == box->height && out->shape[1] == box->width) return 1;
+    }
+    return PyErr_SetString(PyExc_ValueError, "decode needs rows of uint8 RGB, as large as the box or resized"), 0;
+}
+
+/* It takes jobs as its arguments, and says of each whether it was done. */
+static PyObject *decode(PyObject *module, PyObject *jobs) {
+    ssize count = PyTuple_Size(jobs), read = 0;
+    Crop *crops = calloc(count + 1, sizeof(Crop));
+    Py_buffer *outs = calloc(count + 1, sizeof(Py_buffer));
+    PyObject *done = crops && outs ? PyList_New(count) : PyErr_NoMemory();
+    while (done && read < count && read_crop(PyTuple_GetItem(jobs, read), crops + read, outs + read)) read++;
+    if (read == count) {
+        PyThreadState *thread = PyEval_SaveThread();
+        decode_crops(crops, count);
+        PyEval_RestoreThread(thread);
+    }
+    for (ssize at = 0; done && at < count; at++)
+        PyList_SetItem(done, at, PyBool_FromLong(crops[at].done)), PyBuffer_Release(outs + at);
+    free(crops), free(outs);
+    if (read < count) Py_CLEAR(done);
+    return done;
 }
 
 /* Both arrays are [frames, pixels, 3], however the output's axes lie in memory. */
@@ -106,11 +153,11 @@ static PyObject *slide(PyObject *module, PyObject *args) {
 }
 
 #define FUNCTION(name) {#name, name, METH_VARARGS}
-static PyMethodDef functions[] = {FUNCTION(resize), FUNCTION(normalize), FUNCTION(lookup), FUNCTION(blend),
-                                  FUNCTION(slide),  {NULL}};
+static PyMethodDef functions[] = {FUNCTION(resize), FUNCTION(decode), FUNCTION(normalize), FUNCTION(lookup),
+                                  FUNCTION(blend),  FUNCTION(slide),  {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "native", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit_native(void) {
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return PyModuleDef_Init(&definition);
+    if (HAS_VECTORS) return PyModuleDef_Init(&definition);
     return PyErr_Format(PyExc_ImportError, "this processor has no AVX2");
 }

@@ -1,20 +1,25 @@
-/* The loops that every image passes through, for x86 processors with AVX2.
+/* The loops that every image passes through, for x86 processors with AVX2 and for 64-bit Arm.
  *
- * Each gives the same bytes as the library call beside its use, which runs wherever these files were not compiled. */
+ * Each gives the same bytes as the library call beside its use, which runs wherever these files were not compiled.
+ * Only module.c knows of Python. */
 
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-#include <immintrin.h>
 #include <math.h>
-#include <stdint.h>
+#include <stddef.h>
 #include <stdlib.h>
-#include <string.h>
 
-#define AVX2 __attribute__((target("avx2,fma")))
+#include "vectors.h"
+
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define BAND 8 /* rows that are resized across together: four in each half of a vector */
 
-typedef Py_ssize_t ssize;
+typedef ptrdiff_t ssize;
+
+/* Rows of RGB that lie `stride` bytes apart. */
+typedef struct {
+    uint8_t *pixels;
+    ssize stride;
+} Rows;
 
 /* One axis goes from `stored` to `size` pixels, of which `count` are kept from `first` on. */
 typedef struct {
@@ -26,13 +31,40 @@ typedef struct {
     int16_t *weights;
 } Axis;
 
-AVX2 static inline __m256i shuffled(__m256i bytes, __m128i order) {
-    return _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
-}
+/* A resize that is given its source a band at a time. All that follows `flip` starts as 0. */
+typedef struct {
+    Axis y, x;
+    int cubic, flip;
+    uint8_t *memory, *rows; /* `rows` has room for `ring` source rows, resized across, from `first` on */
+    ssize step, ring, first;
+    ssize taken, made; /* the next row of the source, and of the output */
+} Resize;
 
-int resample(const Py_buffer *in, const Py_buffer *out, Axis *y, Axis *x, int cubic, int flip);
+typedef struct {
+    ssize top, left, height, width;
+} Box;
+
+/* A box of a JPEG, to be written to `out` as it is, or through `resize` if that has a size. */
+typedef struct {
+    const uint8_t *data;
+    ssize size;
+    Box box;
+    Rows out;
+    Resize resize;
+    int done; /* If not, the file is left to the library, and `out` holds nothing of use. */
+} Crop;
+
+#pragma GCC visibility push(hidden)
+void decode_crops(Crop *crops, ssize count);
+
+int start_resize(Resize *resize);
+void resize_band(Resize *resize, const uint8_t *band[BAND], int depth, Rows out);
+void end_resize(Resize *resize);
+int resize_frame(Resize *resize, Rows in, int depth, Rows out);
+
 void to_planes(const uint8_t *in, ssize count, const float *scale, const float *shift, float *out, ssize apart);
 void to_floats(const uint8_t *in, ssize count, const float *scale, const float *shift, float *out);
 void look_up(const uint8_t *in, ssize count, const uint8_t *table, uint8_t *out);
 void blend_pair(float *a, float *b, ssize count, float into_a, float into_b);
 void slide_row(const uint8_t *in, ssize width, ssize whole, const float *weights, float *padded, uint8_t *out);
+#pragma GCC visibility pop

@@ -1,16 +1,13 @@
-/* PyTorch's antialiased resize. It reads a crop where it lies, and writes only the wanted window. */
+/* PyTorch's antialiased resize. It reads a crop where it lies or as it is decoded, and writes only the wanted window. */
 
 #include "native.h"
 
-#define BAND 8 /* rows that are resized across together: four in each half of a vector */
-
 /* Orders for the bytes of four pixels. */
-#define WIDENED _mm_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1)
-#define NARROWED _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1)
-#define TRANSPOSED _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
+#define WIDENED BYTES(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1)
+#define NARROWED BYTES(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1)
+#define TRANSPOSED BYTES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
 
 /* The usual numbers of taps each get a loop of their own. */
-#define UNROLLED AVX2 __attribute__((always_inline)) static inline
 #define WITH_TAPS(taps, loop, ...)                                                                                     \
     (taps == 4 ? loop(4, __VA_ARGS__) : taps == 6 ? loop(6, __VA_ARGS__) : taps == 8 ? loop(8, __VA_ARGS__)            \
                                                                                       : loop(taps, __VA_ARGS__))
@@ -22,7 +19,7 @@ static inline double filter(double x, int cubic) {
 }
 
 /* Antialiasing widens the filter by the scale. The largest weight of the whole axis sets the precision. */
-AVX2 static int weigh(Axis *axis, int cubic, int flip) {
+WIDE static int weigh(Axis *axis, int cubic, int flip) {
     int same = axis->size == axis->stored;
     double scale = same ? 1 : axis->scale, stretch = MAX(scale, 1), shrink = 1 / stretch;
     double reach = same ? 0.5 : (cubic ? 2 : 1) * stretch, largest = 0;
@@ -50,122 +47,136 @@ AVX2 static int weigh(Axis *axis, int cubic, int flip) {
     return free(exact), 1;
 }
 
-AVX2 static inline __m256i pair_of_weights(const int16_t *weights) {
+INLINE Vector pair_of_weights(const int16_t *weights) {
     int32_t pair;
     memcpy(&pair, weights, sizeof pair);
-    return _mm256_set1_epi32(pair);
+    return all32(pair);
 }
 
-AVX2 static inline __m256i to_bytes(const __m256i sums[4], int bits) {
-    __m256i shift = _mm256_set1_epi32(bits);
-    __m256i low = _mm256_packs_epi32(_mm256_srav_epi32(sums[0], shift), _mm256_srav_epi32(sums[1], shift));
-    __m256i high = _mm256_packs_epi32(_mm256_srav_epi32(sums[2], shift), _mm256_srav_epi32(sums[3], shift));
-    return _mm256_packus_epi16(low, high);
+INLINE Vector to_bytes(const Vector sums[4], int bits) {
+    Vector shift = all32(bits);
+    Vector low = pack16(right32_by(sums[0], shift), right32_by(sums[1], shift));
+    Vector high = pack16(right32_by(sums[2], shift), right32_by(sums[3], shift));
+    return pack8(low, high);
 }
 
 /* Transposes four-byte pixels, in each half of the vectors. */
-AVX2 static inline void transpose(__m256i v[4]) {
-    __m256i a = _mm256_unpacklo_epi32(v[0], v[1]), b = _mm256_unpacklo_epi32(v[2], v[3]);
-    __m256i c = _mm256_unpackhi_epi32(v[0], v[1]), d = _mm256_unpackhi_epi32(v[2], v[3]);
-    v[0] = _mm256_unpacklo_epi64(a, b), v[1] = _mm256_unpackhi_epi64(a, b);
-    v[2] = _mm256_unpacklo_epi64(c, d), v[3] = _mm256_unpackhi_epi64(c, d);
+INLINE void transpose(Vector v[4]) {
+    Vector a = zip_low32(v[0], v[1]), b = zip_low32(v[2], v[3]);
+    Vector c = zip_high32(v[0], v[1]), d = zip_high32(v[2], v[3]);
+    v[0] = zip_low64(a, b), v[1] = zip_high64(a, b);
+    v[2] = zip_low64(c, d), v[3] = zip_high64(c, d);
 }
 
 /* Turns a band into columns. Each is a vector for red, green and blue, in which the pixel of each row lies beside its
  * right neighbour as two 16-bit numbers, ready to be multiplied by a pair of weights. It also writes columns[-1]. */
-AVX2 static void to_columns(const uint8_t *rows[BAND], ssize width, int depth, __m256i (*columns)[3]) {
-    __m256i before = _mm256_setzero_si256(), zero = before;
+WIDE static void to_columns(const uint8_t *rows[BAND], ssize width, int depth, Vector (*columns)[3]) {
+    Vector before = all8(0), zero = before;
     for (ssize x = 0; x <= width; x += 4) {
-        __m256i v[4];
+        Vector v[4];
         if ((width - x) * depth >= 16) {
-            for (int n = 0; n < 4; n++)
-                v[n] = _mm256_loadu2_m128i((void *)(rows[n + 4] + x * depth), (void *)(rows[n] + x * depth));
+            for (int n = 0; n < 4; n++) v[n] = load_halves(rows[n] + x * depth, rows[n + 4] + x * depth);
         } else { /* a vector would reach past the caller's array */
             uint8_t ends[BAND][16] = {{0}};
             for (int n = 0; n < BAND; n++) memcpy(ends[n], rows[n] + x * depth, (width - x) * depth);
-            for (int n = 0; n < 4; n++) v[n] = _mm256_loadu2_m128i((void *)ends[n + 4], (void *)ends[n]);
+            for (int n = 0; n < 4; n++) v[n] = load_halves(ends[n], ends[n + 4]);
         }
         for (int n = 0; n < 4 && depth == 3; n++) v[n] = shuffled(v[n], WIDENED);
         transpose(v);
         for (int n = 0; n < 4; n++) {
-            __m256i now = shuffled(v[n], TRANSPOSED), low = _mm256_unpacklo_epi8(before, now);
-            columns[x + n - 1][0] = _mm256_unpacklo_epi8(low, zero);
-            columns[x + n - 1][1] = _mm256_unpackhi_epi8(low, zero);
-            columns[x + n - 1][2] = _mm256_unpacklo_epi8(_mm256_unpackhi_epi8(before, now), zero);
+            Vector now = shuffled(v[n], TRANSPOSED), low = zip_low8(before, now);
+            columns[x + n - 1][0] = zip_low8(low, zero);
+            columns[x + n - 1][1] = zip_high8(low, zero);
+            columns[x + n - 1][2] = zip_low8(zip_high8(before, now), zero);
             before = now;
         }
     }
 }
 
 /* Resizes a band's columns across, into rows of RGB. */
-UNROLLED void across(const int taps, __m256i (*columns)[3], const Axis *axis, uint8_t *out, ssize step) {
+INLINE void across(const int taps, Vector (*columns)[3], const Axis *axis, uint8_t *out, ssize step) {
     const int32_t *starts = axis->starts;
     const int16_t *own = axis->weights;
     const int bits = axis->bits;
-    __m256i half = _mm256_set1_epi32(1 << (bits - 1));
+    Vector half = all32(1 << (bits - 1));
     for (ssize left = axis->count; left > 0; left -= 4, out += 12) {
-        __m256i v[4];
+        Vector v[4];
 #pragma GCC unroll 4
         for (int n = 0; n < 4; n++, own += taps) {
-            __m256i(*from)[3] = columns + *starts++, sums[4] = {half, half, half, half};
+            Vector(*from)[3] = columns + *starts++, sums[4] = {half, half, half, half};
             for (int tap = 0; tap < taps; tap += 2) {
-                __m256i weights = pair_of_weights(own + tap);
-                for (int c = 0; c < 3; c++)
-                    sums[c] = _mm256_add_epi32(sums[c], _mm256_madd_epi16(from[tap][c], weights));
+                Vector weights = pair_of_weights(own + tap);
+                for (int c = 0; c < 3; c++) sums[c] = add32(sums[c], dot_pairs(from[tap][c], weights));
             }
             v[n] = shuffled(to_bytes(sums, bits), TRANSPOSED);
         }
         transpose(v);
-        for (int n = 0; n < 4; n++)
-            _mm256_storeu2_m128i((void *)(out + (n + 4) * step), (void *)(out + n * step), shuffled(v[n], NARROWED));
+        for (int n = 0; n < 4; n++) store_halves(out + n * step, out + (n + 4) * step, shuffled(v[n], NARROWED));
     }
 }
 
 /* Makes one output row from the rows that start at `rows`. */
-UNROLLED void down(const int taps, const uint8_t *rows, ssize step, const int16_t *restrict own, int bits, ssize bytes,
+INLINE void down(const int taps, const uint8_t *rows, ssize step, const int16_t *restrict own, int bits, ssize bytes,
                    uint8_t *restrict out) {
-    __m256i half = _mm256_set1_epi32(1 << (bits - 1)), zero = _mm256_setzero_si256();
+    Vector half = all32(1 << (bits - 1)), zero = all8(0);
     for (ssize x = 0; x < bytes; x += 32) {
-        __m256i sums[4] = {half, half, half, half};
+        Vector sums[4] = {half, half, half, half};
         for (int tap = 0; tap < taps; tap += 2) {
-            __m256i weights = pair_of_weights(own + tap);
-            __m256i upper = *(__m256i *)(rows + tap * step + x), lower = *(__m256i *)(rows + (tap + 1) * step + x);
-            __m256i low = _mm256_unpacklo_epi8(upper, lower), high = _mm256_unpackhi_epi8(upper, lower);
-            __m256i pairs[4] = {_mm256_unpacklo_epi8(low, zero), _mm256_unpackhi_epi8(low, zero),
-                                _mm256_unpacklo_epi8(high, zero), _mm256_unpackhi_epi8(high, zero)};
-            for (int n = 0; n < 4; n++) sums[n] = _mm256_add_epi32(sums[n], _mm256_madd_epi16(pairs[n], weights));
+            Vector weights = pair_of_weights(own + tap);
+            Vector upper = load(rows + tap * step + x), lower = load(rows + (tap + 1) * step + x);
+            Vector low = zip_low8(upper, lower), high = zip_high8(upper, lower);
+            Vector pairs[4] = {zip_low8(low, zero), zip_high8(low, zero), zip_low8(high, zero), zip_high8(high, zero)};
+            for (int n = 0; n < 4; n++) sums[n] = add32(sums[n], dot_pairs(pairs[n], weights));
         }
-        __m256i result = to_bytes(sums, bits);
+        Vector result = to_bytes(sums, bits);
         bytes - x >= 32 ? memcpy(out + x, &result, 32) : memcpy(out + x, &result, bytes - x);
     }
 }
 
+WIDE int start_resize(Resize *resize) {
+    Axis *y = &resize->y, *x = &resize->x;
+    if (!weigh(y, resize->cubic, 0) || !weigh(x, resize->cubic, resize->flip)) return 0;
+    resize->step = (3 * x->count + 64) / 32 * 32, resize->ring = 4 * BAND + 2 * y->taps;
+    resize->first = resize->taken = y->begin;
+    ssize columns = x->end - x->begin + x->taps + 8;
+    resize->memory = malloc(32 + resize->ring * resize->step + columns * sizeof(Vector[3]));
+    if (resize->memory) resize->rows = resize->memory + -(uintptr_t)resize->memory % 32;
+    return resize->memory != NULL;
+}
+
 /* Across first and then down, with whole numbers between, as Pillow does it. Taps that reach past the frame read
- * spare memory of ours, and have the weight 0. */
-AVX2 int resample(const Py_buffer *in, const Py_buffer *out, Axis *y, Axis *x, int cubic, int flip) {
-    if (!weigh(y, cubic, 0) || !weigh(x, cubic, flip)) return 0;
-    ssize depth = in->shape[2], bytes = 3 * x->count, step = (bytes + 64) / 32 * 32;
-    ssize ring = 4 * BAND + 2 * y->taps, spare = x->taps + 8, done = 0, first = y->begin;
-    uint8_t *memory = malloc(32 + ring * step + (x->end - x->begin + spare) * sizeof(__m256i[3]));
-    if (!memory) return 0;
-    uint8_t *rows = memory + -(uintptr_t)memory % 32; /* they hold the source's rows from `first` on */
-    __m256i(*columns)[3] = (__m256i(*)[3])(rows + ring * step) + 1;
-    for (ssize row = y->begin; row < y->end; row += BAND) {
-        if (row + BAND + y->taps - first > ring) {
-            memmove(rows, rows + (row - y->taps - first) * step, y->taps * step);
-            first = row - y->taps;
-        }
+ * spare memory of ours, and have the weight 0. A band's rows start at the first column that is needed. */
+WIDE void resize_band(Resize *resize, const uint8_t *band[BAND], int depth, Rows out) {
+    const Axis *y = &resize->y, *x = &resize->x;
+    const ssize step = resize->step, row = resize->taken;
+    uint8_t *rows = resize->rows;
+    Vector(*columns)[3] = (Vector(*)[3])(rows + resize->ring * step) + 1;
+    if (row + BAND + y->taps - resize->first > resize->ring) {
+        memmove(rows, rows + (row - y->taps - resize->first) * step, y->taps * step);
+        resize->first = row - y->taps;
+    }
+    to_columns(band, x->end - x->begin, depth, columns);
+    WITH_TAPS(x->taps, across, columns, x, rows + (row - resize->first) * step, step);
+    for (resize->taken += BAND; resize->made < y->count; resize->made++) {
+        ssize top = y->begin + y->starts[resize->made];
+        if (MIN(top + y->taps, y->end) > resize->taken) break;
+        WITH_TAPS(y->taps, down, rows + (top - resize->first) * step, step, y->weights + resize->made * y->taps,
+                  y->bits, 3 * x->count, out.pixels + resize->made * out.stride);
+    }
+}
+
+void end_resize(Resize *resize) {
+    free(resize->y.starts), free(resize->y.weights), free(resize->x.starts), free(resize->x.weights);
+    free(resize->memory);
+}
+
+int resize_frame(Resize *resize, Rows in, int depth, Rows out) {
+    int started = start_resize(resize);
+    while (started && resize->taken < resize->y.end) {
         const uint8_t *band[BAND];
         for (int n = 0; n < BAND; n++)
-            band[n] = (uint8_t *)in->buf + MIN(row + n, y->end - 1) * in->strides[0] + x->begin * depth;
-        to_columns(band, x->end - x->begin, depth, columns);
-        WITH_TAPS(x->taps, across, columns, x, rows + (row - first) * step, step);
-        for (; done < y->count; done++) {
-            ssize top = y->begin + y->starts[done];
-            if (MIN(top + y->taps, y->end) > row + BAND) break;
-            WITH_TAPS(y->taps, down, rows + (top - first) * step, step, y->weights + done * y->taps, y->bits, bytes,
-                      (uint8_t *)out->buf + done * out->strides[0]);
-        }
+            band[n] = in.pixels + MIN(resize->taken + n, resize->y.end - 1) * in.stride + resize->x.begin * depth;
+        resize_band(resize, band, depth, out);
     }
-    return free(memory), 1;
+    return end_resize(resize), started;
 }
