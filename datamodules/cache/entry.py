@@ -61,7 +61,8 @@ class Unstored(Media):
         for frame in self._codec.frames(self._source, indices):
             part = box.scaled(self.size, frame.shape[:2])
             if self._codec.compact:
-                yield tiled_jpeg.decode(np.frombuffer(tiled_jpeg.encode(frame), np.uint8), frame.shape[:2], part)
+                tiles = np.frombuffer(tiled_jpeg.encode(frame), np.uint8)
+                yield tiled_jpeg.decode(*tiled_jpeg.cut(tiles, frame.shape[:2], part))
             else:
                 yield part.cut(frame)
 
@@ -108,6 +109,15 @@ class Entry(Media):
         self.size, self._stored = (sides[0], sides[1]), (sides[2], sides[3])
         self._index, self._each, self._type = index, chunks // self.count, _TYPES[kind >> 8 & 255]
         self.times = np.frombuffer(index, "<f8", self.count, 16 * chunks) if timed else None
+        self.has_jpegs = codec.compact
+
+    @property
+    def weight(self) -> int:
+        return self._record.size if self.has_jpegs else super().weight
+
+    def as_jpeg(self, index: int, box: Box, enough: Size | None = None) -> tuple[bytes, Box] | None:
+        data, part = self._chunks(index, index + 1), box.scaled(self.size, self._stored)
+        return None if data is None else tiled_jpeg.cut(data, self._stored, part, whole_rows=self.version == 1)
 
     def _chunks(self, first: int, stop: int) -> np.ndarray | None:
         start = at = int.from_bytes(self._index[16 * first - 16 : 16 * first - 8], "little") if first else 0
@@ -132,7 +142,7 @@ class Entry(Media):
                     yield from fresh.frames(indices[at:], box)
                 return
             if self._codec.compact:
-                yield tiled_jpeg.decode(data, self._stored, part, whole_rows=self.version == 1)
+                yield tiled_jpeg.decode(*tiled_jpeg.cut(data, self._stored, part, whole_rows=self.version == 1))
             else:
                 rows = data.view(self._type).reshape(-1, self._stored[1], self.bands or 3)
                 yield rows[top % _BAND :][:height, left : left + width]

@@ -57,7 +57,8 @@ class FrameFolder(Media):
 
     def __init__(self, store: Store, folder: str, names: Sequence[str], rate: float = math.nan) -> None:
         self._store, self._folder, self._names = store, folder, names
-        self.count, self.size = len(names), self._open(0).size
+        first = self._open(0)
+        self.count, self.size, self.has_jpegs = len(names), first.size, first.has_jpegs
         self.times = None if math.isnan(rate) else np.arange(self.count) / rate
 
     def _open(self, index: int) -> Media:
@@ -65,6 +66,10 @@ class FrameFolder(Media):
             return open_image(self._store.read(posixpath.join(self._folder, self._names[index])))
         except MediaError as error:
             raise MediaError(f"{self._names[index]}: {error}") from None
+
+    def as_jpeg(self, index: int, box: Box, enough: Size | None = None) -> tuple[bytes, Box] | None:
+        image = self._open(index)
+        return image.as_jpeg(0, box.scaled(self.size, image.size), enough)
 
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
         for image in map(self._open, indices):

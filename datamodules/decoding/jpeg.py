@@ -1,4 +1,4 @@
-"""The fast path for ordinary JPEGs: libjpeg-turbo, stopped below the last row that is needed."""
+"""The fast paths for ordinary JPEGs: our C decoder, or else libjpeg-turbo, stopped below the last needed row."""
 
 import math
 import struct
@@ -65,6 +65,18 @@ def _orientation(segment: bytes) -> int:
             return 1
 
 
+def decode_box(data: bytes, box: Box) -> np.ndarray | None:
+    """By the C decoder. None if it is not built, or leaves this file to the library."""
+    if compiled.native is None:
+        return None
+    pixels = np.empty((box.height, box.width, 3), np.uint8)
+    return pixels if compiled.native.decode((data, box, pixels, ()))[0] else None
+
+
+def _shrink(box: Box, enough: Size | None) -> int:
+    return next((n for n in (8, 4, 2) if box.height >= n * enough[0] and box.width >= n * enough[1]), 1) if enough else 1
+
+
 class Jpeg(Media):
     def __init__(self, data: bytes, header: Header) -> None:
         check_pixels(header.size)
@@ -73,20 +85,26 @@ class Jpeg(Media):
         self.data, self.header = data, header
         self.turn = TURNS.get(header.orientation, (0, 0, 0))
         self.size = header.size[::-1] if self.turn[0] else header.size
+        self.has_jpegs = not (any(self.turn) or header.progressive)
+
+    @property
+    def weight(self) -> int:
+        return len(self.data)
+
+    def as_jpeg(self, index: int, box: Box, enough: Size | None = None) -> tuple[bytes, Box] | None:
+        return (self.data, box) if self.has_jpegs and _shrink(box, enough) == 1 else None
 
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
-        shrink = 1
-        if enough is not None:
-            shrink = next((n for n in (8, 4, 2) if box.height >= n * enough[0] and box.width >= n * enough[1]), 1)
+        shrink = _shrink(box, enough)
         transposed, flip_rows, flip_columns = self.turn
         top = self.size[0] - box.top - box.height if flip_rows else box.top
         left = self.size[1] - box.left - box.width if flip_columns else box.left
         stored = Box(left, top, box.width, box.height) if transposed else Box(top, left, box.height, box.width)
-        pixels = self._decode(stored.top + stored.height, shrink)
-        if pixels is None:
-            yield box.cut(decode_with_pillow(self.data))
-            return
-        pixels = stored.scaled((pixels.shape[0] * shrink, pixels.shape[1] * shrink), pixels.shape[:2]).cut(pixels)
+        if shrink > 1 or (pixels := decode_box(self.data, stored)) is None:
+            if (rows := self._decode(stored.top + stored.height, shrink)) is None:
+                yield box.cut(decode_with_pillow(self.data))
+                return
+            pixels = stored.scaled((rows.shape[0] * shrink, rows.shape[1] * shrink), rows.shape[:2]).cut(rows)
         if transposed:
             pixels = cv2.transpose(pixels)
         if flip_rows or flip_columns:
@@ -97,7 +115,7 @@ class Jpeg(Media):
         """The rows down to `bottom` at least, or None for an oddity that Pillow should judge."""
         (height, width), at = self.header.size, self.header.height_at
         data = self.data
-        # Two more rows, as colour is interpolated from the row below.
+        # Two more rows, as colour is interpolated from the row below. `c/jpeg_blocks.c` reads just as far.
         rows = height if self.header.progressive else min(math.ceil((bottom + 2 * shrink) / BLOCK) * BLOCK, height)
         if rows < 8 * shrink or width < 8 * shrink:
             rows = height

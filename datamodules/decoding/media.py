@@ -62,6 +62,8 @@ class Media(ABC):
     bands: int | None = None
     """None for 8-bit RGB. Otherwise a frame is `[H, W, bands]` of any number type, and every channel counts."""
     loss = Loss(0)
+    has_jpegs = False
+    """Whether `as_jpeg` is worth asking."""
 
     @abstractmethod
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
@@ -71,6 +73,15 @@ class Media(ABC):
         The pixels may be stored, and so returned, at another scale than `size`. With `enough`, a decoder may
         also lower the scale as long as the box stays that large.
         """
+
+    def as_jpeg(self, index: int, box: Box, enough: Size | None = None) -> tuple[bytes, Box] | None:
+        """A JPEG and the box in it that `frames` would decode, or None if there is more to it than that."""
+        return None
+
+    @property
+    def weight(self) -> int:
+        """About the bytes that it holds while it waits for others."""
+        return self.size[0] * self.size[1] * (self.bands or 3)
 
     def close(self) -> None:  # noqa: B027
         """Release any open file."""

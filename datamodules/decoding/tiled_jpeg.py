@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from datamodules.decoding.jpeg import BLOCK, CHANNELS, read_header
+from datamodules.decoding.jpeg import BLOCK, CHANNELS, decode_box, read_header
 from datamodules.decoding.media import Box
 from datamodules.settings import Size
 
@@ -37,8 +37,13 @@ def encode(pixels: np.ndarray) -> bytes:
     return np.array([header.height_at, header.scan_at, *(markers + 2)], "<u4").tobytes() + jpeg.tobytes()
 
 
-def decode(data: np.ndarray, size: Size, box: Box, *, whole_rows: bool = False) -> np.ndarray:
-    """With `whole_rows`, each row of blocks is one tile."""
+def decode(jpeg: bytes, box: Box) -> np.ndarray:
+    """What `cut` gave."""
+    return box.cut(simplejpeg.decode_jpeg(jpeg, CHANNELS)) if (pixels := decode_box(jpeg, box)) is None else pixels
+
+
+def cut(data: np.ndarray, size: Size, box: Box, *, whole_rows: bool = False) -> tuple[bytes, Box]:
+    """A JPEG of the tiles that the box touches, and the box in it. With `whole_rows`, each row of blocks is one tile."""
     (height, width), tile = size, size[1] if whole_rows else BLOCK * _blocks_in_tile(size[1])
     rows, across = math.ceil(height / BLOCK), math.ceil(width / tile)
     table = data[: 4 * (rows * across + 2)].view("<u4").tolist()
@@ -57,4 +62,4 @@ def decode(data: np.ndarray, size: Size, box: Box, *, whole_rows: bool = False) 
             part[end + shift] = _FIRST_RESTART + number % 8
             number += 1
     part[-1] = _END
-    return Box(box.top - top * BLOCK, box.left - left * tile, *box[2:]).cut(simplejpeg.decode_jpeg(part, CHANNELS))
+    return bytes(part), Box(box.top - top * BLOCK, box.left - left * tile, *box[2:])

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 import os
 import random
 from collections.abc import Iterator, Mapping
@@ -39,8 +38,8 @@ from datamodules.sources.stores import LocalFiles, Store
 CONCURRENT_READS = 16
 PADDING = -1
 _SUBSTITUTE_TRIES, _CLASS_TRIES = 20, 100
-# Small pictures are rendered together. A large one would gain little, and hold much memory while it waited.
-_GROUP, _SMALL = 32, 2**20
+# Pictures are rendered together: this many, or as soon as they hold this much memory.
+_GROUP, _GROUP_BYTES = 32, 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,24 +240,20 @@ class Reader:
         self, samples: list[Sample], threads: ThreadPoolExecutor, failures: dict[str, str]
     ) -> Iterator[list[Sample]]:
         ahead = [threads.submit(self.open, sample) if self.remote else None for sample in samples]
-        group: list[Sample] = []
+        group, weight = list[Sample](), 0
         for sample, opening in zip(samples, ahead):
             try:
                 opening.result() if opening else self.open(sample)
             except MediaError as error:
                 self._retry(sample, error, failures)
                 continue
-            media = sample.media
-            small = (
-                isinstance(media, Media) and media.count == 1 and math.prod(media.size) * (media.bands or 1) <= _SMALL
-            )
-            if not (small and self.image.recipe.is_ours):
+            if not (isinstance(media := sample.media, Media) and media.count == 1 and self.image.recipe.is_ours):
                 yield [sample]
                 continue
             group.append(sample)
-            if len(group) == _GROUP:
+            if (weight := weight + media.weight) >= _GROUP_BYTES or len(group) == _GROUP:
                 yield group
-                group = []
+                group, weight = [], 0
         if group:
             yield group
 

@@ -1,17 +1,19 @@
 """Renders a batch of views. It draws nothing, so a back end is free to order and group the work."""
 
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from datamodules.decoding.media import Box, Media
+from datamodules.decoding.media import Media
 from datamodules.decoding.watchdog import progress
 from datamodules.pixels import kernels
 from datamodules.pixels.device_rendering import Encoded, suits_device
-from datamodules.pixels.resizing import TORCH_INTERPOLATIONS, resize, resize_into
+from datamodules.pixels.cutting import enough_for, in_one_pass, make_clips, trimmed
+from datamodules.pixels.lockstep import place_jpegs
+from datamodules.pixels.resizing import resize, resize_into
 from datamodules.pixels.views import Erasure, View
 
 _Hooked = Callable[[str, np.ndarray], np.ndarray]
@@ -37,11 +39,10 @@ def render(
     A job's third part is None, or memory in the batch that a single view of that shape is written to.
     `hooked` runs the user's steps for a stage, which no device can do.
     """
-    on_device = decode == "device" and hooked is None
-    placed = [
-        None if on_device and suits_device(media, views) else place(media, views, room, decode == "reduced")
-        for media, views, room in jobs
-    ]
+    on_device, reduced = decode == "device" and hooked is None, decode == "reduced"
+    here = [not (on_device and suits_device(media, views)) for media, views, _ in jobs]
+    made = iter(place_jpegs(list(itertools.compress(jobs, here)), reduced))
+    placed = [next(made) or place(*job, reduced) if is_here else None for job, is_here in zip(jobs, here)]
     return [
         [Encoded(media.data, views[0])]  # type: ignore[attr-defined]
         if clips is None
@@ -65,21 +66,16 @@ def place(
 ) -> list[np.ndarray]:
     """Each view before its `ops`, as `[T, H, W, C]`, from one pass through the media and one frame at a time."""
     progress()
-    shapes = [(len(view.frames), *view.output_size, media.bands or 3) for view in views]
-    kind = np.float32 if media.bands else np.uint8
-    clips = [room] if room is not None and shapes == [room.shape] else [np.empty(shape, kind) for shape in shapes]
+    clips = make_clips(media, views, room)
     if len(views) == 1 == len(views[0].frames) and not reduced:  # the usual case, with no more Python than it needs
-        view = _trimmed(views[0])
+        view = trimmed(views[0])
         (frame,) = media.frames(view.frames, view.box)
         _move(clips[0][0], frame, view)
         return clips
     if len(views) == 1:
-        views = [_trimmed(views[0])]
+        views = [trimmed(views[0])]
     box = views[0].box if all(view.box == views[0].box for view in views) else media.whole
-    enough = None
-    if reduced:  # with a margin, so that the resize still does the filtering
-        scale = 1.25 * max(view.size[axis] / view.box[axis + 2] for view in views for axis in (0, 1))
-        enough = round(box.height * scale), round(box.width * scale)
+    enough = enough_for(views, box) if reduced else None
     indices = sorted({index for view in views for index in view.frames})
     cuts = [(view.box, view.size, view.interpolation) for view in views]
     for index, frame in zip(indices, media.frames(indices, box, enough), strict=True):
@@ -100,27 +96,10 @@ def place(
 
 
 def _move(out: np.ndarray, frame: np.ndarray, view: View) -> None:
-    moves, corner = view.moves, (0, 0)
-    if moves and moves[0][0] == "window":
-        top, left, height, width = moves[0][1]
-        if 0 <= top <= view.size[0] - height and 0 <= left <= view.size[1] - width:
-            moves, corner = moves[1:], (top, left)
-    if not moves or moves == (("hflip",),):
-        return resize_into(out, frame, view.size, view.interpolation, corner, bool(moves))
+    if (last := in_one_pass(view)) is not None:
+        return resize_into(out, frame, view.size, view.interpolation, *last)
     pixels = np.empty((int(view.size[0]), int(view.size[1]), out.shape[2]), out.dtype)
     resize_into(pixels, frame, view.size, view.interpolation)
     for name, *args in view.moves:
         pixels = kernels.MOVES[name](pixels, *args)
     out[:] = pixels
-
-
-def _trimmed(view: View) -> View:
-    """The same pixels, without decoding and resizing what lies below and to the right of a centre crop."""
-    if not view.moves or view.moves[0][0] != "window" or view.interpolation not in TORCH_INTERPOLATIONS:
-        return view
-    window, kept, size = view.moves[0][1], list(view.box[2:]), list(view.size)
-    for axis, side in enumerate(view.box[2:]):
-        needed = math.ceil((window[axis] + window[axis + 2] + 2) * side / size[axis])  # the filter reaches 2 further
-        if size[axis] < side and 0 < needed < side:
-            kept[axis], size[axis] = needed, size[axis] * needed / side  # type: ignore[call-overload]
-    return View(Box(*view.box[:2], *kept), (size[0], size[1]), view.interpolation, view.moves, view.ops, view.frames)

@@ -56,7 +56,7 @@ def test_any_part_of_a_jpeg_equals_pillows(options, height, width, orientation, 
 def test_tiles_cut_from_a_jpeg_equal_the_whole(height, width, data):
     stored = tiled_jpeg.encode(kit.picture(0, height, width))
     box = data.draw(boxes(height, width))
-    found = tiled_jpeg.decode(np.frombuffer(stored, np.uint8), (height, width), box)[..., :3]
+    found = tiled_jpeg.decode(*tiled_jpeg.cut(np.frombuffer(stored, np.uint8), (height, width), box))[..., :3]
     assert np.array_equal(found, box.cut(by_pillow(stored[stored.index(b"\xff\xd8\xff") :])))
 
 
