@@ -59,7 +59,7 @@ typedef struct {
     uint16_t entries[ROUND];
     uint16_t bits[ROUND];     /* they end with the value */
     uint8_t positions[ROUND]; /* after the token, without the high bits */
-    int count;                /* fewer than a round if the scan ends or is damaged */
+    int count, stopped;       /* none follows these if the scan has ended or is damaged */
 } Tokens;
 
 typedef struct {

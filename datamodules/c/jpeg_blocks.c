@@ -139,5 +139,5 @@ WIDE Progress place_tokens(Lane *lane) {
         colour_row(lane);
         blocks->first = blocks->from += blocks->in_row, blocks->to += blocks->in_row;
     }
-    return open == blocks->total ? FINISHED : tokens->count < ROUND ? IRREGULAR : GOING;
+    return open == blocks->total ? FINISHED : tokens->stopped ? IRREGULAR : GOING;
 }

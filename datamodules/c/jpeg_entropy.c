@@ -108,7 +108,7 @@ WIDE static int restart(Reader *reader) {
 
 int start_reader(Reader *reader, const Header *header, const uint8_t *end) {
     reader->header = header, reader->next = header->scan, reader->end = end;
-    reader->bit = reader->filled = reader->marker = reader->restarts = 0;
+    reader->bit = reader->filled = reader->marker = reader->restarts = reader->tokens.stopped = 0;
     reader->position = (header->blocks - 1) * POSITIONS + BLOCK; /* as if a unit had just ended */
     for (int table = 0; table < TABLES; table++)
         if (header->codes[table] && !build_table(reader, table)) return 0;
@@ -145,7 +145,7 @@ WIDE __attribute__((noinline)) static unsigned rare_entry(Reader *reader, size_t
     if (step.from == 0 && left >= 0 && left < 8 && restart(reader))
         if ((entry = search(reader, table, peek(reader, 0)))) return entry | RESTARTED;
     /* One filler counts, as it shows whether a block has ended. None does if the last token ran into the ones. */
-    reader->tokens.count = MIN(reader->tokens.count, token + (left >= 0));
+    reader->tokens.count = MIN(reader->tokens.count, token + (left >= 0)), reader->tokens.stopped = 1;
     return FILLER;
 }
 

@@ -162,3 +162,21 @@ def test_files_frame_folders_and_the_compact_cache_are_decoded_together(cache, v
     monkeypatch.setattr(compiled, "native", mock.Mock(wraps=compiled.native))
     next(iter(loader.train_dataloader()))
     assert max(len(call.args) for call in compiled.native.decode.call_args_list) == (4 if video else 8)
+
+
+def test_a_bad_code_is_noticed_wherever_a_round_of_tokens_ends():
+    """Each block has 64 tokens, but for one that lacks its last. The next DC code is no AC code."""
+
+    def segment(marker, *content):
+        return bytes([0xFF, marker, 0, len(content) + 2, *content])
+
+    def file(short):
+        bits = "".join("10" + "01" * (62 if block == short else 63) for block in range(10))
+        return b"".join([
+            b"\xff\xd8" + segment(0xDB, 0, *[1] * 64) + segment(0xC0, 8, 0, 8, 0, 80, 1, 1, 0x11, 0),
+            segment(0xC4, 0x00, 1, 1, *[0] * 14, 1, 0) + segment(0xC4, 0x10, 1, *[0] * 15, 1),
+            segment(0xDA, 1, 1, 0, 0, 63, 0) + int(bits.ljust(1280, "1"), 2).to_bytes(160) + b"\xff\xd9",
+        ])  # fmt: skip
+
+    found = decoded((file(short), (0, 0, 8, 80)) for short in (None, *range(10)))
+    assert [each is None for each in found] == [False] + [True] * 10
