@@ -65,10 +65,9 @@ class BaseLoader(SelfSharding):
 
     def _joined(self) -> Run | None:
         """The Trainer that is asking. It asks on every rank, so the first time the ranks compare their data."""
-        if (run := trainer.asker(self._owner)) and self._split not in (
-            agreed := run.agreed.setdefault(self._owner, set())
-        ):
-            agreed.add(self._split)
+        run = trainer.asker(self._owner)
+        if run and self._split not in run.agreed.setdefault(self._owner, set()):
+            run.agreed[self._owner].add(self._split)
             agreement.agree_together(self._owner, self._split)
         return run
 
@@ -233,9 +232,7 @@ class BaseLoader(SelfSharding):
                     warn(notice)
             read += len(parcel.work.rows) * ranks
             if parcel.failures:
-                consequence = (
-                    "Another sample stands in" if training else "It gets no row, and our scores count it as wrong"
-                )
+                consequence = "Another sample stands in" if training else "It gets no row, and counts as wrong"
                 failed.update(parcel.failures, failures.add(part, parcel.failures, consequence))
                 failures.check(failed, read, feed.samples)
             yield parcel, batch
