@@ -50,6 +50,8 @@ class Extra(Field):
             cells = sample.table.cells.get(self.column)
             if cells is None and sample.row >= 0:
                 raise DataError(f"extras names {self.column!r}, but {sample.path} has no such part. Remove the name.")
+            if cells is not None and cells.type == "int64":  # ids, which float32 would round
+                return np.asarray(-100)
             return None if cells is not None and "string" in str(cells.type) else np.float32("nan")
         if not isinstance(value, int | float | list | np.generic) and not hasattr(value, "__array__"):
             return value

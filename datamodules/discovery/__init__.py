@@ -1,0 +1,1 @@
+"""From a listing to a manifest: the only code that infers."""
