@@ -119,9 +119,10 @@ def _lines_dialect(data: bytes, start: int) -> Dialect:
     lines, _ = filled_lines(data, start)
     separator, ids = " ", False
     after = rf"""{MEDIA_ENDING}["']? *(?P<separator>[,;\t| ])"""
-    searches = (pc.extract_regex(part, after).drop_null() for part in (lines[:_HEADER_SEARCH], lines))
-    if found := next(filter(len, searches), None):
+    if found := pc.extract_regex(lines[:1], after).drop_null() or pc.extract_regex(lines, after).drop_null():
         separator = found[0]["separator"].as_py()
+    elif all_match(lines, rf""".+{MEDIA_ENDING}["']?"""):
+        separator = ""
     elif shared := next((each for each in "\t;,|" if all_match(lines, f".*[{each}].*")), None):
         separator = shared
     elif len(lines) > 1 and all_match(lines, r"\S*\d\s+\S.*"):

@@ -68,9 +68,9 @@ def _has_decimal_commas(cells: Any, *, semicolons: bool) -> bool:
 
 def _unit(cells: Any) -> str | None:
     """The one unit that stands beside the numbers."""
-    found = pc.extract_regex(cells, f"^{_AMOUNT}$") if not all_match(cells, NUMBER) else ()
-    if not len(found) or found.null_count:
+    if all_match(cells, NUMBER) or not all_match(cells, _AMOUNT):
         return None
+    found = pc.extract_regex(cells, f"^{_AMOUNT}$")
     units = {unit for side in found.flatten() for unit in side.unique().to_pylist()} - {""}
     return units.pop() if len(units) == 1 else None
 

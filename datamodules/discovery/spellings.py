@@ -75,7 +75,7 @@ def other_spellings(
     alike = defaultdict(list)
     for name in totals:
         alike[_folded(name)].append(name)
-    meant = {}
+    meant: dict[str, str] = {}
     for names in (names for names in alike.values() if len(names) > 1):
         listed = [name for name in names if name in classes]
         main = max(listed or sorted(names), key=totals.__getitem__)

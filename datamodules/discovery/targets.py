@@ -97,7 +97,8 @@ def _are_vectors(parts: list[Cells], asked: _Asked) -> bool:
         return len(cells) > 1 or cells[0].as_py().count("1") != 1 or cells[0].as_py().count("0") != 1
     if asked.target not in ("value", None) or (asked.target is None and not matching(cells, _FRACTION).any()):
         return False
-    single = all_match(_distinct(part.single for part in parts), f"{grouped('.')}|{grouped(',')}")
+    written = _distinct(part.single for part in parts)
+    single = any(all_match(written, rf"{grouped(mark)}|-?\d+([{mark}]\d+)?") for mark in ".,")
     if single and all_match(cells, r"[^,]* [^,]*"):
         raise DataError(
             f"{parts[0].where} has the label {shown(cells[0])}, which could be one number or two. "

@@ -1,9 +1,13 @@
 """What a label cell means."""
 
+import ast
+import re
+
 import numpy as np
 import pytest
 
 import datamodules as d
+import kit
 from miniature import ANIMALS, PHOTOS, C, column, labels, sizes, table, touch, values, write
 
 PAIRS = ["cat|dog", "cat", "dog", "fox", "dog|fox", "fox"]
@@ -87,7 +91,8 @@ def test_changed_values_change_the_digest():
     [
         (["1.1", "1.10", "1.2"] * 2, {}, "target='class'.*target='value'"),
         (['"0,5"', '"1,75"', '"2,25"'], {}, "decimal comma"),
-        (['"1.234,5"', '"2.100,25"', '"7,5"'], {}, "'1.234,5'.*thousands"),
+        (["1 234.5", "2 100.25"], {}, "'1 234.5'.*one number or two"),
+        (['"1,234"', '"2,100"', "7"], {"target": "value"}, "'1,234'.*without a mark for thousands"),
         ([0.5, "heavy", 2.5], {"target": "value"}, "label='heavy' for images/1.jpg, which is not a number"),
         ([0.5, "1e+60"], {}, "too large for float32"),
         (['"{""a"": 1}"'] * 2, {}, "looks like a record"),
@@ -100,18 +105,138 @@ def test_cells_that_are_refused(cells, options, message):
         sizes(C(table("path,label", cells), **options))
 
 
+def read(cells, header="label", separator=",", **options):
+    """A table with a row for each cell."""
+    files = [f"many/{number}.jpg" for number in range(len(cells))]
+    name = table(f"path{separator}{header}", [f'"{cell}"' for cell in cells], separator=separator, files=files)
+    return C(name, **({} if header in ("label", "labels") else {"columns": {"label": header}}), **options)
+
+
 @pytest.mark.parametrize(
-    ("cells", "message"),
+    ("cells", "separator", "expected"),
     [
-        (["15%", "20.5%", "2%", "1%", "11%", "3%"], "'15%', most with a single sample"),
-        (["cat", "Cat", "dog"], "'cat', 'Cat' are different classes"),
-        (["föx", "fo\u0308x", "dog"], "are different classes"),
+        (["\u22121.5", "2.25", "?"], ",", [-1.5, 2.25, np.nan]),
+        (["1,234.5", "987.25", "2,500"], ",", [1234.5, 987.25, 2500]),
+        (["1,234.5", "2,100.25"], ",", [1234.5, 2100.25]),
+        (["1.234,5", "2.100,25", "7,5"], ",", [1234.5, 2100.25, 7.5]),
+        (["1'234.5", "7.5"], ",", [1234.5, 7.5]),
+        (["1\xa0234,5", "7,5", "NA"], ";", [1234.5, 7.5, np.nan]),
+        (["0,05", "1,5", "2"], ",", [0.05, 1.5, 2]),
+        (["1,5", "-2,25", "13"], ";", [1.5, -2.25, 13]),
+        (["1,125", "2,375"], ";", [1.125, 2.375]),
     ],
 )
-def test_classes_that_look_like_mistakes_warn(cells, message):
-    with pytest.warns(d.DataWarning, match=message):
-        assert labels(C(table("path,label", cells))) == cells
-    assert labels(C("labels.csv", target="class")) == cells
+def test_numbers_with_one_reading_are_read(cells, separator, expected):
+    np.testing.assert_array_equal(values(read(cells, separator=separator)), np.float32(expected))
+
+
+def test_semicolons_do_not_turn_lists_of_classes_into_numbers():
+    cells = ["0,2", "1", "1,2", "0", "2"]
+    assert labels(read(cells, "labels", ";")) == [cell.replace(",", "|") for cell in cells]
+    with pytest.raises(d.DataError, match="decimal comma"):
+        sizes(read(cells, separator=";"))
+    assert values(read(cells, separator=";", target="value")).tolist() == pytest.approx([0.2, 1, 1.2, 0, 2])
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "expected"),
+    [
+        ("age", [31, 45, 27, 60], None),
+        ("label", [*range(1990, 2010)] * 2, None),
+        ("rent", [400 + 35 * n for n in range(20)], None),
+        ("label", [*range(5)] * 4 + [2.5], None),
+        ("label", [f"{n}.5 kg" for n in range(6)], [n + 0.5 for n in range(6)]),
+        ("label", [f"${n}" for n in range(20)] * 2, [*range(20)] * 2),
+        ("label", ["15%", "20.5%", "2%", "1%", "11%", "3%"], [15, 20.5, 2, 1, 11, 3]),
+    ],
+)
+def test_measurements_are_not_classes_unasked_and_each_offer_works(header, cells, expected):
+    with pytest.raises(d.DataError, match=f"'{header}'.*target='class'.*target='value'"):
+        sizes(read(cells, header))
+    assert values(read(cells, header, target="value")).tolist() == (expected or cells)
+    assert labels(read(cells, header, target="class", classes=sorted(set(cells)))) == list(map(str, cells))
+
+
+@pytest.mark.parametrize(
+    "cells", [[f"{n} cm" for n in range(4)] + [f"{n} m" for n in range(4)], [f"a photo of bird {n}" for n in "abcdef"]]
+)
+def test_no_regression_is_offered_where_it_would_fail(cells):
+    with pytest.raises(d.DataError, match="target='class'") as caught:
+        sizes(read(cells))
+    assert "'value'" not in str(caught.value) and labels(read(cells, target="class")) == cells
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["EU", "NA", "AS"],
+        ["none", "mild", "severe"],
+        ["a", "A", "?", "-"],
+        ["5 euro", "10 euro", "20 euro"] * 2,
+        ["1-2", "12", "1_2"],
+        ["3", "9", "1", "0"],
+    ],
+)
+def test_names_that_only_look_like_mistakes_are_classes(cells):
+    assert labels(read(cells)) == cells
+
+
+@pytest.mark.parametrize(
+    "odd", ["Big Cat", "big_cat", "big  cat.", "big cat\0", "\x1b[31mbig cat\x1b[0m", "big\xa0cat"]
+)
+def test_a_slip_of_spelling_makes_no_class(odd):
+    dm = read(["big cat", "dog"] * 5 + [odd])
+    assert dm.classes == ["big cat", "dog"] and labels(dm)[-1] == "big cat"
+
+
+def test_spellings_are_joined_across_splits_lists_and_given_classes():
+    data = {"train": table("path,label", ["föx", "dog"]), "val": table("path,label", ["Fo\u0308x", "DOG"], "val.csv")}
+    assert len(C(data).classes) == 2 and C(data).read_catalog().table("val").labels.tolist() == [1, 0]
+    assert labels(read(["cat|dog"] * 5 + ["Cat|N/A", "dog"], "labels"))[-2] == "cat"
+    assert labels(read(["CAT", "Cat", "dog", "NA"], classes=["cat", "dog"])) == ["cat", "cat", "dog", None]
+
+
+def test_two_common_spellings_may_be_two_classes():
+    cells = ["Cardigan", "cardigan", "pug"] * 2
+    with pytest.raises(d.DataError, match=r"'Cardigan', 'cardigan'.*target='class'"):
+        sizes(read(cells))
+    assert labels(read(cells, target="class")) == labels(read(cells, classes=cells[:3])) == cells
+
+
+@pytest.mark.parametrize("gap", ["NA", "n/a", "NaN", "null", "None", "?", "-", "#N/A", "#VALUE!", "<NA>"])
+def test_a_word_for_a_missing_value_is_no_class_unless_it_is_listed(gap):
+    assert labels(read(["cat", "dog", gap])) == ["cat", "dog", None]
+    assert labels(read(["cat", "dog", gap], classes=["cat", "dog", gap])) == ["cat", "dog", gap]
+
+
+def test_minus_one_beside_zero_and_one():
+    cells = ["-1", "0", "1"] * 2
+    with pytest.raises(d.DataError, match="-1 could be a class") as caught:
+        sizes(read(cells))
+    three, two = map(ast.literal_eval, re.findall(r"classes=(\[.*?\])", str(caught.value)))
+    assert labels(read(cells, classes=three)) == cells and labels(read(cells, classes=two))[:3] == [None, "0", "1"]
+    assert labels(read([0, 1] * 5 + [-1]))[-1] is None
+    withheld = C(table("path,label,split", ["0,train", "1,train", "-1,val"] * 2))
+    assert withheld.classes == ["0", "1"]
+
+
+@pytest.mark.parametrize("ids", [[123456789, 123456790], [2**53 + 1, 2**53 + 2]])
+@pytest.mark.parametrize("name", ["a.csv", "a.json", "pandas.csv"])
+def test_large_ids_with_a_gap_stay_exact(name, ids):
+    rows = [{"path": str(kit.save(path)), "label": "cat", "visit": each} for path, each in zip(PHOTOS, [*ids, None])]
+    point = ".0" * (name == "pandas.csv")
+    lines = [f"{row['path']},cat," + (f"{row['visit']}{point}" if row["visit"] else "") for row in rows]
+    write(name, rows if name == "a.json" else ["path,label,visit", *lines])
+    dm = C({"val": name}, extras=["visit"], image_size=8, num_workers=0)
+    assert next(iter(dm.val_dataloader())).extras["visit"].tolist() == [*ids, -100]
+
+
+def test_lists_stay_lists_and_a_wrapped_list_joins_its_field():
+    touch(PHOTOS)
+    choices = ["cat", {"choices": ["cat", "dog"]}, None]
+    rows = [{"image": p, "label": c, "point": [n, 0.5]} for n, (p, c) in enumerate(zip(PHOTOS, choices))]
+    dm = C(write("export.json", rows), extras=["point"])
+    assert labels(dm) == ["cat", "cat|dog", None] and column(dm, "point") == [[0, 0.5], [1, 0.5], [2, 0.5]]
 
 
 @pytest.mark.parametrize("options", [{}, {"columns": {"label": ["rust", "healthy", "scab"]}}])
@@ -149,7 +274,7 @@ def test_a_files_labels_one_to_a_row():
             sizes(C(table("path,label,Confidence", ["cat,1", "dog,1", "fox,0"], files=files), target=target))
 
 
-@pytest.mark.parametrize("gap", ["-1", "", "NaN", "NA", "?"])
+@pytest.mark.parametrize("gap", ["-1", "", "NaN", "NA", "?", "-100"])
 def test_unlabelled_rows_move_no_class(gap):
     dm = C(table("path,label", [0, 1, 2, gap]))
     assert dm.read_catalog().table("train").labels.tolist() == [0, 1, 2, -1] and dm.num_classes == 3
