@@ -1,1 +1,1 @@
-"""From a manifest to samples, with nothing inferred."""
+"""From a manifest to samples. Nothing here infers, or imports `discovery`."""

@@ -2,12 +2,32 @@
 
 import contextlib
 import json
-from collections.abc import Iterable
+import os
+import posixpath
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from datamodules.errors import redact
+from datamodules.errors import DataNotFoundError, redact
 from datamodules.sources.addresses import absolute, check_length, is_url, split_query
-from datamodules.sources.matching import clean_path
-from datamodules.sources.text import trimmed
+from datamodules.sources.opening import open_parent
+from datamodules.tables.text import read_lines, trimmed
+
+
+def clean_path(path: str) -> str:
+    path = path.replace("\\", "/")
+    return posixpath.normpath(path) if "./" in path or "//" in path else path
+
+
+def read_names(value: str | os.PathLike | Iterable[Any], setting: str, options: Mapping[str, Any]) -> list[str]:
+    """A setting that is a list of texts, or a file with one on each line."""
+    if not isinstance(value, str | os.PathLike):
+        return [os.fspath(item) for item in value]
+    files, name = open_parent(os.fspath(value), options)
+    if files.kind(name) != "file":
+        raise DataNotFoundError(
+            f"{setting}={files.locate(name)!r} is not a file. Give a list, or a file with one a line."
+        )
+    return [from_line(line) for _, line in read_lines(files, name)]
 
 
 def as_line(path: str) -> str:

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError, MissingFilesError
 from datamodules.sources.addresses import is_web
-from datamodules.sources.cells import matching, shown
-from datamodules.sources.matching import as_keys, match_files
+from datamodules.tables.cells import matching, shown
+from datamodules.samples.matching import Finder, as_keys
+from datamodules.tables.table import Table
 from datamodules.sources.opening import open_files
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples, no_labels
@@ -32,21 +33,18 @@ def has_urls(paths: Any) -> bool:
     return bool(len(found) and (matching(found, f"(?s){_URL}.*") & ~matching(found, "(?s)file://.*")).any())
 
 
-def find_urls(paths: Any, where: str, numbers: Any, request: Request, near: Callable[[Any], Samples] | None) -> Samples:
-    """`near` finds copies of the files by the ends of their URLs. With a `root`, nothing else is tried."""
+def unsigned(paths: Any, where: str) -> Any:
     plain = pc.replace_substring_regex(paths, rf"^({_URL})[^/]*@", r"\1")
     plain = pc.replace_substring_regex(plain, r"(?s)^(https?://[^?]*)\?.*", r"\1")
-    signed = np.asarray(pc.not_equal(paths, plain))
-    if signed.any():
+    if not plain.equals(paths):
         _check_told_apart(paths, plain, where)
-    if near is not None and request.root is not None:
-        return near(plain)
-    if near is not None and not signed.any():
-        try:
-            return near(plain)
-        except MissingFilesError as error:
-            if error.files and matching(plain, f"(?s){_URL}.*").all():
-                raise
+    return plain
+
+
+def remote_files(paths: Any, table: Table, finder: Finder) -> Samples:
+    where, options = table.where, finder.places.options
+    plain = unsigned(paths, where)
+    signed = np.asarray(pc.not_equal(paths, plain))
     first = next(iter(plain.filter(matching(plain, f"(?s){_URL}.*"))[:1].to_pylist()))
     alike = "https?://" if is_web(first) else re.escape("/".join(first.split("/")[:3]) + "/")
     if not (same := matching(plain, f"(?s){alike}.*")).all():
@@ -61,20 +59,20 @@ def find_urls(paths: Any, where: str, numbers: Any, request: Request, near: Call
     if not is_web(first):
         if signed.any():
             raise DataError(f"{where} has credentials in URLs such as {first}. Give them in `storage_options`.")
-        store = open_files(root, request.storage_options)
-        return match_files(Samples((store,), as_keys(keys), no_labels(len(keys))), request, where, numbers)
+        store = open_files(root, options)
+        return finder.match(Samples((store,), as_keys(keys), no_labels(len(keys))), table, {})
     keys = keys.cast(pa.large_binary())
     addresses = ByKey(hash_keys(keys.filter(signed).to_pylist()), paths.filter(signed)) if signed.any() else None
     files = Samples(
-        (WebFiles(root, request.storage_options, addresses),), pa.chunked_array([keys]), no_labels(len(keys))
+        (WebFiles(root, options, addresses),), pa.chunked_array([keys]), no_labels(len(keys))
     )
-    return match_files(files, request, where, numbers, listed=False)
+    return finder.match(files, table, {}, listed=False)
 
 
 def _check_told_apart(paths: Any, plain: Any, where: str) -> None:
     """A file is known by its URL without the query, so that a new signature leaves it the same file."""
-    unsigned = pc.replace_substring(pc.replace_substring_regex(paths, _SIGNING, ""), "?", "&")
-    kinds = pa.table({"url": plain, "query": unsigned}).group_by("url").aggregate([("query", "count_distinct")])
+    queries = pc.replace_substring(pc.replace_substring_regex(paths, _SIGNING, ""), "?", "&")
+    kinds = pa.table({"url": plain, "query": queries}).group_by("url").aggregate([("query", "count_distinct")])
     if len(several := kinds.filter(pc.greater(kinds["query_count_distinct"], 1))):
         raise DataError(
             f"{where} names {several['url'][0].as_py()} with several queries, which may be different files. A query "

@@ -1,0 +1,105 @@
+"""The folders, archives and files that a manifest names. Each is opened and listed once."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from braceexpand import braceexpand
+
+from datamodules.errors import DataNotFoundError, some
+from datamodules.sources import archives, waiting
+from datamodules.sources.addresses import is_url, is_web, split_query, with_slashes
+from datamodules.sources.archives import Archive
+from datamodules.sources.opening import open_files, open_parent
+from datamodules.sources.stores import FileSystem, Store
+
+Listing = dict[str, list[str]]
+"""The names of files, by their folder."""
+
+
+class Places:
+    """A manifest holds no credentials, so a store that was opened with some is kept under its plain address."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = options
+        self._stores: dict[str, Any] = {}
+        self._files: dict[str, tuple[Store, str]] = {}
+        self._listings: dict[str, Listing] = {}
+
+    def keep(self, store: Store) -> Any:
+        """The store that now stands for its address. Each remote one may have a signature of its own."""
+        if store.remote or store.root not in self._stores:
+            self._stores[store.root] = store
+        return self._stores[store.root]
+
+    def keep_file(self, store: Store, key: str) -> str:
+        self._files[store.locate(key)] = store, key
+        return store.locate(key)
+
+    def store(self, place: str) -> Store:
+        return self._stores.get(place) or self.keep(open_root(place, self.options))
+
+    def file(self, place: str) -> tuple[Store, str]:
+        if place in self._files:
+            return self._files[place]
+        packed = re.match(r"(?is)(.+?\.(?:zip|tar))/(.+)", place)
+        if packed and isinstance(store := self.store(packed[1]), Archive):
+            return store, packed[2]
+        return open_parent(place, self.options)
+
+    def listing(self, store: Store) -> Listing:
+        if store.root not in self._listings:
+            self._listings[store.root] = dict(store.folders())
+        return self._listings[store.root]
+
+    def expand(self, place: str) -> list[str]:
+        """The files that a pattern stands for. Any other place stands for itself."""
+        if place in self._stores or place in self._files or (found := by_pattern(place, self.options)) is None:
+            return [place]
+        if not found[1]:
+            raise DataNotFoundError(f"No file fits {place}. Correct the pattern.")
+        return [found[0].locate(key) + split_query(place)[1] for key in found[1]]
+
+
+def by_pattern(location: str, options: Mapping[str, Any]) -> tuple[FileSystem, list[str]] | None:
+    """The files that `shards/*.tar` or `{0..9}.tar` names, in the folder where the pattern starts."""
+    path, query = split_query(location if is_url(location) else with_slashes(location))
+    if not (start := re.search(r"(?:^|(?<=/))[^/]*[*{].*", path)):
+        return None
+    if not is_web(path) and _exists(location, options):
+        return None
+    files = open_files(path[: start.start()] + query or ".", options)
+    return files, fitting(files, start[0])
+
+
+def _exists(location: str, options: Mapping[str, Any]) -> bool:
+    files, name = open_parent(location, options)
+    return files.kind(name) is not None
+
+
+def fitting(files: FileSystem, pattern: str) -> list[str]:
+    keys = [key for each in braceexpand(pattern) for key in (files.glob(each) if "*" in each else [each])]
+    if absent := [key for key, kind in zip(keys, waiting.each(files.kind, keys, "Finding files")) if kind != "file"]:
+        raise DataNotFoundError(
+            f"{files.locate(pattern)} names {some(absent)}, which is not a file. Correct the pattern."
+        )
+    return keys
+
+
+def open_root(location: str, options: Mapping[str, Any]) -> Store:
+    files, name = open_parent(location, options)
+    packed = name.lower().endswith(archives.SUFFIXES)
+    kind = files.kind(name) if packed or files.lists_all else "directory"
+    if kind is None:
+        check_link(files, name)
+        raise DataNotFoundError(f"root={location!r} does not exist. Give the folder that holds the listed files.")
+    return Archive(files, name) if packed and kind == "file" else open_files(location, options)
+
+
+def check_link(files: FileSystem, name: str) -> None:
+    """For a name that is neither a file nor a folder."""
+    if not files.remote and os.path.islink(path := files.locate(name)):
+        raise DataNotFoundError(
+            f"{path} is a link to {os.readlink(path)}, which is missing or leads in a circle. Correct the link."
+        )

@@ -1,0 +1,113 @@
+"""From a manifest to the samples of each split."""
+
+import importlib.util
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from datamodules.errors import DataError, DataNotFoundError, SettingError
+from datamodules.samples.classes import ClassTable, read_classes
+from datamodules.samples.manifest import Manifest
+from datamodules.samples.masks import MASK
+from datamodules.samples.reader import Reader
+from datamodules.samples.schema import Source, as_list, from_plain
+from datamodules.samples.targets import Cells, Target, read_labels
+from datamodules.sources.datasets import Items
+from datamodules.sources.request import Request
+from datamodules.sources.samples import Samples, Splits, concatenate
+from datamodules.tables.cells import matching, whole, with_one_type
+
+
+def read_splits(manifest: Manifest, reader: Reader) -> Splits:
+    if unknown := [split for split in manifest.rules["splits"] if split not in reader.request.splits]:
+        raise DataError(f"The manifest has a {unknown[0]} split, which this task lacks. Use RetrievalDataModule.")
+    sources = {
+        split: [each for source in own for each in reader.each(source)] for split, own in manifest.rules["splits"].items()
+    }
+    splits: Splits = {}
+    for split, own in sources.items():
+        sets = defaultdict(list)
+        for source in own:
+            samples = _labelled(source, reader)
+            for other in as_list(source.get("without")):
+                if other not in sources:
+                    raise DataError(f"The manifest's `without` names {other!r}, which is none of its splits.")
+                for held in map(reader.read, sources[other]):
+                    samples = samples.take(~np.asarray(pc.is_in(samples.keys, held.keys)))
+            sets[source.get("set", split)].append(samples.take(reader.wanted(samples)))
+        splits[split] = {name: _joined(parts, name) for name, parts in sets.items()}
+    if not splits:
+        raise DataNotFoundError("The manifest has no splits. Give each one a source.")
+    _check_heic(splits)
+    return _with_cells(splits, reader.request)
+
+
+def cells_of(samples: Samples) -> Cells:
+    """The label cells of samples that have them `written`."""
+    written, classes = samples.written, samples.names if samples.naming == "given" else ()
+    where, separator = (written.schema.metadata[name].decode() for name in (b"where", b"separator"))
+    return Cells(where, {name: whole(written[name]) for name in written.column_names}, samples.key, classes, separator)
+
+
+def _labelled(source: Source, reader: Reader) -> Samples:
+    samples = reader.read(source)
+    if samples.written is not None and not len(samples):
+        return samples.unlabelled()
+    if samples.written is not None:
+        labels = read_labels(cells_of(samples), from_plain(Target, source.get("target")))
+        samples = replace(samples, written=None, labels=labels.codes, names=list(labels.names), naming=labels.naming)
+        samples = replace(samples, values=labels.values, value_names=tuple(labels.value_names))
+    if "classes" in source and samples.values is None and reader.request.target != "none":
+        return read_classes(source["classes"], reader.places).ordered(samples)
+    return samples
+
+
+def _joined(parts: list[Samples], name: str) -> Samples:
+    filled = [part for part in parts if len(part) or part.stream is not None]
+    if not filled:
+        raise DataNotFoundError(f"data[{name!r}] holds no samples, or `exclude` names them all.")
+    return concatenate(filled).noting(*(note for part in parts if not len(part) for note in part.notes if note.serious))
+
+
+def with_classes(splits: Splits, classes: ClassTable) -> Splits:
+    """A table of classes may say what the numbers in labels and masks stand for."""
+
+    def named(table: Samples) -> Samples:
+        if MASK in table.linked and table.codes is None and classes.mask_values:
+            return replace(table, codes=classes.mask_values)
+        return classes.named(table) if coded else table
+
+    tables = [table for sets in splits.values() for table in sets.values() if table.naming == "indices"]
+    coded = classes.codes and all(t.names[label] in classes.codes for t in tables for label in t.used_labels())
+    return {split: {name: named(table) for name, table in sets.items()} for split, sets in splits.items()}
+
+
+def _check_heic(splits: Splits) -> None:
+    """Without the extra, each such photo would count as a bad file, and be replaced by another."""
+    tables = [table for sets in splits.values() for table in sets.values()]
+    for table in tables if importlib.util.find_spec("pillow_heif") is None else ():
+        if len(rows := np.flatnonzero(matching(table.keys, r"(?is).*\.hei[cf]"))):
+            raise DataError(
+                f"{table.path(rows[0])} is a HEIC photo, which needs an extra. Run: pip install 'datamodules[heic]'. "
+                "Or name such files in `exclude`."
+            )
+
+
+def _with_cells(splits: Splits, request: Request) -> Splits:
+    """Check that the extras are there, and give each further column one type in all splits."""
+    tables = {(split, name): table for split, sets in splits.items() for name, table in sets.items()}
+    for (split, _), table in tables.items():
+        absent = [name for name in request.extras if name not in table.cells]
+        if absent and not isinstance(table.stores[0], Items) and (split == "train" or table.has_target.any()):
+            found = " ".join(note.text for note in table.notes)
+            raise SettingError(
+                f"extras names {absent}, but the {split} split has no such column. Correct the name, or give a table "
+                f"that has it. What was read: {found}"
+            )
+    for column in request.kept:
+        having = {at: table for at, table in tables.items() if column in table.cells}
+        for (at, table), cells in zip(having.items(), with_one_type([t.cells[column] for t in having.values()])):
+            tables[at] = replace(table, cells=table.cells | {column: cells})
+    return {split: {name: tables[split, name] for name in sets} for split, sets in splits.items()}
