@@ -31,6 +31,7 @@ __all__ = [
     "Field",
     "FullBatchSampler",
     "Loader",
+    "Manifest",
     "Masking",
     "MediaError",
     "Mixup",

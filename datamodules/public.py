@@ -30,6 +30,7 @@ from datamodules.samplers.placement import FullBatchSampler, NodeLocalSampler
 from datamodules.samplers.repeated import RepeatedSampler
 from datamodules.samplers.scales import MultiScaleSampler, VariableSequenceSampler
 from datamodules.samplers.weighted import WeightedSampler
+from datamodules.samples.manifest import Manifest
 from datamodules.sources.registry import register_dataset
 from datamodules.sources.windows import Windows
 from datamodules.tasks.base import DataModule

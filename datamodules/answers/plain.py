@@ -14,6 +14,7 @@ from torch import Tensor
 
 from datamodules.errors import DataError, redact
 from datamodules.pixels.augment import Augment
+from datamodules.samples.manifest import Manifest
 from datamodules.settings import KINDS
 
 KIND = "_kind"
@@ -64,6 +65,8 @@ def to_plain(value: Any, name: str, unstored: list[str]) -> Any:
 
 def place_to_plain(data: Any, name: str, unstored: list[str]) -> Any:
     """Where the data is. Samples themselves are never copied into a checkpoint."""
+    if isinstance(data, Manifest) and not data.objects:
+        return {KIND: "Manifest", "text": data.text(None)}
     if isinstance(data, Mapping) and len(data) <= _MOST_SOURCES:
         keys = [to_plain(key, name, unstored) for key in data]
         return {key: place_to_plain(each, f"{name}.{key}", unstored) for key, each in zip(keys, data.values())}

@@ -16,12 +16,12 @@ import xxhash
 
 from datamodules.cache.mapping import mapped
 from datamodules.sources.archives import Archive
-from datamodules.sources.cells import whole
-from datamodules.sources.lists.parquet import ParquetImages
 from datamodules.sources.network import NetworkFiles
 from datamodules.sources.opening import open_files
 from datamodules.sources.samples import Note, Samples
 from datamodules.sources.stores import LocalFiles
+from datamodules.tables.cells import whole
+from datamodules.tables.parquet import ParquetImages
 
 VERSION = 1
 _TRAILER = struct.Struct("<QI4sQ")

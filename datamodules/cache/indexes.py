@@ -16,8 +16,8 @@ from datamodules.cache.files import remove_unused, replacing, turn
 from datamodules.cache.index_file import IndexFile
 from datamodules.errors import DataModulesError
 from datamodules.sources import waiting, witnesses
-from datamodules.sources.discovery import Splits
 from datamodules.sources.opening import open_files
+from datamodules.sources.samples import Splits
 
 LARGE_ROWS = 50_000
 SLOW_SECONDS = 2.0
@@ -27,7 +27,8 @@ _QUESTIONS = ("kind", "glob", "stamp", "names", "version", "listing", "dated_lis
 @functools.cache
 def _code() -> str:
     """Another release may read the same files differently."""
-    files = sorted((Path(__file__).parents[1] / "sources").rglob("*.py"))
+    folders = ("sources", "tables", "samples", "discovery")
+    files = sorted(path for folder in folders for path in (Path(__file__).parents[1] / folder).rglob("*.py"))
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in files))
 
 
@@ -35,7 +36,13 @@ def stored_indexes(root: Path) -> list[Path]:
     return sorted(root.glob("indexes/*.index"))
 
 
-def indexed(root: Path, options: Mapping[str, Any], request: str, make: Callable[[], Splits]) -> Splits:
+def indexed(
+    root: Path,
+    options: Mapping[str, Any],
+    request: str,
+    make: Callable[[], Any],
+    splits_in: Callable[[Any], Splits] = lambda made: made,
+) -> Any:
     """What `make` gives. `request` spells out all that it depends on, other than the storage."""
     name = xxhash.xxh3_128_hexdigest(os.fsencode(_code() + request))
     path = root / "indexes" / f"{name}.index"
@@ -47,7 +54,7 @@ def indexed(root: Path, options: Mapping[str, Any], request: str, make: Callable
         began = time.perf_counter()
         with witnesses.watching() as answers:
             splits = make()
-        rows = sum(len(table) for sets in splits.values() for table in sets.values())
+        rows = sum(len(table) for sets in splits_in(splits).values() for table in sets.values())
         if (rows >= LARGE_ROWS or time.perf_counter() - began >= SLOW_SECONDS) and None not in answers.values():
             with contextlib.suppress(OSError, TypeError, ValueError):  # it only saves time
                 remove_unused(path.parent)

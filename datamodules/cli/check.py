@@ -20,8 +20,7 @@ from datamodules.errors import MissingFilesError, some
 from datamodules.fields.base import Sample
 from datamodules.loading.pipeline import Pipeline
 from datamodules.pixels.resizing import as_rgb
-from datamodules.sources.discovery import read_names
-from datamodules.sources.exclusions import as_line
+from datamodules.sources.exclusions import as_line, read_names
 from datamodules.tasks.base import DataModule
 
 _MOST_LINES = 50

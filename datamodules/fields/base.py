@@ -15,9 +15,8 @@ from datamodules.pixels.views import View
 from datamodules.samplers.plan import Shape
 from datamodules.settings import Size
 from datamodules.sources.datasets import Items
-from datamodules.sources.discovery import Splits
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples
+from datamodules.sources.samples import Samples, Splits
 
 
 @dataclass(slots=True)

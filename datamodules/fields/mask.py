@@ -13,6 +13,7 @@ from torch import Tensor
 
 from datamodules.decoding.images import encoded
 from datamodules.decoding.masks import spell, stored_values
+from datamodules.discovery.layouts.segmentation import LAYOUTS
 from datamodules.errors import DataError, MediaError, NoLabelsError, SettingError, some, warn
 from datamodules.exhaustion import check_machine
 from datamodules.fields import mask_codes
@@ -21,15 +22,12 @@ from datamodules.fields.mask_codes import UNKNOWN, Lookup
 from datamodules.pixels.mixup import Mix
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.views import View
+from datamodules.samples.masks import MASK
 from datamodules.seeds import kept_globals
 from datamodules.sources.datasets import Items
-from datamodules.sources.discovery import Splits
-from datamodules.sources.layouts.segmentation import LAYOUTS
-from datamodules.sources.linking import MASK, with_given_masks
-from datamodules.sources.locations import open_root
 from datamodules.sources.names import suffix
 from datamodules.sources.request import Request
-from datamodules.sources.samples import UNLABELLED, Note, Samples
+from datamodules.sources.samples import UNLABELLED, Note, Samples, Splits
 from datamodules.sources.stores import LocalFiles
 
 SURVEYED = 1000
@@ -117,7 +115,6 @@ class Mask(Field):
         return replace(request, layouts=LAYOUTS, mask_folders=given)
 
     def arrange(self, splits: Splits, request: Request, classes: list[str] | None) -> Splits:
-        splits = with_given_masks(splits, request, lambda folder: open_root(folder, request.storage_options))
         if "predict" not in splits and "test" in splits and not any(map(_has_masks, splits["test"].values())):
             splits = {"predict" if split == "test" else split: sets for split, sets in splits.items()}
         tables = [table for split, sets in splits.items() if split != "predict" for table in sets.values()]

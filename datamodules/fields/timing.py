@@ -13,10 +13,9 @@ from datamodules.errors import MediaError, SettingError, warn
 from datamodules.fields.base import Field, Sample
 from datamodules.sources import waiting
 from datamodules.sources.datasets import Items
-from datamodules.sources.discovery import Splits
 from datamodules.sources.names import VIDEO_SUFFIXES, suffix
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Note, Samples, no_labels
+from datamodules.sources.samples import Note, Samples, Splits, no_labels
 from datamodules.sources.windows import Windows, rows_by_video, with_window_classes
 
 CHECKED_VIDEOS = 1000

@@ -15,7 +15,7 @@ from datamodules.sources.samples import Codes, Samples, pack
 from datamodules.sources.stores import Store
 from datamodules.tables.text import parse_json, read_lines, read_text
 
-COLUMNS = ("name", "index", "code", "colour", "red", "green", "blue", "unused")
+COLUMNS = ("name", "index", "code", "colour", "red", "green", "blue", "unused", "rest")
 COLOUR = r"#[0-9a-fA-F]{6}|[(\[]?\d{1,3}(?:[,\s]+\d{1,3}){2}[)\]]?"
 
 
@@ -69,11 +69,11 @@ def class_lines(store: Store, key: str) -> list[tuple[int, str]]:
 
 
 def cells_of(line: str, separator: str | None, columns: Sequence[str]) -> list[str]:
-    """Where spaces separate the cells, the name may hold some too, unless an unused column follows it."""
+    """Where spaces separate the cells, the name may hold some too, unless the `rest` of the line follows it."""
     if separator != " ":
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator else [line]
         return [cell.strip() for cell in cells]
-    at = columns.index("name") if "unused" not in columns else len(columns) - 1
+    at = columns.index("name") if "rest" not in columns else len(columns) - 1
     *before, rest = line.split(maxsplit=at)
     return [*before, *rest.rsplit(maxsplit=len(columns) - at - 1)]
 
@@ -90,7 +90,7 @@ def read_classes(rule: Sequence[str] | Mapping[str, Any], places: Places) -> Cla
         row = dict(zip(columns, cells_of(line, separator, columns)))
         row |= {"colour": f"{row.get('red')} {row.get('green')} {row.get('blue')}"} if "red" in columns else {}
         fits = re.fullmatch(r"-?\d{1,9}", row.get("index", "0")) and re.fullmatch(COLOUR, row.get("colour", "0 0 0"))
-        if not fits or not set(columns) - {"unused"} <= row.keys():
+        if not fits or not set(columns) - {"unused", "rest"} <= row.keys():
             raise DataError(f"{where}, line {number}: expected `{' '.join(columns)}` but found {line!r}. Correct it.")
         rows.append(row)
     rows.sort(key=lambda row: int(row.get("index", 0)))
@@ -109,5 +109,7 @@ def read_mask_values(rule: str | Mapping[str, Any], places: Places) -> Codes:
         table = read_classes(rule, places)
         return table.mask_values or dict(enumerate(table.names))
     if rule not in MASK_VALUES:
-        raise DataError(f"mask_values is {rule!r}.{suggest(rule, MASK_VALUES)} Use one of {list(MASK_VALUES)}, or a file.")
+        raise DataError(
+            f"mask_values is {rule!r}.{suggest(rule, MASK_VALUES)} Use one of {list(MASK_VALUES)}, or a file."
+        )
     return MASK_VALUES[rule]

@@ -14,7 +14,8 @@ from datamodules.samples import rules
 from datamodules.samples.files import check_lengths
 from datamodules.samples.formats import BOX
 from datamodules.samples.rules import Rows
-from datamodules.samples.schema import FIELDS, Rule, Source
+from datamodules.samples.schema import Rule, Source
+from datamodules.samples.times import KEYS
 from datamodules.seeds import derive
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Note, Samples, iter_keys, passed_over
@@ -35,13 +36,18 @@ def _fitting(role: str, rule: Rule, rows: Rows, request: Request) -> Any:
     return cells
 
 
+def takes_cells(label: Rule | list[str]) -> bool:
+    """Whether a target must say what the labels mean. Parts of a path are class names as they stand."""
+    usual = "cells" if rules.columns_in(label) else "names"
+    return (label.get("as", usual) if isinstance(label, dict) else usual) == "cells"
+
+
 def with_label(samples: Samples, rule: Rule | list[str], rows: Rows, request: Request) -> Samples:
-    """Parts of a path are class names as they stand. Cells stay `written`, until a target says what they mean."""
     table, names = rows.table, rules.columns_in(rule)
     check_lengths(table, names, "label", MAX_LABEL)
     if isinstance(rule, list):
         columns = {name: rules.column(table, name) for name in rule}
-    elif rules.steps_of(rule).get("as", "cells" if names else "names") == "names":
+    elif not takes_cells(rule):
         labels, names = rules.as_names(_fitting("label", rule, rows, request))
         return replace(samples, labels=labels, names=names)
     else:
@@ -88,12 +94,17 @@ def facts(source: Source, rows: Rows, request: Request) -> dict[str, Any]:
     table, found = rows.table, dict[str, Any]()
     for role, (parse, expected) in _FACTS.items():
         if role in source:
-            cells = rules.as_cells(_fitting(role, source[role], rows, request))
+            # A file whose name has no camera is scored as having none.
+            own = rules.value(source[role], table, rows.files)
+            cells = rules.as_cells(own if role == "camera" else _fitting(role, source[role], rows, request))
             found[role] = rules.converted(table, role, source[role], cells, parse, expected)
     if "group" in source:
         found["group"] = _groups(rules.value(source["group"], table, rows.files))
-    if "frame_rate" in source:
-        found["frame_rate"] = float(source["frame_rate"])
+    if isinstance(rate := source.get("frame_rate"), dict):
+        cells = rules.as_cells(rules.value(rate, table, rows.files))
+        found["frame_rate"] = rules.converted(table, "frame_rate", rate, cells, as_numbers, "a number")
+    elif rate is not None:
+        found["frame_rate"] = float(rate)
     if "box" in source:
         found["box"] = _boxes(source, rows)
     if "truth" in source:
@@ -110,7 +121,9 @@ def _boxes(source: Source, rows: Rows) -> np.ndarray:
     table, names = rows.table, source["box"]
     if len(names) != len(BOX):
         raise DataError(f"`box` names {names} of {table.where}. Give four columns.")
-    corners = [rules.converted(table, at, n, rules.column(table, n), as_numbers, "a number") for at, n in zip(BOX, names)]
+    corners = [
+        rules.converted(table, at, n, rules.column(table, n), as_numbers, "a number") for at, n in zip(BOX, names)
+    ]
     box = np.stack(corners, axis=1)
     if len(partial := np.flatnonzero(np.isnan(box).sum(1) % 4)):
         raise table.fault(partial[0], "its box lacks a corner. Give all of x1, y1, x2 and y2, or none")
@@ -149,18 +162,20 @@ def notes(source: Source, rows: Rows, request: Request) -> list[Note]:
     table, said, used = rows.table, [], []
     named = {"path": source.get("path", "path")} if "table" in source or "object" in source else {}
     named |= {"split": source["rows"]} if "rows" in source else {}
-    named |= {role: source[role] for role in FIELDS if isinstance(FIELDS[role], tuple | list) and role in source}
+    named |= {
+        role: source[role] for role in ("label", "mask", *KEYS, *_FACTS, "group", "box", "truth") if role in source
+    }
     for role, rule in named.items():
         used += (names := rules.columns_in(rule))
         if role == "label" and "folder" in rule and not names:
             said.append("a class for each folder")
-        elif role != "mask_values":
+        else:
             said.append(role if names == [role] else f"{role} from {some(names, 8) or 'the names of files'}")
     kept = list(further_columns(source, rows, (*request.kept, *request.linked)).values())
     text = (", ".join(said) or "files alone") + (f"; also kept: {some(kept, 20)}" if kept else "")
     where = table.where if table.columns else rows.files.stores[0].locate(re.sub(r"/?\*.*", "", _first_pattern(source)))
     found = [Note("read", f"{where}: {text}"), *(passed_over(each, serious=False) for each in table.unused)]
-    if unused := [name for name in table.columns if name not in (*used, *kept)]:
+    if unused := [name for name in table.columns if name not in (*used, *kept, "label")]:
         found.append(passed_over(f"The columns {some(unused, 20)} of {table.where}.", serious=False))
     return found
 

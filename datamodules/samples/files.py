@@ -60,7 +60,9 @@ def listed_files(paths: Any, name: str, table: Table, source: Source, finder: Fi
     marks = [pc.match_substring(paths[:: len(paths) // 1000 + 1], f".{end}/") for end in ("zip", "tar", "parquet")]
     if not any(found.true_count for found in marks):
         return plain(paths, table)
-    return _members(paths, table, lambda pack: pack if is_url(pack) else store.locate(os.path.join(under, pack)), finder, plain)
+    return _members(
+        paths, table, lambda pack: pack if is_url(pack) else store.locate(os.path.join(under, pack)), finder, plain
+    )
 
 
 def _in(store: Store, keys: Any) -> Samples:

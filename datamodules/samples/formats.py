@@ -30,7 +30,9 @@ def fixed_lines(store: Store, key: str, pattern: str) -> Table:
     for (number, line), match in zip(lines, matches):
         if match is None:
             expected = " ".join(form.groupindex)
-            raise DataError(f"{store.locate(key)}, line {number}: expected `{expected}` but found {line!r}. Correct it.")
+            raise DataError(
+                f"{store.locate(key)}, line {number}: expected `{expected}` but found {line!r}. Correct it."
+            )
     columns = {name: pa.array([match and (match[name] or "") for match in matches], TEXT) for name in form.groupindex}
     return Table(store.locate(key), columns, np.array([number for number, _ in lines], np.int32))
 

@@ -102,10 +102,8 @@ class Manifest:
 KINDS["Manifest"] = Manifest
 
 
-class Choice(str):
-    """In a draft, a value that the data leaves open. The text says what could stand there."""
-
-    __slots__ = ()
+class Choice(list[Any]):
+    """In a draft, the values that could stand where the data leaves one open."""
 
 
 def is_manifest(data: Any) -> bool:
@@ -134,7 +132,7 @@ def _read(text: str, folder: str, where: str) -> dict[str, Any]:
 def _moved(rules: dict[str, Any], place: Callable[[str], str], excluded: Callable[[str], str]) -> dict[str, Any]:
     def move(value: Any, name: str = "") -> Any:
         if isinstance(value, list):
-            return [move(item, name) for item in value]
+            return type(value)(move(item, name) for item in value)
         if isinstance(value, dict) and name not in ("columns", "target", "dialect"):
             return {key: move(item, key) for key, item in value.items()}
         return place(value) if name in _PLACES and type(value) is str else value
@@ -155,8 +153,14 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-_Dumper.add_representer(_Block, lambda to, data: to.represent_mapping("tag:yaml.org,2002:map", data.items(), False))
+_Dumper.add_representer(
+    _Block, lambda to, data: to.represent_mapping("tag:yaml.org,2002:map", list(data.items()), False)
+)
 _Dumper.add_representer(dict, lambda to, data: to.represent_mapping("tag:yaml.org,2002:map", data.items(), True))
+
+
+def _inline(value: Any) -> str:
+    return yaml.dump([value], Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=10**6).strip()[1:-1]
 
 
 def _as_yaml(rules: dict[str, Any]) -> str:
@@ -170,7 +174,7 @@ def _as_yaml(rules: dict[str, Any]) -> str:
         for name, value in made.items():
             if isinstance(value, Choice):
                 made[name] = f"{OPEN}{len(choices)}"
-                choices.append(" ".join(value.split()))
+                choices.append("  or  ".join(_inline(choice) for choice in value))
         return made
 
     top = _Block({"version": VERSION} | block(shared))

@@ -9,7 +9,7 @@ from typing import Any
 from datamodules.errors import DataError, MissingFilesError, some
 from datamodules.samples import patterns
 from datamodules.samples.places import Listing
-from datamodules.samples.schema import Source, as_list
+from datamodules.samples.schema import Source, as_list, offering
 from datamodules.sources.names import stem
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples, from_names
@@ -20,7 +20,9 @@ NO_MASK = "If images without a mask are all background, add `no_mask: background
 
 
 def mask_files(listing: Listing, request: Request) -> Listing:
-    found = {folder: [n for n in names if request.is_media(n) or n.endswith(".npy")] for folder, names in listing.items()}
+    found = {
+        folder: [n for n in names if request.is_media(n) or n.endswith(".npy")] for folder, names in listing.items()
+    }
     return {folder: names for folder, names in found.items() if names}
 
 
@@ -59,11 +61,12 @@ def linked_masks(
     for row, own in enumerate(masks):
         path = images.path(row)
         if len(own) > 1 and source.get("repeats") != "join":
-            raise DataError(
+            several = DataError(
                 f"The mask of {path} could be {some(own)} in {store.root}. Give the folder that holds only the right "
                 "ones as `masks`, or a table with a `mask` column. If it has several masks, add `repeats: join` to "
                 "the manifest."
             )
+            raise offering(several, "repeats", "join")
         for mask in map(store.locate, own):
             if owners.setdefault(mask, path) != path:
                 raise DataError(
@@ -74,10 +77,11 @@ def linked_masks(
     if missing and source.get("no_mask") != "background":
         error = MissingFilesError(
             f"{len(missing):,} of {len(images):,} images have no mask of their name in {store.root}: "
-            f"{some(missing, 10)}. Add the masks, give their folder as `masks`, or name the images in `exclude`. {NO_MASK}"
+            f"{some(missing, 10)}. Add the masks, give their folder as `masks`, or name the images in `exclude`. "
+            + NO_MASK
         )
         error.files = dict.fromkeys(missing if any(masks) else (), "it has no mask")
-        raise error
+        raise offering(error, "no_mask", "background") if any(masks) else error
     return {
         layer_name(at): from_names(store, [own[at] if at < len(own) else "" for own in masks], None)
         for at in range(max([1, *map(len, masks)]))

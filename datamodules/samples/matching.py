@@ -161,7 +161,8 @@ class Finder:
             if wanted in (real, root + real):
                 exact.append(candidate)
             elif search and (
-                (root + real)[-len(wanted) :] == wanted or (wanted[-len(real) :] == real and (absolute or len(real) > 1))
+                (root + real)[-len(wanted) :] == wanted
+                or (wanted[-len(real) :] == real and (absolute or len(real) > 1))
             ):
                 loose.append(candidate)
         return exact or loose

@@ -35,6 +35,10 @@ def _fits(listing: Listing, pattern: str) -> Iterator[tuple[str, list[str]]]:
             yield folder, names
 
 
+def fits_any(listing: Listing, pattern: str) -> bool:
+    return any(_fits(listing, pattern))
+
+
 def select(listing: Listing, patterns: Sequence[str]) -> Listing:
     chosen: Listing = {}
     for pattern in patterns:
@@ -52,7 +56,9 @@ def without(listing: Listing, patterns: Sequence[str]) -> Listing:
 
 
 def keys_of(listing: Listing) -> list[str]:
-    return [prefix + name for folder, names in listing.items() for prefix in [posixpath.join(folder, "")] for name in names]
+    return [
+        prefix + name for folder, names in listing.items() for prefix in [posixpath.join(folder, "")] for name in names
+    ]
 
 
 def in_torchvisions_order(listing: Listing, pattern: str) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from braceexpand import braceexpand
 
@@ -57,12 +57,18 @@ class Places:
         """The files that a pattern stands for. Any other place stands for itself."""
         if place in self._stores or place in self._files or (found := by_pattern(place, self.options)) is None:
             return [place]
-        if not found[1]:
+        if not found.keys:
             raise DataNotFoundError(f"No file fits {place}. Correct the pattern.")
-        return [found[0].locate(key) + split_query(place)[1] for key in found[1]]
+        return [found.files.locate(key) + split_query(place)[1] for key in found.keys]
 
 
-def by_pattern(location: str, options: Mapping[str, Any]) -> tuple[FileSystem, list[str]] | None:
+class Fitting(NamedTuple):
+    files: FileSystem
+    pattern: str
+    keys: list[str]
+
+
+def by_pattern(location: str, options: Mapping[str, Any]) -> Fitting | None:
     """The files that `shards/*.tar` or `{0..9}.tar` names, in the folder where the pattern starts."""
     path, query = split_query(location if is_url(location) else with_slashes(location))
     if not (start := re.search(r"(?:^|(?<=/))[^/]*[*{].*", path)):
@@ -70,7 +76,7 @@ def by_pattern(location: str, options: Mapping[str, Any]) -> tuple[FileSystem, l
     if not is_web(path) and _exists(location, options):
         return None
     files = open_files(path[: start.start()] + query or ".", options)
-    return files, fitting(files, start[0])
+    return Fitting(files, start[0], fitting(files, start[0]))
 
 
 def _exists(location: str, options: Mapping[str, Any]) -> bool:

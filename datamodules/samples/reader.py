@@ -19,7 +19,7 @@ from datamodules.samples.masks import MASK
 from datamodules.samples.matching import Finder
 from datamodules.samples.places import Listing, Places, fitting
 from datamodules.samples.rules import Rows
-from datamodules.samples.schema import FIELDS, LOCATION, Source, as_list, from_plain
+from datamodules.samples.schema import FIELDS, LOCATION, Source, as_list, from_plain, offering
 from datamodules.sources.datasets import read_dataset
 from datamodules.sources.names import IMAGE_SUFFIXES, suffix
 from datamodules.sources.request import Request
@@ -121,7 +121,8 @@ class Reader:
                 parts = rules.extract(rules.as_bytes(table.columns[REST]), source["rest"])
                 if len(odd := np.flatnonzero(next(iter(parts.values())).is_null())):
                     raise table.fault(odd[0], f"what follows the path is not `{' '.join(parts)}`. Correct it")
-            table = replace(table, columns=columns | {name: rules.as_cells(cells) for name, cells in parts.items()})
+            parts = {name: rules.as_cells(cells) for name, cells in parts.items()}
+            table = replace(table, columns=columns | parts)
         for join in source.get("join", ()):
             table = _joined(table, self.table(join), join.get("by"))
         return times.with_actions(table, source["actions"], self.request) if "actions" in source else table
@@ -153,12 +154,14 @@ class Reader:
     def _listed(self, source: Source) -> Rows:
         store = self.places.store(source["root"])
         if "glob" in source and isinstance(store, FileSystem):
-            named = store.kind(source["glob"]) == "file" if "*" not in source["glob"] and not store.remote else False
+            named = not set("*{") & set(source["glob"]) or (not store.remote and store.kind(source["glob"]) == "file")
             return _alone(from_names(store, [source["glob"]] if named else fitting(store, source["glob"]), None))
         wanted, media = as_list(source.get("files", "**")), self.media(store, frames=source.get("frames", False))
         chosen = patterns.without(patterns.select(media, wanted), as_list(source.get("ignore")))
         if not chosen:
-            raise DataNotFoundError(f"{store.root} has no {self.request.noun} that fit {some(wanted)}. Correct `files`.")
+            raise DataNotFoundError(
+                f"{store.root} has no {self.request.noun} that fit {some(wanted)}. Correct `files`."
+            )
         by_path = source.get("order") == "path"
         keys = sorted(patterns.keys_of(chosen)) if by_path else patterns.in_torchvisions_order(chosen, wanted[0])
         if "members" not in source:
@@ -175,7 +178,7 @@ class Reader:
         rows = self.rows(source)
         if "described_by" in source:
             rows = _described(rows, self.rows({"root": source["root"]} | source["described_by"]))
-            source = {key: rule for key, rule in source["described_by"].items() if key in FIELDS} | source
+            source = source | {key: rule for key, rule in source["described_by"].items() if key in FIELDS}
         if request.linked:
             rows = rows.take(self.wanted(rows.files))  # an excluded image needs no mask
         kept = fields.further_columns(source, rows, request.kept)
@@ -204,7 +207,9 @@ class Reader:
         rule = rules.steps_of(source[MASK])
         if "files" in rule:
             store = self.places.store(rule.get("root", source["root"]))
-            found = masks.masks_by_name(rows.files, store, masks.mask_files(self.places.listing(store), self.request), rule)
+            found = masks.masks_by_name(
+                rows.files, store, masks.mask_files(self.places.listing(store), self.request), rule
+            )
             return linked | masks.linked_masks(rows.files, found, store, source, self._mask_owners)
         check_lengths(table, names := rules.columns_in(source[MASK]), "path")
         paths, name = as_text(rules.as_cells(rules.value(source[MASK], table, rows.files))), next(iter(names), MASK)
@@ -212,7 +217,7 @@ class Reader:
             return linked | {MASK: files(paths, name, table)}
         if source.get("no_mask") != "background":
             fault = f"the column {name!r} is empty. Fill it or remove the row. {masks.NO_MASK[:-1]}"
-            raise table.fault(present.argmin().item(), fault)
+            raise offering(table.fault(present.argmin().item(), fault), "no_mask", "background")
         own = files(paths.filter(present), name, rules.take(table, present)) if present.any() else rows.files
         own = own.take(np.maximum(present.cumsum() - 1, 0))
         return linked | {MASK: replace(own, keys=pc.if_else(present, own.keys, pa.scalar(b"", pa.large_binary())))}

@@ -37,7 +37,9 @@ def take(table: Table, rows: np.ndarray) -> Table:
     if rows.dtype == bool and rows.all():
         return table
     rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-    return replace(table, columns={name: c.take(rows) for name, c in table.columns.items()}, numbers=table.numbers[rows])
+    return replace(
+        table, columns={name: c.take(rows) for name, c in table.columns.items()}, numbers=table.numbers[rows]
+    )
 
 
 def steps_of(rule: Rule) -> Mapping[str, Any]:
@@ -81,6 +83,10 @@ def value(rule: Rule, table: Table, files: Samples | None = None) -> Any:
         if (name := steps.get("part", next(iter(parts)))) not in parts:
             raise DataError(f"The pattern {steps['pattern']!r} has no part called {name!r}. Correct the manifest.")
         cells = parts[name]
+    if "then" in steps:
+        cells = pc.if_else(cells.is_valid(), pa.scalar(os.fsencode(steps["then"]), _BYTES), None)
+    if "else" in steps:
+        cells = as_bytes(cells).fill_null(os.fsencode(steps["else"]))
     if "replace" in steps:
         try:
             cells = pc.replace_substring_regex(as_bytes(cells), *steps["replace"])

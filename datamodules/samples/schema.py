@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -17,7 +17,7 @@ OPEN = "???"
 """In a draft, stands for a choice that the data leaves open."""
 Source = dict[str, Any]
 """Where some samples are, and where each of their fields comes from."""
-Rule = str | dict[str, Any]
+Rule = str | Mapping[str, Any]
 """How to get a value for each sample. Plain text names a column."""
 TIME_UNITS = ("frames", "milliseconds", "microseconds", "seconds", "minutes")
 
@@ -31,17 +31,19 @@ def _some(shape: Any) -> Either:
 
 
 def _shape_of(settings: Any) -> dict[str, Any]:
-    hints, shapes = typing.get_type_hints(settings), {bool: bool, int: int, tuple: [str], dict: {str: str}}
-    return {
-        name: set(typing.get_args(hints[name]))
-        if typing.get_origin(hints[name]) is typing.Literal
-        else shapes.get(type(value), str)
-        for name, value in dataclasses.asdict(settings()).items()
-    }
+    def shape(hint: Any) -> Any:
+        origin, parts = typing.get_origin(hint), typing.get_args(hint)
+        if type(None) in parts:
+            return shape(parts[0])
+        shapes: dict[Any, Any] = {typing.Literal: set(parts), Sequence: [str], Mapping: {str: str}}
+        return shapes.get(origin, hint)
+
+    return {name: shape(hint) for name, hint in typing.get_type_hints(settings).items()}
 
 
 # A shape is a type, a set of choices, a list of one shape, or a mapping from keys to shapes. `str` is any key.
 _STEPS = {"column": str, "folder": int, "text": str, "pattern": re.Pattern, "part": str, "replace": [str]}
+_STEPS |= {"then": str, "else": str}
 _RULE = Either((str, _STEPS))
 _TIME = Either((str, _STEPS | {"unit": set(TIME_UNITS)}))
 _CLASS_TABLE = {"file": str, "separator": str, "skip": int, "columns": [str]}
@@ -79,7 +81,7 @@ FIELDS = {
     "mask_values": Either((str, _CLASS_TABLE)),
     **dict.fromkeys(("start", "end", "duration", "span"), _TIME),
     **dict.fromkeys(("first_frame", "frame_count", "camera", "query", "gallery", "group", "fold"), _RULE),
-    "frame_rate": float,
+    "frame_rate": Either((float, _STEPS)),
     "box": [str],
     "box_format": {"xyxy", "xywh"},
     "truth": [str],
@@ -87,14 +89,26 @@ FIELDS = {
 }
 """What each sample has."""
 SOURCE = LOCATION | FIELDS | {"described_by": LOCATION | FIELDS}
-SOURCE |= {"target": _shape_of(Target), "classes": _CLASSES, "without": _some(str), "set": str}
+SOURCE |= {
+    "target": _shape_of(Target),
+    "classes": _CLASSES,
+    "without": Either((str, [Either((str, LOCATION))])),
+    "set": str,
+}
 _SPLITS = dict.fromkeys(("train", "val", "test", "predict", "query", "gallery"), _some(SOURCE))
 _MANIFEST = {"version": int, "class_names": _CLASSES, "exclude": _some(str), "splits": _SPLITS} | SOURCE
-_NOUNS = {int: "a whole number", float: "a number", bool: "true or false"}
+_NOUNS: dict[type, str] = {int: "a whole number", float: "a number", bool: "true or false"}
+_NOUNS |= {dict: "a mapping", list: "a list", str: "one value"}
 
 
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def offering(error: DataError, key: str, choice: Any) -> DataError:
+    """An error that this value for a source's `key` would settle. Discovery marks that in its draft."""
+    error.offer = key, choice  # type: ignore[attr-defined]
+    return error
 
 
 def plain(settings: Any) -> dict[str, Any]:
@@ -122,7 +136,9 @@ def parse(text: str, where: str) -> dict[str, Any]:
         ) from None
     keys = {key.value: node for key, node in top.value if isinstance(key.value, str)} if _kind(top) is dict else {}
     if not {"version", "splits"} <= keys.keys():
-        raise DataError(f"{where} is not a manifest, which has `version` and `splits`. `datamodules describe` makes one.")
+        raise DataError(
+            f"{where} is not a manifest, which has `version` and `splits`. `datamodules describe` makes one."
+        )
     if keys["version"].value != str(VERSION):
         raise _fault(where, keys["version"], f"this release reads version {VERSION}. Upgrade datamodules")
     rules = _made(top, _MANIFEST, "the manifest", where)
@@ -156,7 +172,7 @@ def _made(node: Any, shape: Any, name: str, where: str) -> Any:
         return yaml.safe_load(yaml.serialize(node))
     shapes = {_kind(each): each for each in (shape if isinstance(shape, Either) else [shape])}
     if (shape := shapes.get(_kind(node))) is None:
-        wanted = " or ".join({dict: "a mapping", list: "a list", str: "one value"}[kind] for kind in shapes)
+        wanted = " or ".join(_NOUNS[kind] for kind in shapes)
         raise _fault(where, node, f"`{name}` must be {wanted}")
     if isinstance(shape, list):
         return [_made(item, shape[0], name, where) for item in node.value]

@@ -1,6 +1,7 @@
 """From a manifest to the samples of each split."""
 
 import importlib.util
+import os
 from collections import defaultdict
 from dataclasses import replace
 
@@ -24,17 +25,19 @@ def read_splits(manifest: Manifest, reader: Reader) -> Splits:
     if unknown := [split for split in manifest.rules["splits"] if split not in reader.request.splits]:
         raise DataError(f"The manifest has a {unknown[0]} split, which this task lacks. Use RetrievalDataModule.")
     sources = {
-        split: [each for source in own for each in reader.each(source)] for split, own in manifest.rules["splits"].items()
+        split: [each for source in own for each in reader.each(source)]
+        for split, own in manifest.rules["splits"].items()
     }
     splits: Splits = {}
     for split, own in sources.items():
         sets = defaultdict(list)
         for source in own:
-            samples = _labelled(source, reader)
+            samples = labelled(source, reader)
             for other in as_list(source.get("without")):
-                if other not in sources:
+                if isinstance(other, str) and other not in sources:
                     raise DataError(f"The manifest's `without` names {other!r}, which is none of its splits.")
-                for held in map(reader.read, sources[other]):
+                for each in sources[other] if isinstance(other, str) else [{"root": source["root"]} | other]:
+                    held = reader.rows(each).files
                     samples = samples.take(~np.asarray(pc.is_in(samples.keys, held.keys)))
             sets[source.get("set", split)].append(samples.take(reader.wanted(samples)))
         splits[split] = {name: _joined(parts, name) for name, parts in sets.items()}
@@ -47,11 +50,11 @@ def read_splits(manifest: Manifest, reader: Reader) -> Splits:
 def cells_of(samples: Samples) -> Cells:
     """The label cells of samples that have them `written`."""
     written, classes = samples.written, samples.names if samples.naming == "given" else ()
-    where, separator = (written.schema.metadata[name].decode() for name in (b"where", b"separator"))
+    where, separator = (os.fsdecode(written.schema.metadata[name]) for name in (b"where", b"separator"))
     return Cells(where, {name: whole(written[name]) for name in written.column_names}, samples.key, classes, separator)
 
 
-def _labelled(source: Source, reader: Reader) -> Samples:
+def labelled(source: Source, reader: Reader) -> Samples:
     samples = reader.read(source)
     if samples.written is not None and not len(samples):
         return samples.unlabelled()
@@ -75,10 +78,11 @@ def with_classes(splits: Splits, classes: ClassTable) -> Splits:
     """A table of classes may say what the numbers in labels and masks stand for."""
 
     def named(table: Samples) -> Samples:
-        if MASK in table.linked and table.codes is None and classes.mask_values:
+        if MASK in table.linked and table.codes is None and list(classes.mask_values) not in ([], positions):
             return replace(table, codes=classes.mask_values)
         return classes.named(table) if coded else table
 
+    positions = list(range(len(classes.names)))
     tables = [table for sets in splits.values() for table in sets.values() if table.naming == "indices"]
     coded = classes.codes and all(t.names[label] in classes.codes for t in tables for label in t.used_labels())
     return {split: {name: named(table) for name, table in sets.items()} for split, sets in splits.items()}
@@ -111,3 +115,14 @@ def _with_cells(splits: Splits, request: Request) -> Splits:
         for (at, table), cells in zip(having.items(), with_one_type([t.cells[column] for t in having.values()])):
             tables[at] = replace(table, cells=table.cells | {column: cells})
     return {split: {name: tables[split, name] for name in sets} for split, sets in splits.items()}
+
+
+def stated_fold(table: Samples, count: int, fold: int) -> np.ndarray:
+    """The rows that the data's own folds put in this one. Those in none, as -1 says, always train."""
+    folds = np.unique(table.columns["fold"][table.columns["fold"] >= 0])
+    if len(folds) != count:
+        raise SettingError(
+            f"folds={count}, but the data's fold column has {len(folds)} folds. Set folds={len(folds)}, or divide "
+            "it anew with columns={'fold': None}."
+        )
+    return table.columns["fold"] == folds[fold]

@@ -2,23 +2,21 @@
 
 import itertools
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.errors import DataError, MissingFilesError
-from datamodules.sources.addresses import is_web
-from datamodules.tables.cells import matching, shown
+from datamodules.errors import DataError
 from datamodules.samples.matching import Finder, as_keys
-from datamodules.tables.table import Table
+from datamodules.sources.addresses import is_web
 from datamodules.sources.opening import open_files
-from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples, no_labels
 from datamodules.sources.stores import ByKey, hash_keys
 from datamodules.sources.web import WebFiles
+from datamodules.tables.cells import matching, shown
+from datamodules.tables.table import Table
 
 _URL = r"[a-z][a-z0-9+]+://"
 # The parts of a query with which S3, CloudFront, Google, Azure and most others sign or date an address.
@@ -63,9 +61,7 @@ def remote_files(paths: Any, table: Table, finder: Finder) -> Samples:
         return finder.match(Samples((store,), as_keys(keys), no_labels(len(keys))), table, {})
     keys = keys.cast(pa.large_binary())
     addresses = ByKey(hash_keys(keys.filter(signed).to_pylist()), paths.filter(signed)) if signed.any() else None
-    files = Samples(
-        (WebFiles(root, options, addresses),), pa.chunked_array([keys]), no_labels(len(keys))
-    )
+    files = Samples((WebFiles(root, options, addresses),), pa.chunked_array([keys]), no_labels(len(keys)))
     return finder.match(files, table, {}, listed=False)
 
 

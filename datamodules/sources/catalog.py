@@ -6,16 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from datamodules.errors import DataError, SettingError, redact, some, warn
-from datamodules.sources.discovery import Splits
 from datamodules.sources.labels import (
     check_names,
     class_map,
     counts_positions,
     encode,
     numbering_doubts,
-    without_numbers,
 )
-from datamodules.sources.samples import Note, Samples, concatenate, first_few, with_values_like
+from datamodules.sources.samples import Note, Samples, Splits, concatenate, first_few, with_values_like
 
 
 class Catalog:
@@ -48,7 +46,7 @@ class Catalog:
         if not any(table.names for table in defining) and not open_splits:
             defining = tables
         if given is not None:
-            self.use_classes(without_numbers(given, tables), "`classes`")
+            self.use_classes(given, "`classes`")
         elif open_splits:
             self.use_classes(_names_in_use(defining), "the training data")
         else:

@@ -19,14 +19,13 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from datamodules.errors import DataError, MediaError, SettingError, some
 from datamodules.exhaustion import check_machine
+from datamodules.samples.targets import marked
 from datamodules.seeds import kept_globals
-from datamodules.sources.cells import as_numbers, from_objects, is_list, is_text, whole
 from datamodules.sources.epochs import listeners
-from datamodules.sources.lists.reading import named_classes
 from datamodules.sources.request import Request
 from datamodules.sources.samples import UNLABELLED, Note, Samples, from_names, no_labels, passed_over
 from datamodules.sources.stores import Listing, Store
-from datamodules.sources.targets import marked
+from datamodules.tables.cells import as_numbers, from_objects, is_list, is_text, whole
 
 _VISION = "torchvision.datasets"
 INPUT_FIELDS = ("image", "img", "video", "pixel_values", "input", "inputs", "x", "jpg", "jpeg", "png", "mp4")
@@ -307,8 +306,7 @@ def _with_labels(samples: Samples, store: Items, classes: list[str] | None, requ
         if not is_list(column.type):
             labels = np.maximum(column.fill_null(UNLABELLED).to_numpy(), UNLABELLED).astype(np.int32)
             return replace(samples, labels=labels, names=classes, naming="given")
-        classes = list(map(str.strip, classes))
-        samples, column = replace(samples, names=classes, naming="given"), named_classes(column, classes, where)
+        samples = replace(samples, names=list(map(str.strip, classes)), naming="given")
     return samples.with_written({names if isinstance(names, str) else "label": column}, where)
 
 

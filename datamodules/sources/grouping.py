@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError, SettingError
-from datamodules.sources.cells import as_text
 from datamodules.sources.samples import Paths, Samples
+from datamodules.tables.cells import as_text
 
 GroupBy = str | Callable[[str], object]
 

@@ -6,24 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from datamodules.errors import DataError, SettingError, some, suggest
-from datamodules.sources.cells import MAX_LABEL
 from datamodules.sources.samples import Samples
+from datamodules.tables.cells import MAX_LABEL
 
-MAX_CLASS_INDEX = 99_999
-"""Larger whole numbers are identifiers, not positions in a classifier's output."""
 _SMALL_GAP = 10
-
-
-def with_indices(samples: Samples) -> Samples:
-    """Mark labels that are all plain whole numbers as class indices. `007` is a name."""
-    if all(re.fullmatch(r"(0|[1-9][0-9]*)(\.0+)?", name) for name in samples.names):  # pandas saves 3 as 3.0
-        spelt = [name.partition(".")[0] for name in samples.names]
-        position = {name: index for index, name in enumerate(dict.fromkeys(spelt))}
-        samples = (
-            samples if spelt == samples.names else samples.relabelled(list(position), [position[n] for n in spelt])
-        )
-    numeric = all(re.fullmatch(r"0|[1-9][0-9]{0,8}", name) and int(name) <= MAX_CLASS_INDEX for name in samples.names)
-    return replace(samples, naming="indices") if samples.names and numeric else samples
 
 
 def check_names(names: Sequence[str], where: str) -> None:
@@ -50,23 +36,6 @@ def fixed_classes(tables: list[Samples]) -> list[Samples]:
         return tables
     classes = class_map(tables)
     return [replace(encode(table, classes, "train", "the training data"), naming="given") for table in tables]
-
-
-def read_class_file(lines: list[str]) -> list[str]:
-    """Names in order. ImageNet's lists describe each synset after its id."""
-    if all(re.match(r"n\d{8}\s", line) for line in lines):
-        return [line.split()[0] for line in lines]
-    return lines
-
-
-def without_numbers(classes: list[str], tables: Sequence[Samples]) -> list[str]:
-    """A file of classes may number its lines. The numbers are dropped where the data's names lack them."""
-    used = {table.names[label] for table in tables if table.naming != "indices" for label in table.used_labels()}
-    for pattern in (r"^\d+[\s,;:]+", r"[\s,;:]+\d+$") if used - set(classes) else ():
-        names = [re.sub(pattern, "", name) for name in classes]
-        if used <= set(names) and len(set(names)) == len(names):
-            return names
-    return classes
 
 
 def as_class_list(classes: Sequence[str] | Mapping[str, int]) -> list[str]:
@@ -110,6 +79,11 @@ def encode(samples: Samples, classes: list[str], split: str, origin: str, *, pos
     used = [samples.names[label] for label in samples.used_labels()]
     if samples.naming == "indices":
         position = {str(at): at for at in range(len(classes))} if positions else _by_number(classes) | position
+    if samples.naming == "indices" and "0" not in used and str(len(classes)) in set(used) - position.keys():
+        raise DataError(
+            f"The {split} split has the label {len(classes)}, but the {len(classes)} classes of {origin} count from 0. "
+            f"If the labels count from 1, give `classes` a file with each number and its name, as in `1 {classes[0]}`."
+        )
     if unknown := [name for name in used if name not in position]:
         raise DataError(
             f"The {split} split has the class {some(list(map(repr, unknown)))}, which is not among the "

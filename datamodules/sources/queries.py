@@ -3,8 +3,7 @@
 import numpy as np
 
 from datamodules.errors import DataError, SettingError
-from datamodules.sources.discovery import Splits
-from datamodules.sources.samples import Samples, concatenate
+from datamodules.sources.samples import Samples, Splits, concatenate
 
 ROLES = ("query", "gallery")
 

@@ -2,13 +2,11 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from datamodules.errors import DataError, some
-from datamodules.sources.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_about_the_data, stem, words
-from datamodules.sources.samples import Samples
+from datamodules.sources.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_about_the_data
 from datamodules.sources.stores import Store
 
 _SPLIT_NAMES = {
@@ -19,34 +17,15 @@ _SPLIT_NAMES = {
     "query": ("query", "queries"),
     "gallery": ("gallery",),
 }
-# These count only where other names around them are splits too.
-_SHORT_NAMES = {"dev": "val", "pred": "predict", "trainval": "train", "probe": "query", "trn": "train", "tst": "test"}
 TARGETS = ("class", "multilabel", "value", "none")
-
-Found = dict[str | None, Samples]
-"""Samples by split. The key None holds those that the data assigns to no split."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A benchmark's own way of listing its samples.
-
-    Attributes:
-        marker: A pattern that the name of one of its files matches.
-        read: Takes the store, the matching keys and the request.
-        confirm: For a marker that other data could have too, a look inside the file.
-    """
-
-    marker: str
-    read: Callable[[Store, list[str], "Request"], Found]
-    confirm: Callable[[Store, str], bool] | None = None
 
 
 @dataclass(frozen=True)
 class Request:
     video: bool = False
     splits: tuple[str, ...] = ("train", "val", "test", "predict")
-    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    layouts: Mapping[str, Any] = field(default_factory=dict)
+    """The published layouts that discovery looks for."""
     list_layouts: tuple[str, ...] = ()
     """Names that settle what a list's numbers mean."""
     layout: str | None = None
@@ -76,14 +55,12 @@ class Request:
     """Of a table's times, whatever their columns are called."""
     camera_pattern: str | None = None
     """The user's regular expression for each file's camera, and perhaps its person."""
-    gifs: bool = True
-    """Whether GIF files count as videos. They do not among extracted frames."""
     formats: tuple[str, ...] = IMAGE_SUFFIXES
     """The suffixes of image files. "" stands for names that have none, or that end in a number as DICOM's do."""
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        return tuple(end for end in VIDEO_SUFFIXES if self.gifs or end != "gif") if self.video else self.formats
+        return VIDEO_SUFFIXES if self.video else self.formats
 
     @functools.cached_property
     def _endings(self) -> tuple[str, ...]:
@@ -122,28 +99,3 @@ class Request:
 
     def split_named(self, name: str) -> str | None:
         return next((split for split in self.splits if name.strip().lower() in _SPLIT_NAMES[split]), None)
-
-    def split_in(self, name: str) -> str | None:
-        """The split that a longer name speaks of first, as `val-0001.tar`, `PublicTest` and `trainset` do."""
-        said = [word.removesuffix("set") for word in words(name)]
-        # `eval_test` is for testing, and `list_eval_partition` holds every split.
-        said = [word for word in said if word != "eval"] + ["eval"] * ("eval" in said and "partition" not in said)
-        return next(filter(None, (self.split_named(_SHORT_NAMES.get(word, word)) for word in said)), None)
-
-    def without_second_val(self, names: Sequence[str]) -> list[str]:
-        """Beside a validation split, `eval` could be another one or the test split."""
-        evals = {name for name in names if self.split_of_file(re.sub("(?i)eval", "", name)) is None}
-        splits = {name: self.split_of_file(name) for name in names}
-        taken = any(split == "val" and name not in evals for name, split in splits.items())
-        return [name for name in names if not (taken and name in evals and splits[name] == "val")]
-
-    def check_one_val(self, names: Sequence[str], where: str) -> None:
-        if second := sorted(set(names) - set(self.without_second_val(names))):
-            raise DataError(
-                f"{where} has {some(second)} beside a validation split, so it could be a second one or the test "
-                "split. Rename it, or pass `data` as a mapping from splits to sources."
-            )
-
-    def split_of_file(self, key: str) -> str | None:
-        """The split in a file's own name, or else in that of the nearest folder above it."""
-        return next(filter(None, map(self.split_in, [stem(key), *key.split("/")[-2::-1]])), None)

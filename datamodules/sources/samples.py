@@ -11,8 +11,8 @@ import xxhash
 
 from datamodules.errors import DataError, some
 from datamodules.sources import waiting
-from datamodules.sources.cells import TEXT, as_text
 from datamodules.sources.stores import Store
+from datamodules.tables.cells import joined as cells_joined
 
 UNLABELLED = -1
 Codes = dict[int, int | str | None]
@@ -22,6 +22,7 @@ COLOUR = 1 << 24
 _BLOCK = 65_536
 # What a row holds when it is joined with rows that have a column it lacks.
 _ABSENT = {"store": 0, "first_frame": 0, "frame_count": -1, "camera": -1, "query": True, "gallery": True}
+_ABSENT |= {"group": 0, "fold": -1}
 
 
 class Note(NamedTuple):
@@ -50,17 +51,19 @@ class Samples:
         keys: Each sample's path in its store, as bytes.
         labels: Positions in `names`: `[N]`, or `[N, most]` for multi-label data, filled with UNLABELLED.
         naming: "sorted" for names found in the data, "given" where the data orders its classes itself,
-            "indices" for whole numbers that are class indices, "implied" for the folders of an unlabelled list.
+            "indices" for whole numbers that are class indices.
         columns: Other facts by row: "start" and "end" in seconds, "start_frame" and "end_frame" of a video file,
             "first_frame" and "frame_count" of a folder of frames and its "frame_rate", "window" for a window's number
-            in its video, "camera", "box", "query" and "gallery", "truth".
+            in its video, "camera", "box", "query" and "gallery", "truth", the data's own "fold", and "group": a hash
+            that related samples share, or 0.
         cells: The columns that `Request.cells` and `Request.extras` ask for, as Arrow arrays.
-        linked: For each of `Request.linked`, a table of those files, row for row.
+        linked: For each of `Request.linked`, a table of those files, row for row. An empty key is no file, and an
+            image's further masks are under "mask 2" and so on.
         codes: What the masks' values mean, if they are not class indices.
         stream: An iterable dataset, which has no rows.
         values: Numbers to regress: float32 `[N]` or `[N, K]`, with NaN where one is missing. There are then no labels.
         value_names: The columns that they came from.
-        written: The label columns as an Arrow table of text, until `targets.settle` has seen those of every split.
+        written: The label columns as an Arrow table, until a target says what their cells mean.
         notes: What the summary says of the source.
     """
 
@@ -68,7 +71,7 @@ class Samples:
     keys: Any
     labels: np.ndarray
     names: list[str] = field(default_factory=list)
-    naming: Literal["sorted", "given", "indices", "implied"] = "sorted"
+    naming: Literal["sorted", "given", "indices"] = "sorted"
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     cells: dict[str, Any] = field(default_factory=dict)
     linked: dict[str, "Samples"] = field(default_factory=dict)
@@ -99,8 +102,8 @@ class Samples:
     def unlabelled(self) -> "Samples":
         return replace(self, labels=no_labels(len(self)), names=[], naming="sorted", written=None)
 
-    def with_written(self, columns: dict[str, Any], where: str) -> "Samples":
-        return replace(self, written=pa.table({name: as_text(c) for name, c in columns.items()}, metadata={"": where}))
+    def with_written(self, columns: dict[str, Any], where: str, separator: str = "") -> "Samples":
+        return replace(self, written=pa.table(columns, metadata={"where": os.fsencode(where), "separator": separator}))
 
     def key(self, row: int) -> str:
         return os.fsdecode(self.keys[row].as_py())
@@ -170,8 +173,8 @@ class Samples:
         return digest.hexdigest()
 
 
-def noting(found: dict[Any, Samples], notes: Sequence[Note]) -> dict[Any, Samples]:
-    return {split: table.noting(*notes) for split, table in found.items()}
+Splits = dict[str, dict[str, Samples]]
+"""Each split's sets by name. A split with a single unnamed set has it under the split's own name."""
 
 
 def pack(red: Any, green: Any, blue: Any) -> Any:
@@ -206,7 +209,6 @@ def concatenate(parts: Sequence[Samples]) -> Samples:
         return parts[0]
     if any(part.stream is not None for part in parts):
         raise DataError("An iterable dataset cannot be joined with other sources. Chain them inside one dataset.")
-    written = _join_written(parts)
     names = list(dict.fromkeys(name for part in parts for name in part.names))
     position = {name: index for index, name in enumerate(names)}
     labels = [part.relabelled(names, [position[name] for name in part.names]).labels for part in parts]
@@ -223,10 +225,12 @@ def concatenate(parts: Sequence[Samples]) -> Samples:
         columns["store"] = np.concatenate(slots)
     keys = pa.chunked_array([chunk for part in parts for chunk in part.keys.chunks], pa.large_binary())
     namings = {part.naming for part in parts if part.names}
+    layers = dict.fromkeys(name for part in parts for name in part.linked if name.startswith("mask "))
+    parts = [replace(p, linked=p.linked | {n: _no_files(p) for n in layers if n not in p.linked}) for p in parts]
     if len({frozenset([*part.cells, *part.linked]) for part in parts}) > 1:
         found = some([f"{part.stores[0].root} has {[*part.cells, *part.linked]}" for part in parts])
         raise DataError(f"The sources of one split differ in their columns: {found}. Give them all the same.")
-    cells = {name: _join_cells([part.cells[name] for part in parts]) for name in parts[0].cells}
+    cells = {name: pa.chunked_array([cells_joined([part.cells[name] for part in parts])]) for name in parts[0].cells}
     linked = {name: concatenate([part.linked[name] for part in parts]) for name in parts[0].linked}
     naming = namings.pop() if len(namings) == 1 else "sorted"
     notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
@@ -236,9 +240,13 @@ def concatenate(parts: Sequence[Samples]) -> Samples:
     joined = replace(joined, codes=parts[0].codes)
     valued = next((part for part in parts if part.values is not None), None)
     if valued is None:
-        return replace(joined, written=written)
+        return joined
     values = np.concatenate([with_values_like(part, valued).values for part in parts])  # type: ignore[misc]
     return replace(joined, values=values, value_names=valued.value_names)
+
+
+def _no_files(samples: Samples) -> Samples:
+    return from_names(samples.stores[0], [""] * len(samples), None)
 
 
 def with_values_like(samples: Samples, model: Samples) -> Samples:
@@ -257,33 +265,6 @@ def with_values_like(samples: Samples, model: Samples) -> Samples:
         )
     order = [samples.value_names.index(name) for name in model.value_names]
     return replace(samples, values=samples.values[:, order], value_names=model.value_names)
-
-
-def _join_cells(columns: list[Any]) -> Any:
-    if len({column.type for column in columns}) > 1:
-        return pa.chunked_array(map(as_text, columns))
-    return pa.chunked_array([chunk for column in columns for chunk in column.chunks], columns[0].type)
-
-
-def _join_written(parts: Sequence[Samples]) -> Any:
-    first = next((part.written for part in parts if part.written is not None), None)
-    if first is None:
-        return None
-    names, tables = first.column_names, []
-    for part in parts:
-        table = part.written
-        if table is None and part.labels.ndim == 1 and (len(names) == 1 or not part.has_target.any()):
-            spelt = pa.array(["", *part.names], TEXT).take(part.labels + 1)
-            table = pa.table(dict.fromkeys(names, spelt))
-        if table is not None and table.num_columns == len(names) == 1:
-            table = table.rename_columns(names)
-        if table is None or set(table.column_names) != set(names):
-            raise DataError(
-                f"The sources of one split differ in their labels: {first.schema.metadata[b''].decode()} has the "
-                f"columns {names}, and {part.stores[0].root} has not. Give them all the same."
-            )
-        tables.append(table.select(names))
-    return pa.concat_tables(tables).replace_schema_metadata(first.schema.metadata)
 
 
 def stack_labels(blocks: Sequence[np.ndarray]) -> np.ndarray:

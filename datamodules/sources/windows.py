@@ -9,10 +9,9 @@ import pyarrow.compute as pc
 from datamodules.errors import SettingError
 from datamodules.settings import check_choice, check_number, settings
 from datamodules.sources.catalog import Catalog
-from datamodules.sources.cells import as_text
-from datamodules.sources.discovery import Splits
 from datamodules.sources.grouping import numbered
-from datamodules.sources.samples import UNLABELLED, Note, Paths, Samples
+from datamodules.sources.samples import UNLABELLED, Note, Paths, Samples, Splits
+from datamodules.tables.cells import as_text
 
 MOST_WINDOWS = 20_000_000
 _ROUNDING = 0.0015

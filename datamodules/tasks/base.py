@@ -12,6 +12,7 @@ from pytorch_lightning.utilities import rank_zero_info
 from datamodules import trainer
 from datamodules.answers.memory import Memory
 from datamodules.answers.plain import redacted
+from datamodules.discovery.data import downloaders
 from datamodules.errors import DataError, SettingError
 from datamodules.loading.failures import Failures
 from datamodules.loading.loader import BaseLoader, EvaluationLoader, TrainingLoader
@@ -20,7 +21,6 @@ from datamodules.pixels.foreign import STAGES, Hook
 from datamodules.previews import summaries
 from datamodules.seeds import DRAWS, default_seed
 from datamodules.settings import check_choice, copied
-from datamodules.sources.discovery import downloaders
 from datamodules.sources.samples import Paths
 from datamodules.tasks.answering import Answering
 

@@ -2,33 +2,35 @@
 
 import copy
 import functools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pyarrow as pa
 
 from datamodules.cache.files import cache_root
-from datamodules.cache.indexes import indexed
+from datamodules.discovery.layouts.classification import LAYOUTS
+from datamodules.discovery.roles import ROLES
 from datamodules.errors import DataError, SettingError, warn
 from datamodules.exhaustion import checking_machine
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import Label, SoftLabel
 from datamodules.samplers.nesting import weight_columns
+from datamodules.samples.export import as_table
+from datamodules.samples.manifest import Manifest
+from datamodules.samples.splits import stated_fold
 from datamodules.settings import check_choice, outline
 from datamodules.sources import splitting
 from datamodules.sources.catalog import Catalog
-from datamodules.sources.discovery import Splits, discover, read_names
-from datamodules.sources.exclusions import as_exclusions
 from datamodules.sources.folds import assign_folds
 from datamodules.sources.grouping import as_column, groups_by
-from datamodules.sources.labels import as_class_list, fixed_classes, read_class_file
-from datamodules.sources.lists.roles import ROLES
+from datamodules.sources.labels import fixed_classes
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Paths, Samples, concatenate, no_labels, pack_keys
+from datamodules.sources.samples import Paths, Samples, Splits, concatenate, no_labels, pack_keys
 from datamodules.sources.stores import LocalFiles
+from datamodules.tasks.finding import find
 from datamodules.tasks.options import LOADING_SETTINGS, Options, check_keys
 
 
@@ -47,6 +49,7 @@ class Data(Options):
     _read: tuple[object, object, Catalog] | None = None
     _adopted: list[str] | None = None
     _blank: Catalog | None = None
+    _manifest: Manifest | None = None
 
     def make_fields(self) -> dict[str, Field]:
         """What a sample has, by name. Override it for a task of your own.
@@ -67,6 +70,7 @@ class Data(Options):
         named = [field.column for field in found if field.column and not field.is_file]
         request = Request(
             target=self.target if any(isinstance(field, Label) for field in found) else "none",
+            layouts=LAYOUTS,
             label_separator=self.label_separator,
             extras=tuple(self.extras),
             cells=(*named, *as_column(self.group_by), *weight_columns(self.sampler)),
@@ -113,6 +117,17 @@ class Data(Options):
         """The split's files. `batch.indices` are positions in it. Named sets follow one another."""
         return Paths(self.read_catalog().table(split))
 
+    def samples(self, split: str) -> pa.Table:
+        """The split's rows, in the order of `paths`, as an Arrow table that `data` takes back."""
+        return as_table(self.read_catalog().table(split))
+
+    @property
+    def manifest(self) -> Manifest:
+        """What the data was understood to be. Print it, or `save` it, edit it and pass the file as `data`."""
+        self.read_catalog()
+        assert self._manifest is not None
+        return self._manifest
+
     def labelled_table(self, split: str) -> Samples:
         return self.make_fields()["targets"].labelled(self.read_catalog().table(split))
 
@@ -141,20 +156,14 @@ class Data(Options):
             raise SettingError(
                 f"A checkpoint holds no samples, code or credentials. Give {names} to `load_from_checkpoint`."
             )
-        options, given = self.storage_options or {}, self.given_classes
-        if isinstance(given, str | os.PathLike):
-            given = read_class_file(read_names(given, "classes", options))
-        given = None if given is None else as_class_list(given)
-        request = replace(
-            self.make_request(),
-            layout=self.layout,
-            columns=self.columns or {},
-            storage_options=options,
-            excluded=as_exclusions(read_names(self.exclude, "exclude", options) if self.exclude else []),
-            classes=tuple(given or ()),
-        )
-        splits = discover(
-            self.data, request, self.root, functools.partial(indexed, cache_root(self.cache_dir), options)
+        options = self.storage_options or {}
+        self._manifest, splits, given, request = find(
+            self.data,
+            replace(self.make_request(), layout=self.layout, columns=self.columns or {}, storage_options=options),
+            root=self.root,
+            classes=self.given_classes,
+            exclude=self.exclude,
+            cache=cache_root(self.cache_dir),
         )
         for field in self.make_fields().values():
             splits = field.arrange(splits, request, given)
@@ -172,7 +181,7 @@ class Data(Options):
             catalog.use_classes(saved, "the checkpoint")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_read": None}
+        return vars(self) | {"_read": None, "_manifest": None}
 
     def arrange_splits(self, splits: Splits) -> Splits:
         if not (self.val_split or self.folds) or "train" not in splits:
@@ -198,6 +207,8 @@ class Data(Options):
         return splits | {"train": {name: sets[name].take(~rows) for name, rows in zip(sets, held)}, "val": {"val": val}}
 
     def _in_fold(self, table: Samples) -> np.ndarray:
+        if "fold" in table.columns and not self.group_by:
+            return stated_fold(table, self.folds or 1, self.fold)
         labelled = self.make_fields()["targets"].labelled(table)
         return assign_folds(labelled, self.folds or 1, self.find_groups(table)) == self.fold
 

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from datamodules import trainer
 from datamodules.batch import Batch
+from datamodules.discovery.layouts.retrieval import LAYOUTS
+from datamodules.discovery.name_patterns import check_camera_pattern
 from datamodules.errors import DataModulesError, SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
@@ -29,14 +31,11 @@ from datamodules.search.exact import DISTANCES
 from datamodules.search.refining import as_steps, compare, name_of
 from datamodules.settings import check_choice, check_count, check_number, settings
 from datamodules.sources import splitting
-from datamodules.sources.cameras import check_camera_pattern
-from datamodules.sources.discovery import Splits
 from datamodules.sources.distractors import check_distractors
 from datamodules.sources.grouping import joined
-from datamodules.sources.layouts.retrieval import LAYOUTS
 from datamodules.sources.queries import ROLES, scored_tables, split_by_flags
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples
+from datamodules.sources.samples import Samples, Splits
 from datamodules.tasks import embedding
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.embedding import COMBINES, Model

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from datamodules.cache.files import cache_root
+from datamodules.discovery.headerless import RAWFRAME_LAYOUTS
+from datamodules.discovery.layouts.video import LAYOUTS
 from datamodules.errors import SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.clip import Clip
@@ -20,15 +22,12 @@ from datamodules.pixels.flips import Flips
 from datamodules.pixels.masks import Masking
 from datamodules.pixels.multiview import Views
 from datamodules.samplers.plan import Shape
+from datamodules.samples.schema import TIME_UNITS
 from datamodules.settings import check_choice, check_count, check_number, check_type, describe, settings, snapshot
 from datamodules.sources import splitting
-from datamodules.sources.discovery import Splits
 from datamodules.sources.grouping import groups_by, joined
-from datamodules.sources.layouts.video import LAYOUTS
-from datamodules.sources.lists.headerless import RAWFRAME_LAYOUTS
-from datamodules.sources.lists.segments import TIME_UNITS
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples
+from datamodules.sources.samples import Samples, Splits
 from datamodules.sources.windows import Windows, cut, videos_of
 from datamodules.tasks.base import DataModule
 

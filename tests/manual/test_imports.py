@@ -15,6 +15,9 @@ LAYERS = [
         "world",
         "synthetic",
         "sources",
+        "tables",
+        "samples",
+        "discovery",
         "samplers",
         "decoding",
         "pixels",
@@ -23,6 +26,8 @@ LAYERS = [
     *("public", "cli", "__main__"),
 ]
 """Each may import those before it."""
+MIXED = {"sources": "samples"}
+"""`sources` holds both stores and the table of samples."""
 
 
 def imported(node):
@@ -40,7 +45,7 @@ def test_imports_run_one_way():
     for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
         layer = path.relative_to(package).parts[0].removesuffix(".py")
         for top, *rest in (name.split(".") for name in imported(ast.parse(path.read_text()))):
-            assert top != "datamodules" or LAYERS.index(rest[0]) <= LAYERS.index(layer), (path, rest)
+            assert top != "datamodules" or LAYERS.index(rest[0]) <= LAYERS.index(MIXED.get(layer, layer)), (path, rest)
             assert top not in ("hydra", "omegaconf") or layer == "cli", path
 
 

@@ -13,15 +13,16 @@ import pytest
 import datamodules as d
 import kit
 from datamodules.cache import indexes
-from datamodules.sources import discovery, waiting, witnesses
+from datamodules.sources import waiting, witnesses
+from datamodules.tasks import finding
 
 
 @pytest.fixture(autouse=True)
 def made(monkeypatch):
     """Every index counts as large. It lists the times that one was made."""
-    calls, index = [], discovery._index
+    calls, index = [], finding._index
     monkeypatch.setattr(indexes, "LARGE_ROWS", 0)
-    monkeypatch.setattr(discovery, "_index", lambda *arguments: calls.append(1) or index(*arguments))
+    monkeypatch.setattr(finding, "_index", lambda *arguments: calls.append(1) or index(*arguments))
     return calls
 
 
@@ -137,12 +138,12 @@ def test_a_damaged_index_or_an_unusable_folder_only_costs_time(forms):
 
 
 def test_ranks_that_start_together_index_once(forms, monkeypatch):
-    def slowly(*arguments, index=discovery._index):
+    def slowly(*arguments, index=finding._index):
         Path(f"indexed-by-{os.getpid()}").touch()
         time.sleep(0.5)
         return index(*arguments)
 
-    monkeypatch.setattr(discovery, "_index", slowly)
+    monkeypatch.setattr(finding, "_index", slowly)
     ranks = [kit.forked(lambda: seen("in/list.csv")) for _ in range(3)]
     assert [rank.join() or rank.exitcode for rank in ranks] == [0] * 3 and len(list(Path().glob("indexed-by-*"))) == 1
 

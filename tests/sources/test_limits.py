@@ -16,8 +16,8 @@ import pytest
 import datamodules as d
 import kit
 from datamodules.cache.folder import stored_caches
+from datamodules.discovery.drafts import Search
 from datamodules.sources import registry
-from datamodules.sources.request import Request
 
 
 def make(data, task=d.ClassificationDataModule, **options):
@@ -263,7 +263,7 @@ def test_eval_is_the_validation_split():
         ),
     ):
         assert kit.listed(dm, "val") == [("data/eval/ant/0.jpg", "ant"), ("data/eval/bee/0.jpg", "bee")]
-    assert list(map(Request().split_in, ["eval_test", "list_eval_partition"])) == ["test", None]
+    assert list(map(Search(reader=None).split_in, ["eval_test", "list_eval_partition"])) == ["test", None]
 
 
 def test_eval_beside_val_is_not_guessed():

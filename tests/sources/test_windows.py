@@ -20,9 +20,9 @@ import datamodules as d
 import kit
 from datamodules.cache import indexes
 from datamodules.cli.main import main
+from datamodules.samples.matching import as_keys
 from datamodules.sources import addresses
 from datamodules.sources.exclusions import as_exclusions
-from datamodules.sources.matching import as_keys
 from datamodules.sources.opening import open_parent
 from datamodules.sources.request import Request
 

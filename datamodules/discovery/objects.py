@@ -10,24 +10,21 @@ import pyarrow as pa
 from PIL.Image import Image
 from torch import Tensor
 
-from datamodules.errors import DataError, DataNotFoundError, SettingError, some
-from datamodules.sources.addresses import check_length, is_web, split_query, with_slashes
-from datamodules.sources.cells import from_objects
+from datamodules.discovery.drafts import Draft, Found, Search
+from datamodules.discovery.lists import draft_table
+from datamodules.errors import DataError, SettingError
+from datamodules.samples.schema import Source
+from datamodules.sources.addresses import is_web, split_query
 from datamodules.sources.datasets import INPUT_FIELDS, Arrays, check_lengths, read_dataset
-from datamodules.sources.lists.documents import from_records
-from datamodules.sources.lists.parquet import is_frame, read_frame
-from datamodules.sources.lists.reading import read_table
-from datamodules.sources.lists.tables import numbered
 from datamodules.sources.names import MEDIA_SUFFIXES, suffix
-from datamodules.sources.opening import open_files
-from datamodules.sources.request import Found, Request
-from datamodules.sources.samples import Note, from_names
 from datamodules.sources.stores import LocalFiles
+from datamodules.tables.cells import from_objects
+from datamodules.tables.documents import from_records
+from datamodules.tables.frames import is_frame, read_frame
+from datamodules.tables.table import Table, numbered
 
 
-def read_object(source: Any, request: Request) -> Found:
-    """Relative paths start at `root`, or else at the working directory."""
-    store = request.root or LocalFiles(".")
+def draft_object(source: Any, request: Search) -> Found:
     if isinstance(source, bytes):
         raise SettingError(f"data={source[:40]!r} is bytes. Give a path as text, or a list of (image, label).")
     if isinstance(source, set | frozenset):
@@ -35,21 +32,21 @@ def read_object(source: Any, request: Request) -> Found:
     if hasattr(source, "iloc") and source.ndim == 1:  # a pandas Series, whose index need not count from 0
         source = source.to_frame("label") if is_paths(source.index) and not is_paths(source) else source.tolist()
     if isinstance(source, list) and source and isinstance(source[0], dict) and _names_files(source[0], request):
-        return read_table(from_records(enumerate(source, 1), "the list of records"), store, request)
+        return _draft(from_records(enumerate(source, 1), "the list of records"), request)
     if isinstance(source, tuple) and len(source) > 2 and (is_paths(source[0]) or _is_batch(source)):
         raise DataError(
             f"`data` is a tuple of {len(source)} columns. Give (inputs, labels), or for more columns a DataFrame or a "
             "TensorDataset, and name them in `extras`."
         )
     if is_frame(source):
-        return read_table(read_frame(source), store, request, split=request.split)
+        return _draft(read_frame(source), request, split=request.split)
     if is_paths(source):
         paths = list(map(os.fspath, _as_python(source)))
         if request.root is None and not any(map(is_web, paths)):
-            return _read_paths(paths, request)
+            return {None: [Draft(_named("list of paths", paths, request) | {"format": "paths"})]}
         if request.root is None:
             request = replace(request, columns={"label": None} | dict(request.columns))
-        return read_table(numbered("the list of paths", {"path": from_objects(source)}), store, request)
+        return _draft(numbered("the list of paths", {"path": from_objects(source)}), request)
     if isinstance(source, np.ndarray | Tensor):
         source = Arrays(source)
     elif isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "__len__"):
@@ -59,13 +56,13 @@ def read_object(source: Any, request: Request) -> Found:
         )
         named = is_paths(first) or (isinstance(source, tuple) and not isinstance(first, tuple) and _holds_text(first))
         if named and not (arrays and isinstance(source, tuple) and request.root is None and not is_frame(second)):
-            return _read_pair(first, second, store, request)
+            return _draft_pair(first, second, request)
         if arrays and isinstance(source, tuple):
             source = Arrays(first, second)
-    return {None: read_dataset(source, request)}
+    return {None: [_dataset(source, request)]}
 
 
-def _names_files(record: dict[str, Any], request: Request) -> bool:
+def _names_files(record: dict[str, Any], request: Search) -> bool:
     """A record whose input has a name that datasets use is an item of a dataset."""
     return (
         "path" not in request.columns
@@ -101,37 +98,32 @@ def is_paths(values: Any) -> bool:
     )
 
 
-def _read_pair(paths: Any, labels: Any, store: Any, request: Request) -> Found:
+def _draft_pair(paths: Any, labels: Any, request: Search) -> Found:
     check_lengths(paths, labels, "paths")
     if request.linked and labels is not None and is_paths(labels):
         files = {"path": from_objects(paths), request.linked[0]: from_objects(labels)}
-        return read_table(numbered("the two lists of paths", files), store, request)
+        return _draft(numbered("the two lists of paths", files), request)
     columns = (
         read_frame(labels).columns if is_frame(labels) else {} if labels is None else {"label": from_objects(labels)}
     )
     named = {"path": "path", "label": [name for name in columns if name not in request.kept] or None}
     table = numbered("(paths, labels)", columns | {"path": from_objects(paths)})
-    return read_table(table, store, replace(request, columns=named | dict(request.columns)))
+    return _draft(table, replace(request, columns=named | dict(request.columns)))
 
 
-def _read_paths(paths: list[str], request: Request) -> Found:
-    """Each file's key is its own name, so the data is the same to a checkpoint wherever it is mounted."""
-    check_length(max(paths, key=len))
-    parts = [os.path.split(with_slashes(path)) for path in paths]
-    slots = {folder: at for at, folder in enumerate(dict.fromkeys(folder for folder, _ in parts))}
-    stores = [open_files(folder or ".", request.storage_options) for folder in slots]
-    present = [set(dict(store.folders([""])).get("", ())) for store in stores]
-    missing = [
-        path
-        for path, (folder, name) in zip(paths, parts)
-        if name not in present[slots[folder]] and not request.excludes(stores[slots[folder]], name)
-    ]
-    if missing := [path for path in missing if "://" in path or not os.path.isfile(os.path.expanduser(path))]:
-        raise DataNotFoundError(
-            f"{len(missing):,} of the {len(paths):,} paths in `data` do not exist: {some(missing)}. "
-            "Set `root` to the folder that holds them, remove them, or name them in `exclude`."
-        )
-    if other := [path for path in paths if not request.is_media(path)]:
-        raise DataError(f"`data` names {some(other)}, but this task reads {request.noun}. Leave them out.")
-    samples = from_names(stores[0], [name for _, name in parts], None).noting(Note("read", "a list of paths"))
-    return {None: replace(samples, stores=tuple(stores)).with_columns(store=[slots[folder] for folder, _ in parts])}
+def _named(kind: str, value: Any, request: Search) -> Source:
+    """A source for something in memory. Its relative paths start at `root`, or else at the working directory."""
+    name = f"{kind} {len(request.reader.objects) + 1}"
+    request.reader.objects[name] = value
+    return {"root": (request.root or request.reader.places.keep(LocalFiles("."))).root, "object": name}
+
+
+def _draft(table: Table, request: Search, split: str | None = None) -> Found:
+    return draft_table(_named(table.where.removeprefix("the "), table, request), request, split)
+
+
+def _dataset(dataset: Any, request: Search) -> Draft:
+    source = _named(type(dataset).__name__, dataset, request) | {"format": "dataset"}
+    source |= {"columns": dict(request.columns)} if request.columns else {}
+    request.reader.read(source, read_dataset(dataset, request))
+    return Draft(source)

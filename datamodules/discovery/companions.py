@@ -1,89 +1,55 @@
 """Images that lie among the samples without being samples: masks, depth maps and thumbnails."""
 
-import heapq
 import io
 import posixpath
 import re
-from collections import defaultdict
 
 from PIL import Image
 
-from datamodules.errors import MediaError, some
+from datamodules.discovery.drafts import Search
+from datamodules.errors import MediaError
 from datamodules.exhaustion import check_machine
+from datamodules.samples.places import Listing
 from datamodules.sources.names import COMPANIONS, is_container, is_for_companions, stem, suffix, words
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Note, passed_over
 from datamodules.sources.stores import Store
 
-Listing = dict[str, list[str]]
-
 _ROLE = "|".join([*sorted(COMPANIONS - {"alpha", "alphas"}), "(?:mask|depth)(?:crop|map|img|image)", "normals"])
-_MARK = re.compile(rf"[-_. ](?:{_ROLE})(?:[-_. ]?\d{{1,2}})?$|^(?:{_ROLE})[-_. ]", re.I)
+MARK = re.compile(rf"[-_. ](?:{_ROLE})(?:[-_. ]?\d{{1,2}})?$|^(?:{_ROLE})[-_. ]", re.I)
 _HINTS = [word for word in COMPANIONS if not any(word != other and other in word for other in COMPANIONS)] + ["normals"]
-_TAIL = re.compile(r"[-_. ](?:[a-zA-Z]{2,}|\d+x\d+)$")
-_GLANCED_FOLDERS = 5
 _FOLDER_WORDS = COMPANIONS | {"truth", "ann", "anno"}
-_LAST_WORD = re.compile(r"[-_. ][a-zA-Z][a-zA-Z0-9]*$")
+LAST_WORD = re.compile(r"[-_. ][a-zA-Z][a-zA-Z0-9]*$")
 
 
-def without_companions(store: Store, listing: Listing, request: Request) -> tuple[Listing, list[Note]]:
-    """Leave out images that go with another image: they have its name, and a word or a folder says what they are."""
+def companions(store: Store, images: Listing, request: Search) -> Listing:
+    """The images that go with another: they have its name, and a word, a folder or their pixels say what they are."""
     if request.linked or request.video or request.layout == "folders":
-        return listing, []
-    dropped = {folder: set(_beside(store, folder, files, request)) for folder, files in listing.items()}
-    if apart := [folder for folder in listing if not _FOLDER_WORDS.isdisjoint(words(folder))]:
-        images = {folder: list(filter(request.is_media, files)) for folder, files in listing.items()}
+        return {}
+    found = {folder: _beside(store, folder, names) for folder, names in images.items()}
+    if apart := [folder for folder in images if not _FOLDER_WORDS.isdisjoint(words(folder))]:
         photos = {
             _base(name): posixpath.join(folder, name)
             for folder in sorted(images.keys() - set(apart))
             for name in images[folder]
         }
-        dropped |= {f: set(images[f]) for f in apart if _goes_with(store, f, images[f], photos)}
-    keys = sorted(posixpath.join(folder, name) for folder, names in dropped.items() for name in names)
-    kept = listing | {f: [name for name in listing[f] if name not in names] for f, names in dropped.items() if names}
-    if not (keys := [key for key in keys if not request.excludes(store, key)]):
-        return kept, []
-    return kept, [
-        passed_over(
-            f"Not reading {len(keys):,} masks, depth maps or thumbnails of other images in {store.root} "
-            f"({some(keys, 3)}). Name them in `exclude`, or if they are samples, pass layout='folders'."
-        ),
-    ]
-
-
-def other_versions(store: Store, listing: Listing, request: Request) -> list[Note]:
-    """`7_small.jpg` beside `7.jpg` may be a sample or not, so it is read, and named if a folder is full of them."""
-    if request.linked or request.video or request.layout == "folders":
-        return []
-    for folder in heapq.nsmallest(_GLANCED_FOLDERS, (folder for folder, files in listing.items() if len(files) > 3)):
-        images = {stem(name): name for name in listing[folder] if request.is_media(name)}
-        tails = defaultdict(list)
-        for base, name in images.items():
-            if (end := _TAIL.search(base)) and base[: end.start()] in images:
-                tails[end[0]].append(posixpath.join(folder, name))
-        for tail, keys in sorted(tails.items()):
-            if len(keys) >= max(2, len(images) / 10) and not request.excludes(store, keys[0]):
-                text = (
-                    f"The images in {store.root} that have another's name and {tail!r} ({some(sorted(keys), 2)}) are "
-                    "read as samples. If they are not, name them in `exclude`. If they are, pass layout='folders'."
-                )
-                return [Note("read", text, serious=True)]
-    return []
+        found |= {folder: images[folder] for folder in apart if _goes_with(store, folder, images[folder], photos)}
+    return {folder: names for folder, names in found.items() if names}
 
 
 def _base(name: str) -> str:
-    return _LAST_WORD.sub("", _MARK.sub("", stem(name))) or name
+    return LAST_WORD.sub("", MARK.sub("", stem(name))) or name
 
 
-def _beside(store: Store, folder: str, names: list[str], request: Request) -> list[str]:
+def _beside(store: Store, folder: str, names: list[str]) -> list[str]:
     joined = "/".join(names).lower()
     if not (".png" in joined and (".jp" in joined or ".webp" in joined)) and not any(w in joined for w in _HINTS):
         return []
-    names = list(filter(request.is_media, names))
-    marked = {name: _MARK.sub("", stem(name)) for name in names if _MARK.search(stem(name))}
+    marked = {name: MARK.sub("", stem(name)) for name in names if MARK.search(stem(name))}
     plain = [name for name in names if name not in marked]
-    bases = {base for name in plain for base in (stem(name), _LAST_WORD.sub("", stem(name)))}
+    bases = {base: name for name in plain for base in (LAST_WORD.sub("", stem(name)), stem(name))}
     found = [name for name, base in marked.items() if base in bases]
+    # One `wine_label.jpg` beside `wine.jpg` is a photo, unless its pixels say otherwise.
+    pairs = [(posixpath.join(folder, name), posixpath.join(folder, bases[marked[name]])) for name in sorted(found)]
+    found = found if len(found) * 2 >= len(plain) or _are_maps(store, pairs, or_smaller=True) else []
     # `7.png` beside `7.jpg` says nothing by its name, so its pixels must.
     photos = {stem(name): name for name in plain if suffix(name) in ("jpg", "jpeg", "webp")}
     twins = {name: photos.get(stem(name)) or photos.get(_base(name)) for name in plain if suffix(name) == "png"}

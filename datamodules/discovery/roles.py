@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.discovery.drafts import Doubt, Search, doubt
+from datamodules.discovery.times import find_times
 from datamodules.errors import DataError, NoLabelsError, SettingError, some, suggest
-from datamodules.sources.cells import FLAGS, NUMBER, all_match, filled, matching, shown
-from datamodules.sources.lists.segments import find_times
-from datamodules.sources.lists.tables import Table
+from datamodules.samples.formats import BOX
+from datamodules.samples.targets import YES_OR_NO
 from datamodules.sources.names import MEDIA_ENDING, is_for_companions, may_name_files, normal, words
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Note, passed_over
-from datamodules.sources.targets import YES_OR_NO
+from datamodules.tables.cells import FLAGS, NUMBER, all_match, filled, matching, shown
+from datamodules.tables.table import Table
 
 ROLES = {
     "path": "path filepath file_name file image_path img_path video_path image_name image img video frame_dir "
@@ -24,6 +24,8 @@ ROLES = {
     "start": "start time_start start_time",
     "end": "end time_end end_time",
     "duration": "",
+    "group": "",
+    "fold": "",
     "query": "is_query query",
     "gallery": "is_gallery gallery",
     "camera": "camera cam camera_id",
@@ -33,13 +35,15 @@ ROLES = {
     "y2": "y2",
 }
 """The column names that are recognised for each role, best first."""
-BOX = ("x1", "y1", "x2", "y2")
 # These count only where a table has none of the names above.
 _RARER = {
     "path": "filepaths paths filenames files images fname image_file image_filename img_name img_id video_name clip",
     "label": "label_id label_name class_label class_index classes category_id category_name targets fine_label "
     "diagnosis identity person_id pid",
 }
+_GROUPS = "patient subject participant individual person case study lesion group"
+"""What the columns are called whose rows belong together, the widest first."""
+_FOLDS = "kfold fold cv_fold fold_id"
 _MOST_SPLIT_NAMES = 12
 
 
@@ -55,7 +59,7 @@ class Roles:
     named: dict[str, str] = field(default_factory=dict)
     label: list[str] = field(default_factory=list)
     kept: dict[str, str] = field(default_factory=dict)
-    notes: list[Note] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
 
     @property
     def spare(self) -> list[str]:
@@ -63,17 +67,17 @@ class Roles:
         return [name for name in self.table.columns if name not in taken]
 
 
-def header_names(request: Request) -> list[str]:
+def header_names(request: Search) -> list[str]:
     """Names that show a line to be a header."""
     given = [name for role in ("path", "label") for name in _as_list(request.columns.get(role))]
     return [name for name in given if isinstance(name, str)] + f"{ROLES['path']} {_RARER['path']}".split()
 
 
-def by_position(request: Request) -> bool:
+def by_position(request: Search) -> bool:
     return any(isinstance(name, int) for value in request.columns.values() for name in _as_list(value))
 
 
-def find_roles(table: Table, request: Request) -> Roles:
+def find_roles(table: Table, request: Search) -> Roles:
     given = dict(request.columns) | ({"label": None} if request.target == "none" else {})
     if given.get("duration") is not None or given.get("start", "") is None:
         given = {"end": None} | given
@@ -99,29 +103,29 @@ def find_roles(table: Table, request: Request) -> Roles:
             roles.label = _label(table, found, roles)
         elif found := _paths(roles, found, free) if role == "path" else found:
             roles.named[role] = found[0]
-    if "path" not in roles.named:
-        raise DataError(
-            f"{table.where} has the columns {list(table.columns)}. Say which names the files: columns={{'path': ...}}."
-        )
+    if "path" not in roles.named and "path" not in given:
+        return roles
     if "split" not in roles.named and "split" not in given:
         _find_split(roles, request)
     if request.video and "end" not in given:
         roles.named |= find_times(table, roles.named, roles.spare)
     if request.retrieval and "camera" not in roles.named and "camera" not in given:
         _find_camera(roles)
+    for role, name in (("group", None if request.retrieval else _group(roles)), ("fold", _fold(roles))):
+        roles.named |= {role: name} if name and role not in given else {}
     if not roles.label and "label" not in given and request.split != "predict" and not request.linked:
         # A class may be called `camera` or `end`.
         idle = [name for role, name in roles.named.items() if role not in roles_of(request) and are_marks(table, name)]
         spare = [name for name in table.columns if name in roles.spare or (roles.spare and name in idle)]
-        roles.label = _label_by_values(table, spare, request)
+        roles.label = _label_by_values(roles, spare, request)
     return roles
 
 
-def roles_of(request: Request) -> set[str]:
+def roles_of(request: Search) -> set[str]:
     """The roles, besides the label, that the task has a use for."""
     return {
         "path",
-        "split",
+        *("split", "group", "fold"),
         *("start", "end", "duration") * request.video,
         *("query", "gallery", "camera", *BOX) * request.retrieval,
     }
@@ -135,7 +139,7 @@ def _as_list(value: Any) -> Sequence[Any]:
     return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
-def _given(table: Table, role: str, wanted: str | int, request: Request) -> str | None:
+def _given(table: Table, role: str, wanted: str | int, request: Search) -> str | None:
     names = list(table.columns)
     if isinstance(wanted, int) and str(wanted) not in names:
         found = names[wanted : wanted + 1]
@@ -165,8 +169,8 @@ def _paths(roles: Roles, found: list[str], free: list[str]) -> list[str]:
     if usual := [name for name in found if name in files] or [name for name in rarer if name in photos]:
         return usual
     if len(photos) > 1:
-        text = f"{table.where} names files in {photos}, and only the first is read. Choose: columns={{'path': ...}}."
-        roles.notes.append(passed_over(text))
+        text = f"{table.where} names files in {photos}. Say which are the samples: columns={{'path': ...}}."
+        roles.doubts.append(doubt("path", photos, text))
     # Every row must then name a file, which a wrong column of text would not.
     ids = [name for name in free if may_name_files(name) and (name == free[0] or not firsts[name].isdecimal())]
     first = [name for name in free[:1] if len(free) == 1 or name == "0" or name in ids]
@@ -177,14 +181,16 @@ def _label(table: Table, found: list[str], roles: Roles) -> list[str]:
     found = [name for name in found if name not in roles.kept.values()] or found
     found = found or _usual(_RARER["label"], roles.spare) or [name for name in roles.spare if name in table.classes]
     if len(found) > 1 and normal(found[0]) not in ("label", "finelabel"):
-        raise DataError(f"{table.where} has the columns {found}. Say which is the label: columns={{'label': ...}}.")
+        text = f"{table.where} has the columns {found}. Say which is the label: columns={{'label': ...}}."
+        roles.doubts.append(doubt("label", found, text))
     return found[:1]
 
 
-def _label_by_values(table: Table, spare: list[str], request: Request) -> list[str]:
+def _label_by_values(roles: Roles, spare: list[str], request: Search) -> list[str]:
     """Without a label column, those of ones and zeros are the classes."""
     if not spare:
         return []
+    table = roles.table
     marks = [name for name in spare if are_marks(table, name)]
     if len(marks) > 1 and (
         marks == spare or (np.sum([matching(table.text(n), r"1(\.0*)?") for n in marks], axis=0) == 1).all()
@@ -194,17 +200,39 @@ def _label_by_values(table: Table, spare: list[str], request: Request) -> list[s
         return spare
     numbers = [name for name in spare if all_match(table.text(name), f"{NUMBER}|")]
     several = marks if len(marks) > 1 else numbers if numbers == spare else []
-    varied = [name for name in spare if "id" not in words(name) and len(table.text(name, 1000).unique()) > 1]
     named = [name for name in spare if {"label", "labels", "class"} & set(words(name))]
-    likely = (named or [name for name in varied if name not in numbers] or varied or spare)[0]
-    raise NoLabelsError(
-        f"{table.where} has no column called `label`, only {spare}. Name it, as in columns={{'label': {likely!r}}}"
-        + (f", or several, as in columns={{'label': {several[:8]}}}" if len(several) > 1 else "")
+    varied = [name for name in spare if "id" not in words(name) and len(table.text(name, 1000).unique()) > 1]
+    # A column is offered only where no other could be meant.
+    likely = named or [name for name in varied if name not in numbers] or varied or spare
+    example = repr(likely[0]) if len(likely) == 1 else "..."
+    error = NoLabelsError(
+        f"{table.where} has no column called `label`, only {spare}. Name it, as in columns={{'label': {example}}}"
+        + (", or a list of several" if len(several) > 1 else "")
         + ". For unlabelled data, pass columns={'label': None}."
     )
+    roles.doubts.append(Doubt("label", [*likely[:8], *[several] * (1 < len(several) <= 20), None], error))
+    return []
 
 
-def _find_split(roles: Roles, request: Request) -> None:
+def _group(roles: Roles) -> str | None:
+    """A column such as `patient_id`, or `subject` with cells such as S01, in which some cell is repeated."""
+    table, names = roles.table, {normal(name): name for name in (*roles.spare, *roles.kept.values())}
+    for word in _GROUPS.split():
+        numbered = [names[word + end] for end in ("id", "uid", "no", "number", "instanceuid") if word + end in names]
+        bare = [names[word]] if word in names and word not in ("case", "lesion", "group") else []
+        for name in numbered + [name for name in bare if word == "patient" or all_match(table.text(name), r".*\d.*|")]:
+            distinct = len(table.text(name).unique())
+            if 1 < distinct < len(table) and (name in numbered or not are_marks(table, name)):
+                return name
+    return None
+
+
+def _fold(roles: Roles) -> str | None:
+    found = _usual(_FOLDS, [*roles.spare, *roles.kept.values()])
+    return next((name for name in found if all_match(roles.table.text(name), r"(-1|\d{1,2})(\.0)?")), None)
+
+
+def _find_split(roles: Roles, request: Search) -> None:
     table, found = roles.table, []
     for name in [*roles.spare, *roles.kept.values()]:
         if len(table.text(name, 1000).unique()) > _MOST_SPLIT_NAMES:
@@ -227,12 +255,12 @@ def _find_split(roles: Roles, request: Request) -> None:
         return
     for name in roles.spare:
         if {"split", "partition", "subset"} & set(words(name)) and len(cells := table.text(name).unique()) > 1:
-            roles.notes.append(
-                passed_over(
-                    f"The column {name!r} in {table.where} is not used, as {some(list(map(shown, cells[:3])))} are "
-                    "not names of splits. Rename them to train, val and test, or pass columns={'split': None}."
-                )
+            text = (
+                f"The column {name!r} in {table.where} may hold splits, but {some(list(map(shown, cells[:3])))} are "
+                "not names of splits. Rename them to train, val and test, or ignore it with columns={'split': None}."
             )
+            choices = [{"column": name, "is": [cell]} for cell in cells[:4].to_pylist()]
+            roles.doubts.append(doubt("rows", [*choices, None], text))
 
 
 def _find_camera(roles: Roles) -> None:

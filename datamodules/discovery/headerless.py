@@ -1,65 +1,82 @@
 """What follows the path in a list without a header. Every part of it must be explained."""
 
-import re
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
+from datamodules.discovery.drafts import Search
+from datamodules.discovery.times import has_actions
 from datamodules.errors import SettingError
-from datamodules.sources.cells import NUMBER, SEVERAL, all_match, each_value, filled, matching, shown
-from datamodules.sources.lists.segments import has_actions
-from datamodules.sources.lists.tables import REST, Table
+from datamodules.samples.schema import Source
 from datamodules.sources.names import MEDIA_ENDING, stem, words
-from datamodules.sources.request import Request
-from datamodules.sources.samples import passed_over
+from datamodules.tables.cells import NUMBER, SEVERAL, all_match, filled, matching, shown
+from datamodules.tables.table import REST, Table
 
 RAWFRAME_LAYOUTS = ("rawframes_offset", "rawframes_multilabel")
 _GAP = r"[\s,;|]+"
+_SPLIT = r"(?P<split>[A-Za-z]+)"
 
 
-def name_columns(table: Table, request: Request) -> tuple[Table, dict[str, np.ndarray]]:
-    """The list as if it had a header, and the frames that its rows give."""
+class _Line:
+    """A pattern for the rest of each line, built from its ends inwards. The label is what is left in the middle."""
+
+    def __init__(self, cells: Any) -> None:
+        self.middle, self._before, self._after = cells, "", ""
+
+    def parts(self, before: str = "", after: str = "", rows: int | None = None) -> Any:
+        return pc.extract_regex(self.middle[:rows], f"^{before}(?P<label>.*?){after}$")
+
+    def peel(self, before: str = "", after: str = "") -> None:
+        self.middle = self.parts(before, after).field("label")
+        self._before, self._after = self._before + before, after + self._after
+
+    def rules(self) -> Source:
+        return {"rest": f"^{self._before}(?P<label>.*?){self._after}$"} if self._before or self._after else {}
+
+
+def rest_rules(table: Table, request: Search) -> Source:
+    """The rules that name the parts of a line, and those for its label and its frames."""
     if any(request.columns.values()) and request.split != "predict":
         raise SettingError(
             f"columns={dict(request.columns)} needs a header that names the path column in {table.where}. Without "
             "one, count the columns from 0, as in columns={'path': 0, 'label': 1}."
         )
-    paths, rest = table.columns["path"], table.columns[REST]
     _check_first_is_path(table)
     gap = r"\s+" if table.separator == " " else rf"""["']?\s*[{table.separator or SEVERAL}] *["']?"""
-    columns = {"path": paths}
-    frames: dict[str, np.ndarray] = {}
-    if request.linked and all_match(rest, rf".+{MEDIA_ENDING}({_GAP}.*)?"):
-        columns[request.linked[0]], rest = _cut(rest, rf"^(?P<a>.+?{MEDIA_ENDING})(?:{_GAP}(?P<b>.*))?$")
-    for pattern in (rf"^(?:(?P<rest>.*?){gap})?(?P<split>\pL+)$", rf"^(?P<split>\pL+){gap}(?P<rest>.*)$"):
-        if "split" not in request.columns and _are_splits(pc.extract_regex(rest[:1], pattern), request):
-            found = pc.extract_regex(rest, pattern)
-            if _are_splits(found, request) and (len(found.field("split").unique()) > 1 or table.separator != " "):
-                columns["split"], rest = found.field("split"), found.field("rest")
-    if not filled(rest).any() or request.target == "none" or request.columns.get("label", "") is None:
-        return replace(table, columns=columns), frames
-    if request.video and not request.is_media(paths[0].as_py()) and all_match(rest, rf"\d+({_GAP}-?\d+)+"):
-        rest, frames = _rawframes(table, rest, request)
-    elif not request.video and all_match(rest, rf".*\pL.*({gap}{NUMBER}){{4}}"):
-        rest, _ = _cut(rest, rf"^(?P<a>.*?)(?P<b>(?:{gap}{NUMBER}){{4}})$")
-        note = passed_over(f"The four numbers after each label in {table.where}, taken for a box.", serious=False)
-        table = replace(table, notes=(*table.notes, note))
-        _check_explained(table, rest, gap, request)
+    line, rules = _Line(table.columns[REST]), Source()
+    if request.linked and all_match(line.middle, rf".+{MEDIA_ENDING}({_GAP}.*)?"):
+        line.peel(rf"(?P<{request.linked[0]}>.+?\.[A-Za-z]\w+(?:\?\S*)?)(?:{_GAP}|$)")
+    for ends in (("", rf"(?:{gap})?\b{_SPLIT}"), (_SPLIT + gap, "")) if "split" not in request.columns else ():
+        if _are_splits(line.parts(*ends, rows=1), request) and _are_splits(found := line.parts(*ends), request):
+            apart = all_match(line.middle, rf"(.*{gap})?\pL+({gap}.*)?")
+            if apart and (len(found.field("split").unique()) > 1 or table.separator != " "):
+                line.peel(*ends)
+                break
+    if not filled(line.middle).any() or request.target == "none" or request.columns.get("label", "") is None:
+        return line.rules()
+    first = table.columns["path"][0].as_py()
+    if request.video and not request.is_media(first) and all_match(line.middle, rf"\d+({_GAP}-?\d+)+"):
+        rules = _rawframes(table, line, request)
+    elif not request.video and all_match(line.middle, rf".*\pL.*({gap}{NUMBER}){{4}}"):
+        line.peel(after=rf"(?P<box>(?:{gap}[-+.\deE]+){{4}})")
+        _check_explained(table, line.middle, gap, request)
     elif not (request.video and has_actions(table, REST)):
-        _check_explained(table, rest, gap, request)
+        _check_explained(table, line.middle, gap, request)
+    rest = line.middle
     if request.target is None and _divides(table.where, request) and all_match(rest, "[0-3]"):
         raise table.fault(
             0,
             f"{shown(rest[0])} could be a class (set target='class') or, as the file's name suggests, a split. For "
             "splits, write train, val or test instead",
         )
-    if all_match(rest, rf"-?\d+({_GAP}-?\d+)*|") and table.separator:
-        rest = pc.replace_substring_regex(rest, _GAP, " ")
-    elif table.separator == "\t":
-        rest = pc.replace_substring(rest, "\t", "|")
-    return replace(table, columns=columns | {"label": rest}), frames
+    rules["label"] = "label"
+    if table.separator and all_match(rest, rf"-?\d+({_GAP}-?\d+)*|"):
+        if matching(rest, r".*([\t,;|]|  ).*").any():
+            rules["label"] = {"column": "label", "replace": [_GAP, " "]}
+    elif table.separator == "\t" and pc.match_substring(rest, "\t").true_count:
+        rules["label"] = {"column": "label", "replace": ["\t", "|"]}
+    return line.rules() | rules
 
 
 def _check_first_is_path(table: Table) -> None:
@@ -75,21 +92,17 @@ def _check_first_is_path(table: Table) -> None:
             )
 
 
-def _divides(where: str, request: Request) -> bool:
+def _divides(where: str, request: Search) -> bool:
     """Whether a file is named as `partition.txt` and `train_test_split.txt` are, and not as `train_split.txt` is."""
     named = words(stem(where))
     return not {"split", "partition"}.isdisjoint(named) and len(set(map(request.split_in, named)) - {None}) != 1
 
 
-def _cut(cells: Any, pattern: str) -> list[Any]:
-    return pc.extract_regex(cells, pattern).flatten()
-
-
-def _are_splits(found: Any, request: Request) -> bool:
+def _are_splits(found: Any, request: Search) -> bool:
     return not found.null_count and all(map(request.split_named, found.field("split").unique()[:9].to_pylist()))
 
 
-def _check_explained(table: Table, rest: Any, gap: str, request: Request) -> None:
+def _check_explained(table: Table, rest: Any, gap: str, request: Search) -> None:
     """Several labels a row come in varying numbers. The same number in every row could be further columns."""
     spaced = table.separator == " "
     if request.target in ("multilabel", "value") or request.label_separator or (request.target == "class" and spaced):
@@ -118,15 +131,14 @@ def _check_explained(table: Table, rest: Any, gap: str, request: Request) -> Non
         )
 
 
-def _rawframes(table: Table, rest: Any, request: Request) -> tuple[Any, dict[str, np.ndarray]]:
+def _rawframes(table: Table, line: _Line, request: Search) -> Source:
     """MMAction2 writes `folder frames label`, `folder frames label label...` and `folder first frames label`."""
-    skip = request.layout == "rawframes_offset"
-    if all_match(rest, rf"\d+({_GAP}-?\d+){{2}}") and request.layout not in RAWFRAME_LAYOUTS:
+    if all_match(line.middle, rf"\d+({_GAP}-?\d+){{2}}") and request.layout not in RAWFRAME_LAYOUTS:
         raise table.fault(
             0,
-            f"{shown(rest[0])} could be `first frames label` or `frames label label`. "
+            f"{shown(line.middle[0])} could be `first frames label` or `frames label label`. "
             "Set layout='rawframes_offset' or layout='rawframes_multilabel'",
         )
-    numbers = each_value(rest, lambda cell: [min(int(n), 2**40) for n in re.split(_GAP, cell)[:2]])
-    frames = {"first_frame": numbers[:, 0] * skip, "frame_count": numbers[:, int(skip)]}
-    return pc.replace_substring_regex(rest, rf"^(-?\d+({_GAP}|$)){{{1 + skip}}}", ""), frames
+    names = ["first_frame"] * (request.layout == "rawframes_offset") + ["frame_count"]
+    line.peel("".join(rf"(?P<{name}>-?\d+)(?:{_GAP}|$)" for name in names))
+    return {name: name for name in names}

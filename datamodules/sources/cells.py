@@ -1,1 +1,0 @@
-from datamodules.tables.cells import *  # noqa: F403

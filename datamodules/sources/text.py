@@ -1,1 +1,0 @@
-from datamodules.tables.text import *  # noqa: F403
