@@ -34,7 +34,7 @@ def class_rule(store: Store, key: str, places: Places, used: Collection[str] = (
     for skip in (comments, comments + 1):
         heading = lines[skip - 1] if skip > comments else ""
         if skip < len(lines) and (not heading or (_is_heading(heading) and not re.search(r"\d", heading))):
-            for separator in "\t;,: ":
+            for separator in "\t;:, ":
                 if columns := _columns(lines[skip:], separator, heading, used):
                     return rule | ({"skip": skip} if skip else {}) | {"separator": separator, "columns": columns}
     return rule | ({"skip": 1} if titled and len(words(lines[0])) < 3 else {})

@@ -1,5 +1,6 @@
 """Images that lie among the samples without being samples: masks, depth maps and thumbnails."""
 
+import heapq
 import io
 import posixpath
 import re
@@ -60,20 +61,24 @@ def _beside(store: Store, folder: str, names: list[str]) -> list[str]:
 
 def _goes_with(store: Store, folder: str, names: list[str], photos: dict[str, str]) -> bool:
     pairs = [(posixpath.join(folder, name), photos[_base(name)]) for name in sorted(names) if _base(name) in photos]
-    if len(pairs) * 2 <= len(names):
-        return False
+    if len(pairs) * 2 <= len(names):  # whatever they are called, drawings in a folder of masks are no photos
+        others = heapq.nsmallest(3, photos.values())
+        return _are_maps(store, [(posixpath.join(folder, a), b) for a, b in zip(sorted(names), others)], drawn=True)
     # A class may be called `mask` and number its files as the other classes do.
     own, other = folder.split("/"), pairs[0][1].split("/")[:-1]
     rival = len(own) == len(other) and not any(is_container(name) for name in other if name not in own)
     return (is_for_companions(folder) and not rival) or _are_maps(store, pairs, or_smaller=True)
 
 
-def _are_maps(store: Store, pairs: list[tuple[str, str]], *, or_smaller: bool = False) -> bool:
-    """Whether, in a few pairs, the first has one channel or a handful of colours and the second is a photo."""
+def _are_maps(store: Store, pairs: list[tuple[str, str]], *, or_smaller: bool = False, drawn: bool = False) -> bool:
+    """Whether, in a few pairs, the first has one channel or a handful of colours and the second is a photo.
+
+    One that is `drawn` must have the handful, and may have any size.
+    """
 
     def look(key: str) -> tuple[bool, tuple[int, int]]:
         with Image.open(io.BytesIO(store.read(key)), formats=("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")) as image:
-            grey = len(image.getbands()) == 1 and image.mode != "P"
+            grey = len(image.getbands()) == 1 and image.mode != "P" and not drawn
             return grey or image.getcolors(32) is not None, image.size
 
     try:
@@ -82,6 +87,6 @@ def _are_maps(store: Store, pairs: list[tuple[str, str]], *, or_smaller: bool = 
         check_machine(error, 1)
         return False
     return bool(seen) and all(
-        (first[0] and not second[0] and first[1] == second[1]) or (or_smaller and thumb and first[1] < second[1])
+        (first[0] and not second[0] and (drawn or first[1] == second[1])) or (or_smaller and thumb and first[1] < second[1])
         for first, second, thumb in seen
     )

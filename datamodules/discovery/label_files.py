@@ -86,9 +86,11 @@ def with_label_files(store: Store, folders: Found, request: Search) -> tuple[Fou
     else:
         whole_files = {each.key for each in lists} - {each.key for each in lists if each.split not in open_splits}
         chosen = _choose(store, [each for each in lists if each.key in whole_files], {}, request)
+    described = [each.draft.source.get("described_by", {}).get("table") for each in chosen.values()]
     rivals = [
         each
         for each in lists
+        if each.draft.source["table"] not in described
         if not any(each is other for other in agreeing) and _could_be_classes(each, folders, request)
         if not any(each.key == other.key or _same(each.samples, other.samples) for other in chosen.values())
     ]

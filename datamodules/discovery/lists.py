@@ -71,8 +71,9 @@ def draft_table(source: Source, request: Search, split: str | None = None) -> Fo
         check_lengths(table, [REST], "label", MAX_LABEL)
         source = source | rest_rules(table, request)
     columns = request.reader.columns(source)
-    if REST in table.columns and "label" not in source:
-        columns = replace(columns, columns={name: c for name, c in columns.columns.items() if name != "label"})
+    if REST in table.columns:  # its other parts have their roles already
+        wanted = ("path", "split", *request.linked, *["label"] * ("label" in source))
+        columns = replace(columns, columns={name: c for name, c in columns.columns.items() if name in wanted})
     roles = find_roles(columns, request)
     if "path" not in roles.named:
         raise DataError(

@@ -60,7 +60,7 @@ def _class_folder_has(draft: Draft, pattern: str, part: str, keys: list[str]) ->
     match = next(filter(None, (re.search(pattern, key) for key in keys)), None)
     if match is None or not isinstance(label, dict) or "folder" not in label:
         return False
-    depth = match.string.count("/", 0, match.start(part)) + 1
+    depth = match.string.count("/", 0, match.end(part)) + 1
     return label["folder"] in (depth, depth - match.string.count("/") - 1)
 
 

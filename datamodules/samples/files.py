@@ -28,8 +28,8 @@ _PACKED = r"(?is)^(?P<pack>.+?\.(?:zip|tar|parquet/[^/]+))/(?P<key>.+)$"
 
 def check_lengths(table: Table, names: list[str], what: str, limit: int = MAX_PATH) -> None:
     for name in names:
-        kind = rules.column(table, name).type
-        if len(table) and name in table.columns and (is_text(kind) or is_list(kind)):
+        kind = table.columns[name].type if name in table.columns else pa.null()
+        if len(table) and (is_text(kind) or is_list(kind)):
             sizes = np.asarray(pc.binary_length(table.text(name)))
             if sizes.max() > limit:
                 raise table.fault(

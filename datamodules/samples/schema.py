@@ -199,6 +199,8 @@ def _scalar(node: Any, shape: Any, name: str, where: str) -> Any:
     try:
         if shape is re.Pattern:
             return re.compile(text).pattern
+        if shape is float and text.isdecimal():
+            return int(text)
         return {"true": True, "false": False}[text.lower()] if shape is bool else shape(text)
     except (KeyError, ValueError, re.error):
         wanted = _NOUNS.get(shape, "a regular expression")

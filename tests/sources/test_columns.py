@@ -30,7 +30,7 @@ def test_splits_are_found_by_their_values(header, cells, expected):
 def test_splits_that_are_not_understood_are_named():
     with pytest.raises(d.DataError, match=r"'phase'.*only some are splits"):
         sizes(C(table("path,label,phase", ["cat,train", "cat,holdout"])))
-    with pytest.warns(d.DataWarning, match=r"'data_split'.*is not used"):
+    with pytest.raises(d.DataError, match=r"'data_split'.*may hold splits"):
         sizes(C(table("path,label,data_split", ["cat,0", "cat,1"])))
 
 
@@ -102,7 +102,7 @@ def test_a_row_is_its_part_of_the_video(header, cells, columns):
 )
 def test_times_that_are_not_used_are_named(header, cells):
     name = table(f"video,label,{header}", [f"run,{cell}" for cell in cells], files=CLIPS)
-    with pytest.warns(d.DataWarning, match=f"Whole videos.*'start': '{header.split(',')[0]}'"):
+    with pytest.raises(d.DataError, match=f"may give a part of each video.*'start': '{header.split(',')[0]}'"):
         sizes(V(name))
     assert sizes(V(name, columns={"start": None})) == {"train": 2}
 
@@ -148,8 +148,7 @@ def test_a_list_of_tracks_does_not_label_the_gallery():
     names = [f"000{person}_c00{camera}_0.jpg" for person in (1, 2) for camera in (1, 2)]
     touch(f"images_{split}/{name}" for split in ("train", "query", "test") for name in names)
     write("test_track.txt", [" ".join(names[:2]), " ".join(names[2:])])
-    with pytest.warns(d.DataWarning, match=r"Not reading test_track\.txt"):
-        assert labels(R("."), "gallery") == ["0001", "0001", "0002", "0002"]
+    assert labels(R("."), "gallery") == ["0001", "0001", "0002", "0002"]
 
 
 def test_cameras_in_a_column():
@@ -159,9 +158,9 @@ def test_cameras_in_a_column():
         sizes(R(table("path,label,source_cam", ["a,1", "a,2"])))
 
 
-def test_names_that_may_be_cameras_warn():
+def test_names_that_may_be_cameras_are_refused():
     touch(f"{person}/c{camera}/1.jpg" for person in "ab" for camera in (1, 2))
-    with pytest.warns(d.DataWarning, match="may give cameras"):
+    with pytest.raises(d.DataError, match="may give cameras"):
         sizes(R("."))
     sizes(R(".", columns={"camera": None}))
 

@@ -66,8 +66,8 @@ def test_one_list_is_divided_by_the_split_folders():
     name = table(
         "path,label", ANIMALS, files=[f"{split}/{split}{n}.jpg" for split in ("train", "val") for n in range(3)]
     )
-    assert sizes(C(".")) == {"train": 3, "val": 3}
-    assert sizes(C(name)) == {"train": 6} and "make no splits" in C(name, batch_size=2).summary()
+    assert sizes(C(".")) == sizes(C(name)) == {"train": 3, "val": 3}
+    assert sizes(C(name, columns={"split": None})) == sizes(C({"train": name})) == {"train": 6}
 
 
 def test_a_list_holds_files_out_of_the_class_folders():
@@ -76,10 +76,10 @@ def test_a_list_holds_files_out_of_the_class_folders():
     assert sizes(C(".")) == {"train": 4, "test": 2} and sizes(C(".", layout="folders")) == {"train": 6}
 
 
-def test_lists_that_overlap_warn():
+def test_lists_that_overlap_are_refused():
     table("path,label", ANIMALS, "train.csv")
     table("path,label", ANIMALS[:2], "val.csv")
-    with pytest.warns(d.DataWarning, match=r"2 files, such as images/0.jpg, in both train and val"):
+    with pytest.raises(d.DataError, match=r"2 files, such as .*images/0.jpg, are listed for both train and val"):
         sizes(C("."))
 
 
@@ -98,8 +98,9 @@ def test_class_folders_keep_their_order_beside_a_list_that_adds_nothing():
 
 def test_a_list_that_disagrees_with_the_class_folders_is_named():
     table("path,label", ["young", "old"] * 3, files=IN_FOLDERS)
-    with pytest.warns(d.DataWarning, match=r"Not reading labels\.csv"):
-        assert C(".").classes == ["cat", "dog"]
+    with pytest.raises(d.DataError, match=r"labels\.csv do not follow the folders"):
+        sizes(C("."))
+    assert C(".", layout="folders").classes == ["cat", "dog"]
     assert C(".", columns={"label": "label"}).classes == ["old", "young"]
 
 
@@ -122,11 +123,11 @@ def test_a_list_of_partitions_is_not_taken_for_labels():
 @pytest.mark.parametrize("name", ["imagelabels.mat", "labels.xlsx", "images/0.xml"])
 def test_labels_that_cannot_be_read_are_named(name):
     touch(PHOTOS, [name])
-    with pytest.warns(d.DataWarning, match=f"Not reading {name}.*may hold the labels"):
+    with pytest.raises(d.DataError, match=f"{name}.*may hold the labels"):
         sizes(C("."))
 
 
 def test_splits_that_cannot_be_read_are_named():
     touch(IN_FOLDERS, ["train_test_split.mat", "cat/banana_split.xml", "README.txt"])
-    with pytest.warns(d.DataWarning, match=r"Not reading train_test_split\.mat in .*may hold the splits"):
+    with pytest.raises(d.DataError, match=r"^train_test_split\.mat in .*may hold the splits"):
         sizes(C("."))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import datamodules as d
 import kit
 
-ROWS = [("img/a 1.jpg", "007"), ("img/b.jpg", "NA"), ("img/é.png", "big cat")]
+ROWS = [("img/a 1.jpg", "007"), ("img/b.jpg", "N.A"), ("img/é.png", "big cat")]
 CLEAN = "path,label\n" + "".join(f"{path},{label}\n" for path, label in ROWS)
 RECORDS = [{"file_name": path, "label": label} for path, label in ROWS]
 SPELLINGS = {
@@ -26,7 +26,7 @@ SPELLINGS = {
     "windows.csv": CLEAN.replace("img/", ".\\img\\"),
     "other_machine.csv": CLEAN.replace("img/", "C:\\Users\\me\\img\\"),
     "letter_case.csv": CLEAN.replace("b.jpg", "B.JPG"),
-    "ids.csv": "id,breed\na 1,007\nb,NA\né,big cat\n",
+    "ids.csv": "id,breed\na 1,007\nb,N.A\né,big cat\n",
     "index_column.csv": ",label,file\n" + "".join(f"{at},{label},{path}\n" for at, (path, label) in enumerate(ROWS)),
     "no_header.csv": CLEAN.partition("\n")[2],
     "spaces.txt": "".join(f"{path} {label}\n" for path, label in ROWS),
@@ -76,7 +76,7 @@ def test_labels_stay_as_written(labels, delimiter, quoting):
 
 
 def test_an_empty_cell_is_unlabelled():
-    dm = read(CLEAN.replace("NA", ""))
+    dm = read(CLEAN.replace("N.A", ""))
     assert kit.listed(dm, "train") == [ROWS[0], ("img/b.jpg", None), ROWS[2]]
     assert "1 of 3 in train have none" in dm.summary()
 
@@ -124,8 +124,8 @@ def test_hugging_face_metadata(tmp_path):
     ("text", "message"),
     [
         (CLEAN + "img/x.jpg,a\nimg/y.jpg,a\n", "2 of the 5 files.*row 5: img/x.jpg, row 6: img/y.jpg"),
-        (CLEAN.replace("NA", "a,b"), "line 3: 3 values"),
-        (CLEAN.replace("NA", '"open'), "Check its quotes"),
+        (CLEAN.replace("N.A", "a,b"), "line 3: 3 values"),
+        (CLEAN.replace("N.A", '"open'), "Check its quotes"),
         (CLEAN.encode("cp1252"), "not UTF-8.*CSV UTF-8"),
         (CLEAN.replace("label", "text"), "no column called `label`"),
         ("path,class,category\nimg/b.jpg,a,b\n", "Say which is the label"),

@@ -23,8 +23,8 @@ def paths(dm):
 def test_masks_and_thumbnails_are_no_samples(pattern):
     others = [pattern.format(*path.removesuffix(".jpg").split("/")) for path in IN_FOLDERS]
     touch(IN_FOLDERS, others)
-    with pytest.warns(d.DataWarning, match="Not reading 6 masks"):
-        assert paths(C(".")) == IN_FOLDERS
+    assert paths(C(".")) == IN_FOLDERS and "6 masks, depth maps" in C(".", batch_size=2).summary()
+    assert len(C(".").manifest.rules["splits"]["train"][0]["ignore"]) == 1
     assert paths(C(".", exclude=others)) == IN_FOLDERS and len(paths(C(".", layout="folders"))) == 12
 
 
@@ -41,8 +41,7 @@ def test_pixels_tell_a_mask_from_a_photo_of_the_same_name():
     for path in IN_FOLDERS:
         kit.save(path)
         kit.save(path.replace(".jpg", ".png"), np.ones((48, 64), np.uint8) if "cat" in path else None)
-    with pytest.warns(d.DataWarning, match="Not reading 3 masks"):
-        assert C(".").class_counts == [3, 6]
+    assert C(".").class_counts == [3, 6]
 
 
 def test_one_grey_twin_among_many_photos_is_a_sample():
@@ -59,16 +58,15 @@ def test_a_class_may_be_called_mask():
     assert C(".").class_counts == [3, 3]
 
 
-def test_other_versions_of_each_photo_are_named():
+def test_other_versions_of_each_photo_are_one_group():
     touch(IN_FOLDERS, [path.replace(".", "-150x150.") for path in IN_FOLDERS])
-    with pytest.warns(d.DataWarning, match="'-150x150'.*are read as samples"):
-        assert sizes(C(".")) == {"train": 12}
+    groups = column(C("."), "group")
+    assert groups[::2] == groups[1::2] and len(set(groups)) == 6
 
 
 def test_a_depth_map_in_a_shard():
     name = shard("s.tar", {f"{n}.{kind}": str(n) for n in range(3) for kind in ("jpg", "depth.png", "cls")})
-    with pytest.warns(d.DataWarning, match=r"0\.depth\.png"):
-        assert labels(C(name)) == ["0", "1", "2"]
+    assert labels(C(name)) == ["0", "1", "2"]
 
 
 def test_a_shards_records_are_a_table():
@@ -103,8 +101,9 @@ def test_folders_that_may_be_whole_datasets():
 
 def test_two_levels_that_may_be_the_classes():
     touch(f"{domain}/{path}" for domain in ("art", "photo") for path in IN_FOLDERS)
-    with pytest.warns(d.DataWarning, match="each holds the folders cat, dog"):
-        assert C(".").classes == ["art", "photo"]
+    with pytest.raises(d.DataError, match="top folders art, photo, or the folders cat, dog"):
+        sizes(C("."))
+    assert C(".", classes=["dog", "cat"]).class_counts == [6, 6]
     assert C(".", layout="folders").classes == ["art", "photo"] and C(["art", "photo"]).classes == ["cat", "dog"]
 
 
@@ -112,23 +111,20 @@ def test_two_levels_that_may_be_the_classes():
     ("task", "files", "message"),
     [
         (C, [*IN_FOLDERS, "cat/a.CR2", "cat/b.cr2"], r"2 \.cr2 files"),
-        (C, [*IN_FOLDERS, "cat/a.mp4"], r"1 \.mp4 file"),
+        (C, [*IN_FOLDERS, "owl/a.mp4"], r"1 \.mp4 file"),
         (C, [*IN_FOLDERS, "owl/1", "owl/2"], "2 files without an extension"),
         (V, ["run/a.mp4", "sit/a.mp4", "jump/a.xyz"], r"1 \.xyz file"),
     ],
 )
-def test_skipped_media_are_counted(task, files, message):
+def test_samples_in_another_format_are_refused(task, files, message):
     touch(files, ["README.md", "docs/paper.pdf"])
-    with pytest.warns(d.DataWarning, match=f"Not reading {message}"):
+    with pytest.raises(d.DataError, match=message):
         sizes(task("."))
 
 
-def test_check_does_not_say_no_faults_when_media_are_skipped():
-    for path in IN_FOLDERS:
-        kit.save(f"photos/{path}")
-    touch(["photos/owl/1.dcm"])
-    output = kit.python("-m", "datamodules", "check", "datamodule.data=photos", "datamodule.num_workers=0")
-    assert "1 .dcm file" in output and "a class for each folder" in output and "No faults" not in output
+def test_twins_and_strays_in_another_format_are_only_counted():
+    touch(IN_FOLDERS, ["cat/cat0.CR2", "cat/cat1.CR2", "cat/a.mp4", "docs/paper.pdf"])
+    assert paths(C(".")) == IN_FOLDERS and "2 .cr2 files" in C(".", batch_size=2).summary()
 
 
 def test_heic_is_read_upright():
