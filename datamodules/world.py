@@ -1,7 +1,6 @@
 """Which rank this is, and which cores are its own."""
 
 import os
-import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,6 @@ import loky
 import torch
 import torch.distributed as dist
 
-_group: Any = lambda: None  # noqa: E731
-
 
 @dataclass(frozen=True)
 class World:
@@ -19,12 +16,18 @@ class World:
     Attributes:
         rank: Which of the `devices` shares of each batch this process takes. Tensor-parallel ranks take the same.
         local: This process's position among all on its node, and their number, where the rest does not imply them.
+        copies: How many processes take each share.
     """
 
     rank: int = 0
     devices: int = 1
     nodes: int = 1
     local: tuple[int, int] | None = None
+    copies: int = 1
+
+    @property
+    def processes(self) -> int:
+        return self.devices * self.copies
 
     @property
     def per_node(self) -> int:
@@ -41,7 +44,7 @@ def strategy_world(strategy: Any) -> World | None:
         return None
     nodes, devices = getattr(strategy, "num_nodes", 1), shares["num_replicas"]
     local = strategy.local_rank, max(strategy.world_size // nodes, 1)
-    return World(shares["rank"], devices, min(nodes, devices), local)
+    return World(shares["rank"], devices, min(nodes, devices), local, max(strategy.world_size // devices, 1))
 
 
 def launched_world() -> World:
@@ -64,18 +67,6 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def count_ranks(flag: bool) -> tuple[int, int]:
-    """How many ranks raise the flag, and of how many. A gloo group of our own never waits for the GPU."""
-    global _group
-    group = _group()
-    if group is None or group not in dist.distributed_c10d._world.pg_map:
-        group = dist.new_group(backend="gloo")
-        _group = weakref.ref(group)
-    count = torch.tensor(int(flag))
-    dist.all_reduce(count, group=group)
-    return int(count), dist.get_world_size()
-
-
 def usable_cores(world: World) -> int:
     """This process's share of the cores that affinity, container quotas and SLURM allow."""
     cores, processes = loky.cpu_count(), world.on_node[1]
@@ -94,13 +85,10 @@ def numa_cores(world: World, device: torch.device, system: Path = Path("/sys")) 
     if not nodes:
         return set()
     node = nodes[world.on_node[0] * len(nodes) // world.on_node[1]]
-    if device.type == "cuda":
-        card: Any = torch.cuda.get_device_properties(device)
-        nearest = (
-            system
-            / f"bus/pci/devices/{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0/numa_node"
-        )
-        if nearest.exists() and int(nearest.read_text()) >= 0:
+    card: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    if hasattr(card, "pci_domain_id"):  # older PyTorch does not give the address
+        address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        if (nearest := system / f"bus/pci/devices/{address}/numa_node").exists() and int(nearest.read_text()) >= 0:
             node = int(nearest.read_text())
     spans = (system / f"devices/system/node/node{node}/cpulist").read_text().strip().split(",")
     ends = [[int(end) for end in span.split("-")] for span in spans if span]

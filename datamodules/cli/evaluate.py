@@ -5,20 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from omegaconf import DictConfig
 from pytorch_lightning.utilities import rank_zero_info
 from pytorch_lightning.utilities.model_helpers import is_overridden
-from torch import Tensor
 
-from datamodules.answers.files import write_csv, writing
+from datamodules import collectives
+from datamodules.answers.files import write_csv
 from datamodules.answers.table import SUFFIXES, PredictionTable
 from datamodules.cli.checkpoints import restore
 from datamodules.cli.models import Classifier, Embedder, OwnEmbedder, Reference, Segmenter
-from datamodules.cli.outputs import output_path, run_folder
-from datamodules.cli.reports import write_confusion, write_reports
-from datamodules.cli.scores import Scores
+from datamodules.cli.outputs import check_run_folder, output_path, run_folder
+from datamodules.cli.reports import REPORTS, write_confusion, write_reports
+from datamodules.cli.scores import NOTED_FILE, SCORES_FILE, Scores
 from datamodules.cli.trainers import build_trainer, package_of
 from datamodules.errors import SettingError
 from datamodules.metrics import Predictions
@@ -34,12 +33,15 @@ from datamodules.trainer.namespaces import Callback
 def run(config: DictConfig) -> None:
     """Score ckpt_path=FILE or a pretrained model, and show its mistakes; output=FILE saves its answers."""
     as_steps(config.refine)  # a misspelling shows before the model is built
-    dm, model = restore(config)
+    dm, model = restore(config, divided=True)
     embeds, catalog = isinstance(dm, RetrievalDataModule), dm.read_catalog()
     splits = ("test", "val", "predict") if embeds else ("test", "val", "predict", "train")
     check_choice("split", config.split, (None, *splits))
     split = config.split or next(split for split in splits if split in catalog)
+    if split == "train" and config.split is None and dm.checkpoint_split is not None:
+        dm.checkpoint_split.check_held_out(dm, split)
     path = output_path(config, *(("embeddings.npz", (".npz",)) if embeds else ("predictions.csv", SUFFIXES)))
+    check_run_folder(SCORES_FILE, *([NOTED_FILE] if embeds else REPORTS))
     wanted = path if config.output is not None or split == "predict" else None
     if isinstance(dm, SegmentationDataModule) and wanted:
         raise SettingError("`evaluate` scores masks, and does not write them. Give data with masks, and no `output`.")
@@ -64,7 +66,7 @@ def _evaluate(config: DictConfig, dm: DataModule, model: Reference, split: str, 
     if isinstance(model, Segmenter):
         model.kept = PixelConfusion(model.num_classes, ignore_index=model.dm.ignore_index)
     elif isinstance(model, Classifier) or (isinstance(model, Embedder) and path):
-        model.kept, model.kept_labels = Predictions(), Predictions(combine="max") if stream else None
+        model.kept, model.kept_labels = Predictions(), {} if stream else None
     trainer = build_trainer(config, model, [Scores(run_folder(), note=model.note()), Writer(run_folder(), path)])
     if stream and dm.sharded_stream and trainer.world_size > 1 and isinstance(model, Classifier):
         if path:
@@ -108,17 +110,17 @@ class Writer(Callback):
         self._folder, self._path = folder, path
 
     def on_validation_end(self, trainer: Any, model: Any) -> None:
-        kept, labels = (None if each is None else each.compute() for each in (model.kept, model.kept_labels))
-        dm = model.dm
+        dm, kept, labels = model.dm, None if model.kept is None else model.kept.compute(), model.kept_labels
+        if labels is not None:
+            labels = {row: label for own in collectives.gather(labels, dm.find_world()) for row, label in own.items()}
         if kept is None or not trainer.is_global_zero:
             return
         if isinstance(model, Segmenter):
             _announce(write_confusion(dm.classes, kept, self._folder))
-        elif isinstance(model, Classifier):
-            table = dm.make_table(model.split, kept[0].cpu(), kept[1].cpu(), labels=labels and labels[1].cpu())
+        else:
+            table = dm.make_table(model.split, kept[0].cpu(), kept[1].cpu(), labels)
+            table = _as_embeddings(dm, table, model) if isinstance(model, Embedder) else table
             _write_table(dm, table, self._folder, self._path)
-        elif self._path:
-            _write_embeddings(self._path, dm, model.split, kept[0].tolist(), kept[1].cpu())
 
 
 def _announce(paths: list[Path]) -> None:
@@ -147,18 +149,10 @@ def _with_first_columns(table: PredictionTable, *, stream: bool) -> pa.Table:
     return columns.add_column(columns.column_names.index("confidence") + 1, "predicted labels", every)
 
 
-def _write_embeddings(path: Path, dm: DataModule, split: str, rows: list[int], outputs: Tensor) -> None:
-    table = dm.read_catalog().table(split)
-    flags = {f"is_{role}": table.column(role)[rows] for role in ("query", "gallery")}
-    flags |= {f"extra_{name}": _plain(table.cells[name].take(rows)) for name in dm.extras if name in table.cells}
-    paths = [table.path(row) for row in rows]
-    labels = ["|".join(table.names[label] for label in np.ravel(table.labels[row]) if label >= 0) for row in rows]
-    with writing(path, "wb") as file:
-        np.savez(file, version=1, embeddings=outputs.numpy(), paths=paths, labels=labels, **flags)  # type: ignore[arg-type]
-    print(f"Wrote {path}")
-
-
-def _plain(cells: Any) -> np.ndarray:
-    """Without Python objects, which NumPy would pickle."""
-    array = cells.to_numpy()
-    return array.astype(str) if array.dtype == object else array
+def _as_embeddings(dm: DataModule, table: PredictionTable, model: Embedder) -> PredictionTable:
+    """They say which are queries and which the gallery, and have `labels` even where there are none."""
+    samples = dm.read_catalog().table(table.split)
+    roles = {f"is_{role}": pa.array(samples.column(role)) for role in ("query", "gallery")}
+    labels = pa.nulls(len(table), pa.string()) if table.labels is None else table.labels
+    maker = dm.describe_maker(model.network if isinstance(model, OwnEmbedder) else model)
+    return replace(table, places=table.places | roles, labels=labels, maker=maker)

@@ -14,11 +14,16 @@ from datamodules.cli.checkpoints import load_weights, make_entry, recall, recall
 from datamodules.cli.config import as_yaml, if_known
 from datamodules.cli.curves import Curves
 from datamodules.cli.models import Reference, build_model, count_outputs
-from datamodules.cli.outputs import run_folder
-from datamodules.cli.saving import Saver
+from datamodules.cli.outputs import check_run_folder, run_folder
+from datamodules.cli.saving import RECORDS, Saver, make_room, run_of
 from datamodules.cli.scores import Scores
 from datamodules.cli.trainers import build_trainer
+from datamodules.errors import SettingError
 from datamodules.settings import check_count
+from datamodules.sources.datasets import Items
+from datamodules.tasks.base import DataModule
+
+_FIX = "Give the files only as test, and hold training data out with datamodule.val_split=0.1."
 
 
 def run(config: DictConfig) -> None:
@@ -29,35 +34,61 @@ def run(config: DictConfig) -> None:
     seed_everything(config.seed, **if_known(seed_everything, verbose=False))
     dm = recalled_data(config, checkpoint, keep=("classes", "target"))  # a resume checks those itself
     dm.read_catalog().table("train")
+    if not (picks_best := _has_own_validation(dm)) and "val" in dm.read_catalog():
+        if config.monitor:
+            raise SettingError(
+                f"monitor={config.monitor} would choose on the test set, as val is the same files. {_FIX}"
+            )
+        rank_zero_info(f"The val and test splits are the same files, so there will be no best.ckpt. {_FIX}")
     model = build_model(config, dm, count_outputs(dm))
     if isinstance(model, Reference):
         model.check_trainable()
         if ":" in config.model.name and not (checkpoint or config.model.pretrained):
             rank_zero_info(f"{config.model.name} starts from random weights. For its own, set model.pretrained=true.")
-        config.monitor = config.monitor or model.main_score()
+        config.monitor = config.monitor or (model.main_score() if picks_best else None)
         if checkpoint:
             load_weights(config, model, checkpoint)  # for the message, if they do not fit
+    resumed_run = run_of(checkpoint)
     del checkpoint
 
-    folder = run_folder()
+    folder, tests_at_end = run_folder(), isinstance(model, Reference) and _has_only_a_test_set(dm)
+    if tests_at_end:
+        model.split = "test"
     scores = Scores(folder, config.monitor, config.monitor_mode, model.note() if isinstance(model, Reference) else "")
     config.monitor_mode = scores.mode
     saver = Saver(folder, make_entry(config) | {"job": slurm.job_id()}, scores, config.save_every)
-    saver.restarted = restarted
+    saver.restarted, saver.picks_best = restarted, picks_best
     saves = config.trainer.get("enable_checkpointing", True) and not config.trainer.get("fast_dev_run")
-    curves = Curves(folder, resumed=config.ckpt_path is not None)
-    trainer = build_trainer(config, model, [scores, saver] if saves else [scores], curves)
-    _record(config, trainer, note)
+    trainer = build_trainer(config, model, [scores, saver] if saves else [scores], Curves(folder))
+    check_run_folder(*RECORDS)
+    if trainer.is_global_zero:
+        make_room(folder, config.ckpt_path and str(config.ckpt_path), resumed_run)
+        _record(config, trainer, note)
     # Checkpoints of the first release were written by a ModelCheckpoint.
     warnings.filterwarnings("ignore", "(?s).*callbacks used to create the checkpoint.*ModelCheckpoint")
     with slurm.requeueing(trainer, saver) if saves else contextlib.nullcontext():
         # Where Lightning lacks the option, `recall` has already refused a checkpoint that holds code.
         trainer.fit(model, dm, ckpt_path=config.ckpt_path, **if_known(trainer.fit, weights_only=True))
+    if tests_at_end:
+        trainer.validate(model, dm.evaluation_loaders("test"), verbose=False)
+
+
+def _has_own_validation(dm: DataModule) -> bool:
+    """In retrieval, a validation split stands in for a test set that is missing."""
+    catalog = dm.read_catalog()
+    if "val" not in catalog or "test" not in catalog or dm.open_classes or catalog.is_stream("val"):
+        return "val" in catalog
+    val, test = dm.paths("val"), dm.paths("test")
+    in_memory = isinstance(catalog.table("val").stores[0], Items)  # where names tell nothing
+    return in_memory or catalog.digest("val") != catalog.digest("test") or val != test
+
+
+def _has_only_a_test_set(dm: DataModule) -> bool:
+    """As retrieval's benchmarks have. One labelled folder is its own test set, which proves nothing."""
+    return dm.open_classes and "val" not in dm.read_catalog() and dm.paths("test") != dm.paths("train")
 
 
 def _record(config: DictConfig, trainer: Any, note: Any) -> None:
-    if not trainer.is_global_zero:
-        return
     with writing(run_folder() / "config.yaml") as file:
         file.write(text := as_yaml(config))
     if note:

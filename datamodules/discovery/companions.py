@@ -87,6 +87,7 @@ def _are_maps(store: Store, pairs: list[tuple[str, str]], *, or_smaller: bool = 
         check_machine(error, 1)
         return False
     return bool(seen) and all(
-        (first[0] and not second[0] and (drawn or first[1] == second[1])) or (or_smaller and thumb and first[1] < second[1])
+        (first[0] and not second[0] and (drawn or first[1] == second[1]))
+        or (or_smaller and thumb and first[1] < second[1])
         for first, second, thumb in seen
     )

@@ -159,11 +159,7 @@ def _with_values(draft: Draft, own: Store, store: Store, keys: Sequence[str], re
             rule = class_rule(own, key, request.reader.places)
             names = read_classes(rule, request.reader.places).names
             numbered = not set(rule.get("columns", ())) <= {"name", "unused", "rest"} and not request.is_media(names[0])
-            if (
-                numbered
-                and set(names) <= set(request.classes or names)
-                and (fit := fitted(rule, store, keys, request))
-            ):
+            if numbered and set(names) <= set(request.classes or names) and (fit := fitted(rule, store, keys, request)):
                 tables.setdefault(repr(read_mask_values(fit, request.reader.places)), fit)
     if len(tables) > 1:
         text = f"{some(files)} give the masks different classes. Pass `classes`."

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import posixpath
 import re
 from collections import defaultdict
@@ -109,6 +110,11 @@ def other_formats(store: Store, samples: Listing, found: Found, request: Search)
         return bool(_VIDEOS.fullmatch(kind)) or (kind in commonest and _holds_video(store, min(alone)))
 
     doubts, counts = list[Note | Doubt](), []
+    lost = [] if store.remote else [key for key in kinds.get("", ()) if os.path.islink(store.locate(key))]
+    above = {"", *parents, *map(posixpath.dirname, parents)} - samples.keys()
+    if lost := [key for key in lost if posixpath.dirname(key) in above and not os.path.exists(store.locate(key))]:
+        text = f"The link {store.locate(lost[0])} leads nowhere, and could be a class or a split."
+        doubts.append(doubt("ignore", [list(map(escape, lost))], f"{text} Correct it, or name it in `exclude`."))
     for kind, keys in sorted(kinds.items()):
         noun = "file" if len(keys) == 1 else "files"
         counts.append(f"{len(keys):,} .{kind} {noun}" if kind else f"{len(keys):,} {noun} without an extension")

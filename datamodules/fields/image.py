@@ -8,25 +8,30 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from datamodules.decoding.images import bands_lost
 from datamodules.decoding.media import Box, Decoded, Loss, Media
 from datamodules.decoding.pixels import LOSSES
 from datamodules.errors import MediaError, SettingError
 from datamodules.fields.base import Field, Sample, Share
+from datamodules.fields.losses import Losses
 from datamodules.fields.stacking import Axes, Room, Stack, Stacker
 from datamodules.fields.user_code import UserCode
-from datamodules.pixels import kernels
+from datamodules.pixels import drawing
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.device_rendering import Encoded
 from datamodules.pixels.finish import Finish
+from datamodules.pixels.flips import Flips
 from datamodules.pixels.foreign import as_clip
 from datamodules.pixels.gathering import render_together, three_channels
 from datamodules.pixels.generators import Caller
+from datamodules.pixels.matching import check_counterpart
 from datamodules.pixels.multiview import Views
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.rendering import Rendered, place, render
 from datamodules.pixels.view_steps import ViewSteps, bgr_statistics
 from datamodules.pixels.views import View
 from datamodules.samplers.feeds import Work
+from datamodules.samplers.plan import Shape
 from datamodules.settings import Size
 from datamodules.sources.samples import Samples
 from datamodules.sources.stores import Store
@@ -46,10 +51,14 @@ class Image(Field):
     """What this process has to tell the user, once for each kind."""
     _recipes: list[tuple[Augment, Size | None]]
     _caller: Caller
+    _losses: Losses
     _checked: set[int]
+    _is_matched: bool
+    _changed: dict[object, Any]
+    """By a class's name and by its index: what a flip makes of it, or None if it is not to be flipped."""
 
-    def __init__(self, views: Views | None = None, steps: ViewSteps | None = None) -> None:
-        self.views, self.steps = views or Views(), steps
+    def __init__(self, views: Views | None = None, steps: ViewSteps | None = None, flips: Flips | None = None) -> None:
+        self.views, self.steps, self.flips = views or Views(), steps, flips or Flips()
 
     def bound(self, recipe: Recipe) -> Self:
         other, augment, floats = super().bound(recipe), recipe.augment, not recipe.pixels.plain
@@ -70,9 +79,31 @@ class Image(Field):
         other.stacker = Stacker(recipe, Axes(self.video, self.time_second, recipe.channels_last), finish)
         other.notices, other._recipes, other._checked = {}, self.views.recipes(recipe), set()
         other._caller = Caller(other.notices)
+        # Dark floats have all their levels, and the data's own deviation spreads them out.
+        refused = Loss.BANDS if floats and augment.given("std") else Loss.BANDS | Loss.DARK
+        other._losses = Losses(recipe.pixels, refused)
+        other._changed = other._changed_by_flips() if recipe.training else {}
+        other._is_matched = recipe.counterpart is None
         if recipe.pixels.count is not None:
             other._check_channels(recipe.pixels.count)
         return other
+
+    def _changed_by_flips(self) -> dict[object, Any]:
+        recipe, ((augment, _), *more) = self.recipe, self._recipes
+        changed: dict[Any, Any] = self.flips.by_class(recipe.classes)
+        # A sample has one label, so it can follow only one view, and only a flip of ours from left to right.
+        others = augment.vflip or augment.quarter_turns or augment.backend == "timm"
+        if more or others or any(hook.with_label for hook in recipe.hooks):
+            changed = dict.fromkeys(changed)
+        position = {name: at for at, name in enumerate(recipe.classes if changed else ())}
+        return {position[name]: position.get(to) for name, to in changed.items()} | changed
+
+    def _match(self, channels: int, shape: Shape) -> None:
+        """It waits for the first pixels, as inputs that a dataset has finished are on no scale of ours."""
+        if not self._is_matched:
+            sized = not (self.recipe.training or self.steps)
+            check_counterpart(self.recipe, self.stacker.normalizing.for_channels(channels), shape, self.video, sized)
+            self._is_matched = True
 
     def _check_channels(self, count: int) -> None:
         if count not in self._checked:
@@ -105,6 +136,9 @@ class Image(Field):
                 sample.media = self.recipe.pixels.scaled(sample.media, sample.path)
                 self.note(sample.media.loss, sample.path)
                 self._check_channels(sample.media.bands or 3)
+            self._losses.check(sample, getattr(sample.media, "loss", 0))
+        if isinstance(samples[0].media, Media):
+            self._match(samples[0].media.bands or 3, samples[0].shape)
         if self.recipe.is_ours and isinstance(samples[0].media, Media) and not (self.steps and self.steps.own):
             for sample in samples:
                 rng = random.Random(sample.seed)
@@ -116,7 +150,19 @@ class Image(Field):
             several = self.recipe.training or self.recipe.transform is not None  # and not evaluation's crops
             sample.rows = 1 if not self.video else min(sample.shape.clips, len(made)) if several else len(made)
             sample.size = _size_of(made[0])
+            if self._changed and sample.views and ("hflip",) in sample.views[0].moves:
+                self._swap_label(sample)
         return outputs
+
+    def may_flip(self, sample: Sample) -> bool:
+        if not self._changed or self.recipe.followed:  # a mask may show any of the classes
+            return not self._changed
+        changes = [self._changed[label] for label in np.ravel(sample.label).tolist() if label in self._changed]
+        return not changes or (None not in changes and sample.shape.clips == 1)
+
+    def _swap_label(self, sample: Sample) -> None:
+        swapped = [self._changed.get(label, label) for label in np.ravel(sample.label).tolist()]
+        sample.label = swapped if np.ndim(sample.label) else swapped[0]
 
     def make_room(self, work: Work) -> Room | None:
         """For a batch whose samples each have one output of the planned shape."""
@@ -127,7 +173,7 @@ class Image(Field):
         return self.stacker.make_room(len(work.rows), shape.frames, shape.size)
 
     def can_gather(self, table: Samples) -> bool:
-        usual = self._is_single and not (self.video or self.steps or self.recipe.hooks)
+        usual = self._is_single and not (self.video or self.steps or self.recipe.hooks or self._changed)
         return usual and self.recipe.augment.crop_mode != "own" and not self.recipe.pixels.edition()
 
     @property
@@ -139,9 +185,11 @@ class Image(Field):
         self, images: np.ndarray, table: Samples, work: Work
     ) -> tuple[Callable[[Share], Any], Callable[[], Size]]:
         """Render a work's `[N, H, W, C]` images. It gives the ways to join them, and to tell their size."""
-        if images.shape[3] in (2, 4):
-            self.note(Loss.BANDS, table.path(work.rows[0]))
+        for row, image in zip(work.rows, images) if images.shape[3] in (2, 4) else ():
+            self.note(loss := Loss(bands_lost(image)), table.path(row))
+            self._losses.check(Sample(table, row, 0, work.shape), loss)
         images, recipe, size = three_channels(images), self.recipe, work.shape.size
+        self._match(3, work.shape)
         if not recipe.is_ours:
             samples = [Sample(table, row, seed, work.shape) for row, seed in zip(work.rows, work.seeds)]
             outputs = [self._user_code(sample).transformed([clip]) for sample, clip in zip(samples, images[:, None])]
@@ -151,8 +199,8 @@ class Image(Field):
         views = [] if recipe.training else [recipe.augment.evaluation_view(whole, size)]
         for at, seed in enumerate(work.seeds if recipe.training else ()):
             rng.seed(seed)
-            views.append(recipe.augment.training_view(whole, size, rng))
-            if boxes := recipe.augment.erasures(size, 1, rng, recipe.draws):
+            views.append(drawing.training_view(recipe.augment, whole, size, rng))
+            if boxes := drawing.erasures(recipe.augment, size, 1, rng):
                 erasures[at, 0] = boxes
         clips = render_together(images, views)[:, None, None]
         return lambda share: [self.stacker.stack_clips(clips, erasures, share)], lambda: size
@@ -164,9 +212,6 @@ class Image(Field):
     def _outputs(self, sample: Sample, rng: random.Random | None) -> list[_Output]:
         picks = self.frames(sample, rng)
         return [(frames, augment, size or sample.shape.size) for frames in picks for augment, size in self._recipes]
-
-    def may_flip(self, sample: Sample) -> bool:
-        return True
 
     def evaluation_views(self, sample: Sample, box: Box) -> list[View]:
         augment = self.recipe.augment
@@ -183,8 +228,8 @@ class Image(Field):
         views = []
         for frames, augment, size in outputs:
             if self.recipe.training:
-                drawn = [augment.training_view(media.whole, size, rng, may_flip=self.may_flip(sample))]
-                drawn[0].erasures = augment.erasures(size, len(frames), rng, self.recipe.draws, media.bands or 3)
+                drawn = [drawing.training_view(augment, media.whole, size, rng, may_flip=self.may_flip(sample))]
+                drawn[0].erasures = drawing.erasures(augment, size, len(frames), rng, media.bands or 3)
             else:
                 drawn = self.evaluation_views(sample, media.whole)
             for view in drawn:
@@ -193,7 +238,7 @@ class Image(Field):
         return views
 
     def _user_code(self, sample: Sample) -> UserCode:
-        return UserCode(self.recipe, self.stacker, self._caller, sample)
+        return UserCode(self.recipe, self.stacker, self._caller, sample, may_flip=self.may_flip(sample))
 
     def _with_user_code(self, sample: Sample) -> list[Any]:
         """One sample from start to end, as users' code draws from the global generators."""
@@ -216,9 +261,7 @@ class Image(Field):
         for source, chosen in sources:
             views = self._draw(sample, source, chosen, user.rng)
             sample.views += views
-            for view, clip in zip(views, place(source, views, reduced=self.recipe.decode == "reduced")):
-                clip = user.hooked("augmented", kernels.apply(user.hooked("cropped", clip), view.ops))
-                outputs.append(Rendered(clip, view.erasures))
+            outputs += render([(source, views, None)], self.recipe.decode, user.hooked)[0]
         return user.normalized(outputs)
 
     def made(self, output: Any) -> bool:

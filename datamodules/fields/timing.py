@@ -9,7 +9,7 @@ import numpy as np
 from datamodules.cache.indexes import indexed
 from datamodules.cache.videos import open_video, video_length
 from datamodules.decoding.frames import frame_names
-from datamodules.errors import MediaError, SettingError, warn
+from datamodules.errors import DataError, MediaError, SettingError, warn
 from datamodules.fields.base import Field, Sample
 from datamodules.sources import waiting
 from datamodules.sources.datasets import Items
@@ -139,8 +139,9 @@ def _with_misfits_named(table: Samples, seconds: np.ndarray, frames: np.ndarray)
     start, end = (np.where(counted, spans[:, at], table.column(name)) for at, name in enumerate(("start", "end")))
     length = np.where(counted, frames, seconds)
     slack = _OVERRUN_SECONDS * np.where(counted, np.nan_to_num(frames / seconds, nan=30), 1)
+    overrun = end > length + slack
     outside = (start >= length) | (end < start) | ((start < 0) & (end <= 0))
-    if not len(rows := np.flatnonzero(outside | (start < -slack) | (end > length + slack))):
+    if not len(rows := np.flatnonzero(outside | (start < -slack) | overrun)):
         return table
 
     def told(row: int) -> str:
@@ -149,9 +150,11 @@ def _with_misfits_named(table: Samples, seconds: np.ndarray, frames: np.ndarray)
         return f"{start[row]:g} to {end[row]:g} {unit} of {table.path(row)}{long}"
 
     listed = "; ".join(map(told, rows[:5])) + f"; and {len(rows) - 5:,} more" * (len(rows) > 5)
-    text = (
-        f"{len(rows):,} of {len(table):,} segments do not lie within their video: {listed}. "
-        "Only a part inside the video is used. Correct the times, or give their unit as `time_unit`."
-    )
-    warn(text)
+    found = f"{len(rows):,} of {len(table):,} segments do not lie within their video: {listed}."
+    fix = "Correct the times, or give their unit as `time_unit`."
+    # Where most overrun, the times are in another unit, and even those that fit would give the wrong frames.
+    measured = np.isfinite(end + length)
+    if (measured & overrun).sum() > max(measured.sum() / 2, 1):
+        raise DataError(f"{found} {fix}")
+    warn(text := f"{found} Only a part inside the video is used. {fix}")
     return table.noting(Note("read", text, serious=True))

@@ -3,7 +3,6 @@
 import functools
 import operator
 import random
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,31 +10,31 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from datamodules.errors import MediaError, SettingError
+from datamodules.errors import SettingError
 from datamodules.fields.base import Sample
 from datamodules.fields.stacking import Stacker
 from datamodules.pixels import foreign
-from datamodules.pixels.augment import Augment
 from datamodules.pixels.foreign import Hook
-from datamodules.pixels.generators import Caller
+from datamodules.pixels.generators import Caller, name_of
+from datamodules.pixels.movement import moves_pixels, size_of
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.rendering import Rendered
+from datamodules.pixels.timm_backend import check_timm_can_resize, timm_transform
 from datamodules.seeds import seed_globals
-from datamodules.settings import Size
-
-_MOST_TIMM_PIXELS = 2**26
 
 
 class UserCode:
     """It seeds the global generators, so use it inside `kept_globals`."""
 
-    def __init__(self, recipe: Recipe, stacker: Stacker, caller: Caller, sample: Sample) -> None:
+    def __init__(self, recipe: Recipe, stacker: Stacker, caller: Caller, sample: Sample, *, may_flip: bool) -> None:
         self._caller = caller
         self._recipe, self._stacker, self._sample, self._video = recipe, stacker, sample, stacker.axes.video
         self._labels_given: dict[int, Any] = {}
         self.transform = recipe.transform
         if self.transform is None and recipe.augment.backend == "timm":
-            self.transform = _timm_transform(recipe.augment, sample.shape.size, recipe.training)
+            self.transform = timm_transform(
+                recipe.augment, sample.shape.size, training=recipe.training, may_flip=may_flip
+            )
         if recipe.draws_from_torch_alone:  # seeding the other two takes longer than a small image's transform
             torch.default_generator.manual_seed(sample.seed)
         elif not recipe.is_ours:
@@ -63,17 +62,12 @@ class UserCode:
                     f"The transform added at position={stage!r} returned {kind}. "
                     f"Return {wanted}, or add it at position='normalized'."
                 )
-            if self._recipe.followed and pixels.shape != clip.shape:
-                raise SettingError(
-                    f"The transform added at position={stage!r} changed the image's size, which its mask or other "
-                    "fields cannot follow. Add only steps that leave every pixel in its place."
-                )
             clip = pixels
         return clip
 
     def transformed(self, clips: list[np.ndarray]) -> list[Any]:
         if self._recipe.transform is None and not self._recipe.training:
-            _check_timm_can_resize(clips[0].shape[1:3], self._sample.shape.size, self._recipe.augment.crop_mode)
+            check_timm_can_resize(clips[0].shape[1:3], self._sample.shape.size, self._recipe.augment.crop_mode)
         values = []
         for clip in clips:
             if self._recipe.draws_from_torch_alone:
@@ -99,15 +93,14 @@ class UserCode:
             return
         expected = recipe.normalize and not self.hooks("normalized") and (floats or recipe.augment.given("mean"))
         if floats and foreign.divides_by_255(self.transform):
-            self._caller.notices["scale"] = (
+            raise SettingError(
                 "Albumentations' Normalize divides by 255, but with `pixels` a transform gets floats from 0 to 1, so "
                 "every image comes out almost flat. Give it max_pixel_value=1."
             )
-        elif expected and 0 <= output.min() < output.max() <= 1:
+        if expected and 0 <= output.min() < output.max() <= 1:
             self._caller.notices["scale"] = (
-                "`transform` returns floats from 0 to 1. They are final, so `mean` and `std` are not applied, as they "
-                "are in a split without a transform. End it with a Normalize, use `add_transform` in its place, or set "
-                "normalize=False to keep that scale."
+                "`transform` returns floats from 0 to 1. They are final, so `mean` and `std` are not applied. "
+                "End it with a Normalize, use `add_transform` in its place, or set normalize=False to keep that scale."
             )
 
     def take_prepared(self, value: Any) -> list[Any]:
@@ -151,30 +144,30 @@ class UserCode:
         return values
 
     def _call(self, hook: Hook, value: Any) -> Any:
-        sample = self._sample
-        if not hook.with_label:
-            return self._run(hook.function, value, self.rng.getrandbits(32))
-        if sample.row < 0:  # a blank has no label to offer
+        sample, size = self._sample, size_of(value)
+        if hook.with_label and sample.row < 0:  # a blank has no label to offer
             return value
         # Every view starts from the sample's own label, so that a change is not made once for each.
         label = self._labels_given.setdefault(id(hook), sample.label)
-        value, sample.label = self._caller(hook.function, operator.call, (value, label), sample.seed)
-        return value
+        if self._recipe.followed and id(hook) not in self._caller.in_place:
+            if moves_pixels(hook, value, label):
+                raise _unfollowed(hook, "moves pixels")
+            self._caller.in_place.add(id(hook))
+        if hook.with_label:
+            result, sample.label = self._caller(hook.function, operator.call, (value, label), sample.seed)
+        else:
+            result = self._run(hook.function, value, self.rng.getrandbits(32))
+        if self._recipe.followed and size and size_of(result) not in (None, size):
+            raise _unfollowed(hook, "changed the image's size")
+        return result
 
     def _run(self, function: Any, value: Any, seed: int) -> Any:
         return self._caller(function, foreign.call, (value, seed), seed)
 
 
-def _check_timm_can_resize(source: Size, size: Size, crop_mode: str | None) -> None:
-    """timm resizes the whole image before it crops, so a thin one grows huge, or loses its shorter side."""
-    least, most = sorted(side / own for side, own in zip(size, source))
-    huge = crop_mode == "center" and most**2 * source[0] * source[1] > _MOST_TIMM_PIXELS
-    if huge or (crop_mode == "border" and least * min(source) <= 0.5):
-        raise MediaError(
-            f"at {source[1]:,} x {source[0]:,} pixels it is too thin for backend='timm'; use backend='fast'"
-        )
-
-
-@functools.lru_cache(maxsize=64)
-def _timm_transform(augment: Augment, size: Size, training: bool) -> Callable[[Any], Any]:
-    return augment.timm_transform(size, training=training)
+def _unfollowed(hook: Hook, fault: str) -> SettingError:
+    return SettingError(
+        f"The transform {name_of(hook.function)}, added at position={hook.stage!r}, {fault}, which a mask or other "
+        "field cannot follow. Add only steps that leave every pixel in its place, and crop, flip or rotate with "
+        "`augment`."
+    )

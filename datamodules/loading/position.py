@@ -5,12 +5,16 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from datamodules.errors import DataError, warn
+from datamodules.loading.agreement import Sharer, agree_on_seed
+from datamodules.loading.identity import differences, is_same_kind
 from datamodules.samplers.feeds import ResumableFeed
 from datamodules.samplers.plan import Place
-from datamodules.seeds import DRAWS, derive
+from datamodules.seeds import derive
 from datamodules.trainer import Run
 from datamodules.trainer.checkpoints import Point
 
+VERSION = 2
+"""Of a saved position. Version 1 has the same layout."""
 State = Mapping[str, Any]
 Anchor = tuple[list[int], Place] | None
 """A restored place, which another batch size may not have led to, and the batch sizes that it is counted in."""
@@ -42,7 +46,7 @@ class Course:
         return feed
 
 
-class Owner(Protocol):
+class Owner(Sharer, Protocol):
     """A DataModule, or a loader on its own."""
 
     @property
@@ -83,6 +87,7 @@ class Cursor:
         return _state(owner.make_course(), self.anchor, self.epoch, self.step)
 
     def restore(self, owner: Owner, state: State) -> None:
+        agree_on_seed(owner, "train")  # the state is often rank 0's
         self.anchor, length = _restored(owner, state)
         self.epoch, self.step, self.begun, self.restored = self.anchor[1].epoch, sum(self.anchor[1].steps), False, True
         if self.step == length:  # too few samples are left for a batch of the new size
@@ -94,7 +99,7 @@ class FitCursor:
     """Turns a Trainer's point into an epoch, a cycle and a step. A loader that is shorter than the epoch has cycles.
 
     Attributes:
-        ahead: The epochs that lay before the Trainer's first, in a state that the user loaded.
+        ahead: The epochs that lay before the Trainer's first, in a state that the user loaded or by a `set_epoch`.
         starts: In the Trainer's epoch `counted`, the batch at which each cycle starts.
         course: That of the running pass, which later changes to the settings do not reach.
     """
@@ -157,22 +162,18 @@ def fit_cursor(run: Run, owner: Owner) -> FitCursor:
 def _claim(run: Run, owner: Owner) -> State | None:
     """The saved state that is most like this owner's, of those that are of its kind."""
     identity = owner.make_course().facts()["identity"] if run.saved else {}
-    alike = [state for state in run.saved if state["identity"].keys() == identity.keys()]
+    alike = [state for state in run.saved if is_same_kind(state["identity"], identity)]
     state = min(alike, key=lambda state: len(differences(state["identity"], identity)), default=None)
     run.saved = [other for other in run.saved if other is not state]
     return state
 
 
 def check_version(state: State) -> None:
-    if state.get("version") not in range(1, DRAWS + 1):
+    if state.get("version") not in range(1, VERSION + 1):
         raise DataError(
             f"The saved state has format version {state.get('version')!r}, but this release reads versions up to "
-            f"{DRAWS}. Upgrade datamodules."
+            f"{VERSION}. Upgrade datamodules."
         )
-
-
-def differences(saved: State, current: State) -> list[str]:
-    return [f"{name}: saved {was}, now {current.get(name)}" for name, was in saved.items() if was != current.get(name)]
 
 
 def _state(course: Course, anchor: Anchor, epoch: int, step: int) -> dict[str, Any]:

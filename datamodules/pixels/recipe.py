@@ -11,7 +11,6 @@ from datamodules.decoding.pixels import Pixels
 from datamodules.pixels.augment import Augment
 from datamodules.pixels.foreign import Hook, draws_from_torch_alone
 from datamodules.pixels.mixup import Mixup
-from datamodules.seeds import DRAWS
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,8 @@ class Recipe:
     Attributes:
         needs_pixels: The user asked for augmentation, so an input that is already a float tensor is a mistake.
         followed: Some field follows the image's geometry, so the user's steps must leave that alone.
+        regression: The targets are numbers, which a crop or a flip may change.
+        counterpart: The transform of training, if this is evaluation and was given none, or the other way round.
     """
 
     augment: Augment
@@ -37,7 +38,8 @@ class Recipe:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     needs_pixels: bool = False
     followed: bool = False
-    draws: int = DRAWS
+    regression: bool = False
+    counterpart: Callable[[Any], Any] | None = None
     pixels: Pixels = field(default_factory=Pixels)
 
     @functools.cached_property

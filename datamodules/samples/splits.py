@@ -115,14 +115,3 @@ def _with_cells(splits: Splits, request: Request) -> Splits:
         for (at, table), cells in zip(having.items(), with_one_type([t.cells[column] for t in having.values()])):
             tables[at] = replace(table, cells=table.cells | {column: cells})
     return {split: {name: tables[split, name] for name in sets} for split, sets in splits.items()}
-
-
-def stated_fold(table: Samples, count: int, fold: int) -> np.ndarray:
-    """The rows that the data's own folds put in this one. Those in none, as -1 says, always train."""
-    folds = np.unique(table.columns["fold"][table.columns["fold"] >= 0])
-    if len(folds) != count:
-        raise SettingError(
-            f"folds={count}, but the data's fold column has {len(folds)} folds. Set folds={len(folds)}, or divide "
-            "it anew with columns={'fold': None}."
-        )
-    return table.columns["fold"] == folds[fold]

@@ -4,18 +4,21 @@ Requests go through fsspec's session, but not through its methods: those hide a 
 a busy server from a missing file, a range from a whole file, and a changed file from the one that was indexed.
 """
 
+import functools
 import html
 import io
 import posixpath
 import re
+import string
 import time
 import urllib.parse
+import urllib.request
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import fsspec.asyn
 
-from datamodules.errors import AccessError, MediaError, SettingError
+from datamodules.errors import AccessError, MediaError, SettingError, StorageError
 from datamodules.sources import stores, waiting, witnesses
 from datamodules.sources.addresses import split_query
 from datamodules.sources.copies import Copy, copies, make_copy
@@ -41,6 +44,15 @@ class WebFiles(NetworkFiles):
         """The version of each file that was opened for an index, which its copy goes by."""
         self._arrived: dict[str, str] = {}
         self.asks_since = time.time()
+
+    @property
+    def is_anonymous(self) -> bool:
+        return self.is_public and not self.options and not _has_proxy()
+
+    def client_options(self) -> dict[str, Any]:
+        # To trust the environment costs each request a look at it, and at .netrc.
+        session = {"trust_env": _has_proxy()} | self.options.get("client_kwargs", {})
+        return {"get_client": _session} | self.options | {"client_kwargs": session}
 
     def _address(self, key: str) -> str:
         base, query = split_query((self._signed and self._signed.get(key)) or posixpath.join(*self._place(key)))
@@ -143,12 +155,17 @@ class WebFiles(NetworkFiles):
         self._editions[key] = version_of(facts)
         return self.guarded(key, lambda: self._copy(key)).facts["received"]
 
-    def _links(self, folder: str) -> list[str] | None:
+    def _links(self, folder: str, listed: bool) -> list[str] | None:
         """The names on a folder's index page, where those of folders end in a slash. None if it has no such page."""
         page = posixpath.join(folder, "")
         try:
             text = self.guarded(page, lambda: self._whole(page)).decode(errors="replace")
         except MediaError:
+            if listed and folder:
+                raise StorageError(
+                    f"Cannot list {self.locate(page)}: its parent's page names it, but it has no page of its own. "
+                    "Correct the server, or give a list of the files."
+                ) from None
             return None
         base = urllib.parse.urlsplit(self._address(page))
         found = re.findall(r"""(?i)<a\s[^<>]*?href=(?:"([^"]*)"|'([^']*)')""", text)
@@ -159,13 +176,13 @@ class WebFiles(NetworkFiles):
         return sorted(name for name in names if "/" not in name[:-1] and name != "/" and is_visible(name))
 
     def entries(self, folder: str) -> list[str]:
-        return self._links(folder) or []
+        return self._links(folder, listed=folder.endswith("/")) or []
 
     def folders(self, only: Collection[str] | None = None) -> Listing:
-        level = [""] if only is None else list(only)
+        level, links = [""] if only is None else list(only), functools.partial(self._links, listed=only is None)
         for _ in range(_DEEPEST if only is None else 1):
             below = []
-            for folder, names in zip(level, waiting.each(self._links, level, f"Listing {self.root}")):
+            for folder, names in zip(level, waiting.each(links, level, f"Listing {self.root}")):
                 self.saw("names", folder, witnesses.digest(names or ()))
                 below += [posixpath.join(folder, name[:-1]) for name in names or () if name[-1] == "/"]
                 if names is not None:
@@ -180,8 +197,28 @@ def _unquoted(path: str) -> str:
     return urllib.parse.unquote(re.sub("%25(?=[0-9a-fA-F]{2})", "%2525", path), errors="surrogateescape")
 
 
-async def _request(system: Any, method: str, url: str, span: str, sink: _Sink | None) -> dict[str, Any]:
+def _has_proxy() -> bool:
+    return bool(urllib.request.getproxies_environment().keys() & {"http", "https"})
+
+
+async def _session(**options: Any) -> Any:
+    """A redirect's address is signed byte for byte, so only what cannot be sent is escaped."""
     import aiohttp  # fsspec has found both, or said what to install
+    import yarl
+
+    class Request(aiohttp.ClientRequest):
+        def __init__(self, method: str, url: Any, **others: Any) -> None:
+            sendable = urllib.parse.quote(url.raw_path_qs, string.punctuation, errors="surrogateescape")
+            if sendable != url.raw_path_qs:
+                url = yarl.URL(f"{url.origin()}{sendable}", encoded=True)
+            super().__init__(method, url, **others)
+
+    options = {"requote_redirect_url": False, "request_class": Request, **options}
+    return aiohttp.ClientSession(**options)
+
+
+async def _request(system: Any, method: str, url: str, span: str, sink: _Sink | None) -> dict[str, Any]:
+    import aiohttp
     import yarl
 
     options = dict(system.kwargs)

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from datamodules.cache.files import cache_root
 from datamodules.discovery.headerless import RAWFRAME_LAYOUTS
 from datamodules.discovery.layouts.video import LAYOUTS
@@ -24,11 +22,10 @@ from datamodules.pixels.multiview import Views
 from datamodules.samplers.plan import Shape
 from datamodules.samples.schema import TIME_UNITS
 from datamodules.settings import check_choice, check_count, check_number, check_type, describe, settings, snapshot
-from datamodules.sources import splitting
-from datamodules.sources.grouping import groups_by, joined
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Samples, Splits
-from datamodules.sources.windows import Windows, cut, videos_of
+from datamodules.sources.splitting import Division
+from datamodules.sources.windows import Windows, cut
 from datamodules.tasks.base import DataModule
 
 _UCF101_GROUP = r"v_[A-Za-z]+_g\d\d(?=_c\d\d)"
@@ -116,8 +113,6 @@ class VideoDataModule(DataModule):
                 f"num_frames={self.num_frames} at fps={self.fps} do not fit in a window of {self.windows.seconds} s. "
                 "Leave `fps` unset to spread the frames over the window, or lengthen it."
             )
-        if not isinstance(self.flip_labels, bool | Mapping):
-            raise SettingError(f"flip_labels={self.flip_labels!r} must be True, False or a mapping between classes.")
         check_count("slowfast_alpha", self.slowfast_alpha, optional=True)
         if self.slowfast_alpha and (self.num_frames % self.slowfast_alpha or self.views != 1):
             raise SettingError(
@@ -147,15 +142,8 @@ class VideoDataModule(DataModule):
 
         return {split: {name: cut(ungrouped(t), windows) for name, t in sets.items()} for split, sets in splits.items()}
 
-    def find_groups(self, table: Samples) -> np.ndarray:
-        groups = groups_by(table, self.group_by or _recording)
-        return joined(groups, videos_of(table)) if self.windows else groups
-
-    def hold_out(self, table: Samples) -> np.ndarray:
-        groups = self.find_groups(table)
-        if self.windows and np.unique([groups, table.first_labels], axis=1).shape[1] > len(np.unique(groups)):
-            table = table.unlabelled()  # a video with several classes belongs to none of them
-        return splitting.within_classes(table, self.val_split, groups)
+    def make_division(self) -> Division:
+        return replace(super().make_division(), group_by=self.group_by or _recording)
 
     def make_shape(self, *, training: bool) -> Shape:
         clips = self.train_clips if training else self.eval_clips
@@ -165,12 +153,11 @@ class VideoDataModule(DataModule):
         spread = self.segments or bool(self.windows and not self.frame_stride and not self.fps)
         evaluated = self.num_frames, self.eval_clips
         sampling = ClipSampling(self.frame_stride or 4, self.fps, spread, self.short_videos, evaluated)
-        no_flip = [self.no_flip] if isinstance(self.no_flip, str) else list(map(str, self.no_flip))
         root, views = cache_root(self.cache_dir), Views(self.views, self.image_size)
         clip = Clip(
             sampling,
             views,
-            Flips(no_flip, self.flip_labels),
+            Flips.of(self.no_flip, self.flip_labels),
             crops=self.eval_crops,
             root=root,
             alpha=self.slowfast_alpha,

@@ -47,5 +47,10 @@ def manifests_read_back(monkeypatch, tmp_path_factory, request):
         return found
 
     # Those count their requests, or sign them.
-    if request.module.__name__.rpartition(".")[2] not in ("test_indexes", "test_servers", "test_storage"):
+    if request.module.__name__.rpartition(".")[2] not in (
+        "test_indexes",
+        "test_listings",
+        "test_servers",
+        "test_storage",
+    ):
         monkeypatch.setattr(data, "find", find)

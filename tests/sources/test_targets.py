@@ -266,7 +266,7 @@ def test_a_weight_beside_one_hot_columns_is_no_class():
 
 def test_a_files_labels_one_to_a_row():
     files = [PHOTOS[0], PHOTOS[1], PHOTOS[0]]
-    with pytest.warns(d.DataWarning, match="as 'cat' and again as 'fox'"):
+    with pytest.raises(d.DataError, match="with 'cat' and with 'fox'"):
         sizes(C(table("path,label", ANIMALS, files=files)))
     assert labels(C("labels.csv", target="multilabel")) == ["cat|fox", "dog"]
     for target in (None, "multilabel"):
