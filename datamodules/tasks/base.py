@@ -1,81 +1,257 @@
-"""The public base of every task: loaders, Lightning's hooks and pictures."""
+"""The public base of every task: its settings, Lightning's hooks and the methods that users call."""
 
-import contextlib
 import copy
+import functools
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import pyarrow as pa
 from pytorch_lightning.utilities import rank_zero_info
 
 from datamodules import trainer
 from datamodules.answers.memory import Memory
 from datamodules.answers.plain import redacted
+from datamodules.answers.table import PredictionTable
+from datamodules.batch import Batch
+from datamodules.decoding.pixels import Pixels
 from datamodules.discovery.data import downloaders
-from datamodules.errors import DataError, SettingError
-from datamodules.loading.failures import Failures
+from datamodules.discovery.layouts.classification import LAYOUTS
+from datamodules.discovery.roles import ROLES
+from datamodules.errors import (
+    DataError,
+    SettingError,
+)
+from datamodules.fields.base import Field
+from datamodules.fields.image import Image
+from datamodules.fields.labels import Label, SoftLabel
 from datamodules.loading.loader import BaseLoader, EvaluationLoader, TrainingLoader
-from datamodules.loading.position import Cursor, State, check_version, differences
+from datamodules.loading.position import check_version
+from datamodules.loading.statistics import measure
+from datamodules.pixels.augment import Augment
 from datamodules.pixels.foreign import STAGES, Hook
 from datamodules.previews import summaries
-from datamodules.seeds import default_seed
-from datamodules.settings import check_choice, copied
-from datamodules.sources.samples import Paths
-from datamodules.tasks.answering import Answering
+from datamodules.samplers.base import Sampler, ShuffleSampler
+from datamodules.samplers.nesting import weight_columns
+from datamodules.samplers.plan import Shape
+from datamodules.samples.export import as_table
+from datamodules.samples.manifest import Manifest
+from datamodules.settings import as_size, check_choice, check_count, copied, snapshot
+from datamodules.sources.catalog import Catalog
+from datamodules.sources.grouping import as_column
+from datamodules.sources.request import Request
+from datamodules.sources.samples import Paths, Splits
+from datamodules.sources.splitting import Division
+from datamodules.tasks import predictions
+from datamodules.tasks.catalog_reader import CatalogReader
+from datamodules.tasks.checkpoint_memory import CheckpointMemory
+from datamodules.tasks.options import Options, check_keys
+from datamodules.tasks.pipelines import views_of
+from datamodules.tasks.planner import Planner
+from datamodules.tasks.rebuilding import is_lightnings_to_rebuild, rebuild
+from datamodules.tasks.stored_settings import (
+    OF_LIGHTNING_CLI,
+    plain_settings,
+)
+from datamodules.trainer.checkpoints import read_checkpoint
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from datamodules.batch import Batch
-
 _SIZES = {"batch_size": "global_batch_size", "global_batch_size": "batch_size"}
+_PARTS = {"catalog_reader": CatalogReader, "planner": Planner, "checkpoint_memory": CheckpointMemory}
 
 
-class DataModule(Answering):
+class DataModule(Options, trainer.LightningDataModule):
     """The base of every task. A task of your own overrides `make_fields`, and gets everything else.
 
     A setting that is changed, by assignment or inside an object such as `augment`, is checked and applied whole at the
     next pass.
     """
 
+    open_classes: ClassVar[bool] = False
+    """Whether evaluation may have classes that training lacks."""
+    catalog_reader: CatalogReader
+    planner: Planner
+    checkpoint_memory: CheckpointMemory
+    _summarised = False
+
     def __post_init__(self) -> None:
         trainer.LightningDataModule.__init__(self)
-        self.chosen = frozenset(each.name for each in fields(self) if _is_set(vars(self).get(each.name), each.default))
+        parts = {name: kind(self) for name, kind in _PARTS.items()}
         self.check_settings()
-        self.added_steps, self.hard_negatives = [], {}
-        self.plain_cursor = Cursor()
-        self._summarised = self._was_fitted = False
+        self.added_steps: list[tuple[tuple[str, ...] | None, Hook]] = []
         self._loaders: weakref.WeakSet[BaseLoader] = weakref.WeakSet()
-        self.tunings, self.bad_files = {}, Failures()
-
-    @property
-    def failures(self) -> dict[str, str]:
-        """The files that any rank could not read so far, each with its cause."""
-        return self.bad_files.of_all_ranks()
-
-    @failures.setter
-    def failures(self, causes: dict[str, str]) -> None:
-        self.bad_files.causes = causes
+        vars(self).update(parts)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SIZES and value is not None and "bad_files" in vars(self):
-            super().__setattr__(_SIZES[name], None)
-        again = name == "image_size" and value == vars(self).get(name)  # as `check_settings` assigns it
-        if "bad_files" in vars(self) and name in self.__dataclass_fields__ and not again:
-            self.note_chosen(name)
-        if name == "seed":
-            self.shared_seed = None
+        if "planner" in vars(self) and name in self.__dataclass_fields__:
+            if name in _SIZES and value is not None:
+                super().__setattr__(_SIZES[name], None)
+            if name == "seed":
+                self.planner.shared_seed = None
+            if name != "image_size" or value != self.image_size:  # `check_settings` assigns that again
+                self.checkpoint_memory.note_chosen(name)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy shares nothing that it could change, and belongs to no Trainer."""
-        state = super().__getstate__() | {"trainer": None, "plain_cursor": copy.copy(self.plain_cursor)}
-        return {name: copied(value) for name, value in state.items() if name != "_loaders"}
+        return {name: copied(value) for name, value in vars(self).items() if name != "_loaders"} | {"trainer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _loaders=weakref.WeakSet())
+        # One among the hyperparameters in a checkpoint of an earlier release has only its settings to give.
+        vars(self).update({name: kind(self) for name, kind in _PARTS.items() if name not in state})
+
+    def __copy__(self) -> Self:
+        other, parts = object.__new__(type(self)), {name: copy.copy(vars(self)[name]) for name in _PARTS}
+        other.__setstate__(self.__getstate__() | parts)
+        for part in parts.values():
+            part.dm = other
+        return other
+
+    # What a task may override
+
+    def make_fields(self) -> dict[str, Field]:
+        """What a sample has, by name. Override it for a task of your own.
+
+        "inputs" is the image and comes first, and "targets" is what the loss takes. Fields under other names are in
+        `batch.extras`.
+        """
+        return {"inputs": Image(), "targets": SoftLabel()} | ({"labels": Label()} if self.mixup else {})
+
+    def make_augment(self) -> Augment:
+        """The recipe for one pass. Override it to give a task its own defaults, through `Augment.with_defaults`."""
+        augment = snapshot(self.augment) or views_of(self).first or Augment()
+        return augment.for_regression() if self.catalog_reader.regresses() else augment
+
+    def check_settings(self) -> None:
+        """Raises SettingError for a setting that cannot work. A task with settings of its own extends it."""
+        super().check_settings()
+        request = self.make_request()
+        check_choice("layout", self.layout, (None, "folders", *request.layouts, *request.list_layouts))
+        check_keys("columns", self.columns, (*ROLES, *request.kept, *request.linked))
+
+    def make_request(self) -> Request:
+        # What the task asks of its sources. A task with layouts of its own adds them.
+        made = self.make_fields()
+        if not isinstance(next(iter(made.values()), None), Image) or not {"inputs", "targets"} <= made.keys():
+            raise SettingError(
+                f"make_fields gave {list(made)}. Give the image as 'inputs', first, and a 'targets' field."
+            )
+        found = made.values()
+        named = [field.column for field in found if field.column and not field.is_file]
+        request = Request(
+            target=self.target if any(isinstance(field, Label) for field in found) else "none",
+            layouts=LAYOUTS,
+            label_separator=self.label_separator,
+            extras=tuple(self.extras),
+            cells=(*named, *as_column(self.group_by), *weight_columns(self.sampler)),
+            linked=tuple(field.column for field in found if field.column and field.is_file),
+        )
+        if self.pixels is not None:
+            request = replace(request, formats=self.make_pixels().formats)
+        return functools.reduce(lambda asked, field: field.ask(asked), found, request)
+
+    def make_pixels(self) -> Pixels:
+        return snapshot(self.pixels) or Pixels()
+
+    def make_sampler(self) -> Sampler:
+        return snapshot(self.sampler) or ShuffleSampler()
+
+    def make_shape(self, *, training: bool) -> Shape:
+        own = self.augment and (self.augment.size if training else self.augment.eval_size)
+        return Shape(as_size("image_size", own or self.image_size))
+
+    def takes_step(self, split: str, chosen: tuple[str, ...]) -> bool:
+        # Whether a step that was added for the `chosen` splits applies to this one.
+        return split in chosen
+
+    def make_division(self) -> Division:
+        labelled = self.make_fields()["targets"].labelled
+        return Division(self.val_split, self.folds, self.fold, self.group_by, labelled=labelled)
+
+    def needs_labels(self) -> bool:
+        # Whether training without labels, or with one class, is probably a mistake.
+        return self.make_request().target != "none"
+
+    def arrange_splits(self, splits: Splits) -> Splits:
+        return self.catalog_reader.divide(splits)
+
+    # The data
+
+    def read_catalog(self) -> Catalog:
+        return self.catalog_reader.read()
+
+    @property
+    def manifest(self) -> Manifest:
+        """What the data was understood to be. Print it, or `save` it, edit it and pass the file as `data`."""
+        return self.catalog_reader.manifest()
+
+    def samples(self, split: str) -> pa.Table:
+        """The split's rows, in the order of `paths`, as an Arrow table that `data` takes back."""
+        return as_table(self.read_catalog().table(split))
+
+    def paths(self, split: str) -> Sequence[str]:
+        """The split's files. `batch.indices` are positions in it. Named sets follow one another."""
+        return Paths(self.read_catalog().table(split))
+
+    @property  # type: ignore[override]
+    def classes(self) -> list[str]:
+        """The class names. A label is a position in this list."""
+        return list(self.read_catalog().classes)
+
+    @classes.setter
+    def classes(self, value: Any) -> None:
+        self.given_classes = value
+
+    @property
+    def num_classes(self) -> int:
+        """The number of classes."""
+        catalog = self.read_catalog()
+        if not catalog.classes and "train" in catalog and catalog.is_stream("train"):
+            raise DataError("A stream does not list its classes. Pass them as `classes`.")
+        return len(catalog.classes)
+
+    @property
+    def class_counts(self) -> list[int]:
+        """The training samples of each class, before any sampler. Without a training split, the first split's."""
+        catalog = self.read_catalog()
+        split = "train" if "train" in catalog else catalog.splits()[0]
+        return self.catalog_reader.labelled(split).label_counts()[: self.num_classes].tolist()
+
+    @property
+    def num_channels(self) -> int:
+        """The channels of the inputs, for a model's `in_chans`. With `Pixels(channels="all")`, a file is read."""
+        if (count := self.make_pixels().count) is None:
+            catalog = self.read_catalog()
+            count = self.planner.make_pipeline(
+                "train" if "train" in catalog else catalog.splits()[0], training=False
+            ).channels
+        if count is None:
+            raise DataError("No file shows how many bands the data has. Give `Pixels` a list of `channels`.")
+        return count
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The files that any rank could not read so far, each with its cause."""
+        return self.planner.bad_files.of_all_ranks()
+
+    @failures.setter
+    def failures(self, causes: dict[str, str]) -> None:
+        self.planner.bad_files.causes = causes
+
+    def mean_std(self, samples: int | None = 2000) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and standard deviation of each channel of the training data, for `Augment(mean=, std=)`.
+
+        Args:
+            samples: The most files to read, evenly spread. None reads all.
+        """
+        check_count("samples", samples, optional=True)
+        return measure(self.planner.make_pipeline("train", training=False), samples)
 
     # Loaders
 
@@ -111,21 +287,22 @@ class DataModule(Answering):
 
     def train_dataloader(self) -> TrainingLoader:
         """Each pass over it is the next epoch."""
-        state, self.loaded_position, self.remembered = self.loaded_position, None, None
-        if state is not None and "place" in state and self.was_trained_on(state):
-            self.plain_cursor.restore(self, state)
-        if (run := trainer.current(self)) and run.scaling and (count := len(self.paths("train"))):
+        memory = self.checkpoint_memory
+        state, memory.loaded_position, memory.loaded = memory.loaded_position, None, None
+        if state is not None and "place" in state and self.catalog_reader.was_trained_on(state):
+            self.planner.plain_cursor.restore(self.planner, state)
+        if (run := self.planner.run) and run.scaling and (count := len(self.paths("train"))):
             for name in _SIZES:  # the tuner doubles past the data's size before it stops
                 setattr(self, name, getattr(self, name) and min(getattr(self, name), count))
-        self.make_course().feed()  # so that a mistake shows here, not in the middle of a loop
+        self.planner.make_course().feed()  # so that a mistake shows here, not in the middle of a loop
         if self.needs_labels():
             self.read_catalog().warn_if_nothing_to_learn()
-        self._loaders.add(loader := TrainingLoader(self))
+        self._loaders.add(loader := TrainingLoader(self.planner))
         return loader
 
     def val_dataloader(self) -> Any:
         """A loader, a dict of them for named sets, or `[]` without a validation split."""
-        run = trainer.current(self)
+        run = self.planner.run
         if "val" not in self.read_catalog() and (run is None or run.trainer.state.fn == "fit"):
             warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # the summary says why
             return []
@@ -147,14 +324,8 @@ class DataModule(Answering):
         return {name: self.evaluation_loader(split, name) for name in sets}
 
     def evaluation_loader(self, split: str, name: str | None = None) -> EvaluationLoader:
-        self._loaders.add(loader := EvaluationLoader(self, split, name))
+        self._loaders.add(loader := EvaluationLoader(self.planner, split, name))
         return loader
-
-    def dataset_of(self, split: str, name: str | None = None) -> Any:
-        catalog = self.read_catalog()
-        if catalog.is_stream(split):
-            return catalog.table(split).stream
-        return Paths(catalog.table(split), None if name is None else catalog.sets(split).get(name))
 
     # Lightning's hooks
 
@@ -168,13 +339,7 @@ class DataModule(Answering):
             source.download()
 
     def setup(self, stage: str | None = None) -> None:
-        run = trainer.current(self)
-        if run is not None and (stage == "fit" or self.shared_seed is None):
-            self.shared_seed = run.trainer.strategy.broadcast(default_seed(self.seed))
-        if run is not None and stage == "fit":
-            if self._was_fitted and run.is_fresh:
-                self.hard_negatives.clear()
-            self._was_fitted = True
+        self.planner.begin_run(stage)
         if not self._summarised:
             self._summarised = True
             rank_zero_info(self.summary())
@@ -186,49 +351,117 @@ class DataModule(Answering):
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
 
+    # Checkpoints
+
     def state_dict(self) -> dict[str, Any]:
         """The classes, the settings and the position in training, as plain values."""
-        return self._position() | self.make_memory().as_state()
-
-    def _position(self) -> dict[str, Any]:
-        run = trainer.current(self)
-        if run is not None and self in run.cursors:
-            return run.cursors[self].state_at(self, run.applied)
-        if run is None and "train" in self.read_catalog():
-            with contextlib.suppress(SettingError):  # settings that cannot train have no position
-                return self.plain_cursor.state(self)
-        return {"version": 1}
+        return self.planner.position() | self.checkpoint_memory.make().as_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take over the classes, the split and the preprocessing, and make training go on where it stood."""
         check_version(state_dict)
-        self.remembered, self.loaded_position = Memory.of(state_dict), None
-        self.follow(self.remembered)
+        memory = self.checkpoint_memory
+        memory.loaded, memory.loaded_position = Memory.of(state_dict), None
+        memory.follow(memory.loaded)
         resuming = "place" in state_dict and "train" in self.read_catalog()
         if resuming and not trainer.is_loading():
-            self.plain_cursor.restore(self, state_dict)
+            self.planner.plain_cursor.restore(self.planner, state_dict)
         else:  # a Trainer hands over the position when it first asks for batches
-            self.adopt_classes(list(state_dict["classes"]), resuming=resuming and trainer.is_fitting())
+            self.catalog_reader.adopt_classes(list(state_dict["classes"]), resuming=resuming and trainer.is_fitting())
 
-    def accept_state(self, state: State) -> bool:
-        self.adopt_classes(list(state["classes"]), resuming=True)
-        if self.checkpoint_split is None and not self.was_trained_on(
-            state
-        ):  # a loader's own state, perhaps of an earlier split
-            self.follow(Memory.of(state))
-        if self.seed is None:
-            self.shared_seed = state["identity"]["seed"]
-        changed = differences(state["identity"], self.make_course().facts()["identity"])
-        if changed and self.on_changed_data == "raise":
-            raise DataError(
-                "Cannot resume exactly, because this is not what the checkpoint was trained on:\n  "
-                + "\n  ".join(changed)
-                + "\nUndo the change, or set on_changed_data='restart' to begin the saved epoch afresh."
-            )
-        self.hard_negatives.clear()
-        for epoch, rows in () if changed else state["negatives"].items():
-            self.hard_negatives[epoch] = None if rows is None else rows.cpu().numpy()
-        return bool(changed)
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        weights_only: bool | None = None,
+        **settings: Any,
+    ) -> Self:
+        """The DataModule that a checkpoint was trained with: its classes, preprocessing and other settings.
+
+        Settings that you give take the place of the stored ones. With other `data`, those that described the old
+        files, such as `root` and `folds`, are left behind. A `transform` or `reader` has to be given again.
+
+        Example:
+            dm = ClassificationDataModule.load_from_checkpoint("last.ckpt", data="new/")
+        """
+        checkpoint = read_checkpoint(checkpoint_path, weights_only=weights_only is not False)
+        if hparams_file is None and not is_lightnings_to_rebuild(cls, checkpoint):
+            return rebuild(cls, checkpoint_path, checkpoint, settings)
+        trust = {} if weights_only is None else {"weights_only": weights_only}
+        return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, **trust, **settings)
+
+    @property
+    def hparams(self) -> Any:
+        """The settings as they are now, as plain values and without credentials. Callables are only named.
+
+        To change a setting, assign to the DataModule itself. `save_hyperparameters()` sends them to the loggers too.
+        """
+        kept: Any = super().hparams
+        if "planner" not in vars(self) or OF_LIGHTNING_CLI in kept:
+            return kept
+        self._hparams = type(kept)({**kept, **plain_settings(self, [])})  # a new one, as copies share the old
+        return self._hparams
+
+    @property
+    def hparams_initial(self) -> Any:
+        # For loggers. `save_hyperparameters` has taken the settings as they were given, credentials and all.
+        initial, plain = super().hparams_initial, self.hparams
+        return type(initial)({name: plain.get(name, value) for name, value in initial.items()})
+
+    # A trained model
+
+    def predict(
+        self,
+        model: Any,
+        trainer: Any = None,
+        *,
+        split: str | None = None,
+        outputs: str | None = None,
+        ckpt_path: str | os.PathLike | None = None,
+        progress: str | os.PathLike | None = None,
+    ) -> PredictionTable:
+        """Run `trainer.predict`, and give every rank the answers as one table in file order.
+
+        Args:
+            model: A LightningModule or any `nn.Module`. Its `predict_step`, or else its `forward`, gives a row for
+                each sample. Views are averaged: a list of outputs, or the rows of one video.
+            trainer: With any number of devices. By default, a new one on a single device.
+            split: By default the first that the data has of "predict", "test", "val" and "train". It is always read
+                in order and without augmentation.
+            outputs: What the model gives: "logits", "probabilities" or "features". By default, class scores are
+                probabilities if all of the split's look so, and else logits. It is the values themselves for
+                regression, and features for retrieval or no target.
+            ckpt_path: Weights for the Trainer to load first, such as "best".
+            progress: A folder in which finished rows are kept, so that the same call goes on after an interruption.
+                They are reused only for the same files, settings, model and precision.
+
+        Example:
+            dm.predict(model, trainer).save("predictions.csv")
+        """
+        return predictions.predict(self, model, trainer, split, outputs, ckpt_path, progress)
+
+    def eval_transform(self, split: str = "predict") -> Callable[[Any], Any]:
+        """The evaluation preprocessing as a plain callable, for serving. It can be pickled, and needs no data.
+
+        It takes a path, bytes, an open file, a Pillow image or an array, and gives what a row of `batch.inputs` would
+        be. Where a video has several clips or crops, it gives all of its rows. Its `classes` are the class names.
+        """
+        return predictions.eval_transform(self, split)
+
+    def plot_confusion(self, table: PredictionTable) -> "Figure":
+        """Plot how each class's samples were predicted. Of many classes, it shows those that are confused most."""
+        from datamodules.previews.mistakes import draw_confusion
+
+        return draw_confusion(table.pairs(), table.classes)
+
+    def show_mistakes(self, table: PredictionTable, *, limit: int = 16) -> "Figure":
+        """Draw the samples that the model got wrong with the most confidence, or for regression by the most."""
+        from datamodules.previews.mistakes import draw_mistakes
+
+        pipeline = self.planner.make_pipeline(table.split, training=False)
+        return draw_mistakes(table, pipeline, self.make_shape(training=False), limit)
 
     # Seeing the data
 
@@ -238,12 +471,14 @@ class DataModule(Answering):
 
     def summary_rows(self) -> summaries.Rows:
         # A task may add rows of its own.
-        catalog, run = self.read_catalog(), trainer.current(self)
+        catalog, run = self.read_catalog(), self.planner.run
         rows = summaries.of_data(catalog, self.make_request())
         if "train" in catalog and (run is None or run.trainer.state.fn == "fit"):
-            rows += summaries.of_training(self.make_sampler(), self.make_course, self.find_world().devices)
+            rows += summaries.of_training(
+                self.make_sampler(), self.planner.make_course, self.planner.find_world().devices
+            )
         size = self.make_shape(training=False).size
-        pool = self.make_pool_options()
+        pool = self.planner.make_pool_options()
         return rows + summaries.of_loading(size, pool.chosen().workers, self.cache, tuned=pool.tuning is not None)
 
     def __repr__(self) -> str:
@@ -255,15 +490,7 @@ class DataModule(Answering):
     def _repr_html_(self) -> str:
         return summaries.as_html(repr(self), self.summary_rows)
 
-    def mean_std(self, samples: int | None = 2000) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """The mean and standard deviation of each channel of the training data, for `Augment(mean=, std=)`.
-
-        Args:
-            samples: The most files to read, evenly spread. None reads all.
-        """
-        return self.measure_channels(samples)
-
-    def show_batch(self, split: str | None = None, *, batch: "Batch | None" = None, limit: int = 16) -> "Figure":
+    def show_batch(self, split: str | None = None, *, batch: Batch | None = None, limit: int = 16) -> "Figure":
         """Draw what the model gets, un-normalised, with class names and mixing weights.
 
         Args:
@@ -275,8 +502,8 @@ class DataModule(Answering):
 
         catalog = self.read_catalog()
         split = split or ("train" if "train" in catalog else catalog.splits()[0])
-        feed = self.make_course().feed() if split == "train" else self.make_evaluation_feed(split)
-        pipeline = self.make_pipeline(split, training=split == "train", substitutes=feed.substitutes)
+        feed = self.planner.make_course().feed() if split == "train" else self.planner.make_evaluation_feed(split)
+        pipeline = self.planner.make_pipeline(split, training=split == "train", substitutes=feed.substitutes)
         return draw_batch(pipeline, batch or pipeline.load(next(feed.works(0, 0))), limit)
 
     def plot_classes(self) -> "Figure":
@@ -286,16 +513,14 @@ class DataModule(Answering):
         catalog, request = self.read_catalog(), self.make_request()
         hidden = ("val", "test") if "query" in catalog else ()
         tables = {
-            split: self.labelled_table(split) for split in request.splits if split in catalog and split not in hidden
+            split: self.catalog_reader.labelled(split)
+            for split in request.splits
+            if split in catalog and split not in hidden
         }
-        return draw_classes(tables, lambda: self.make_course().feed(), request.sample_noun)
+        return draw_classes(tables, lambda: self.planner.make_course().feed(), request.sample_noun)
 
     def plot_schedule(self, epochs: int = 3) -> "Figure":
         """Plot the resolution and global batch size of each training step."""
         from datamodules.previews.charts import draw_schedule
 
-        return draw_schedule(self.make_course().feed(), epochs, video=self.make_request().video)
-
-
-def _is_set(value: Any, default: Any) -> bool:
-    return type(value) is not type(default) or value != default
+        return draw_schedule(self.planner.make_course().feed(), epochs, video=self.make_request().video)

@@ -19,7 +19,7 @@ from datamodules.sources.splitting import Pool
 from datamodules.sources.training_record import TrainingRecord
 
 if TYPE_CHECKING:
-    from datamodules.tasks.data import Data
+    from datamodules.tasks.base import DataModule
 
 _SETTINGS = "val_split", "folds", "fold", "group_by", "val_split_by"
 _USUAL_SHARES = 0.1, 0.2, 0.25, 0.3, 0.15, 0.05, 0.5
@@ -38,7 +38,7 @@ class CheckpointSplit:
     def __reduce__(self) -> tuple[Any, ...]:
         return CheckpointSplit, (self.memory,)
 
-    def held_rows(self, dm: "Data", pool: Pool) -> np.ndarray | None:
+    def held_rows(self, dm: "DataModule", pool: Pool) -> np.ndarray | None:
         """None for other data, or where the user divides it otherwise."""
         memory = self._recorded(dm)
         was, now = _stored(dm, memory), _current(dm)
@@ -46,10 +46,10 @@ class CheckpointSplit:
             return None
         return memory.record.held_rows(pool, dm.make_division())
 
-    def recall(self, dm: "Data", keep: Collection[str]) -> None:
+    def recall(self, dm: "DataModule", keep: Collection[str]) -> None:
         """If this is the model's own data, take over the settings that divided it, but for those in `keep`."""
         dm.read_catalog()
-        memory, pool = self._recorded(dm), dm.pool
+        memory, pool = self._recorded(dm), dm.catalog_reader.pool
         was = _stored(dm, memory)
         if any(name in keep and getattr(dm, name) != was[name] for name in ("val_split", "folds")):
             return
@@ -57,8 +57,8 @@ class CheckpointSplit:
             for name in was.keys() - {*keep, *memory.unstored}:
                 setattr(dm, name, was[name])
 
-    def check_held_out(self, dm: "Data", split: str) -> None:
-        catalog, pool = dm.read_catalog(), dm.pool
+    def check_held_out(self, dm: "DataModule", split: str) -> None:
+        catalog, pool = dm.read_catalog(), dm.catalog_reader.pool
         if not len(table := catalog.table(split)) or self._checked.get(split) is catalog:
             return
         memory = self._recorded(dm)
@@ -81,7 +81,7 @@ class CheckpointSplit:
             )
         self._checked[split] = catalog
 
-    def _recorded(self, dm: "Data") -> Memory:
+    def _recorded(self, dm: "DataModule") -> Memory:
         """The memory of an earlier release gains its record, if this is its data."""
         if self.memory.record is not None:
             return self.memory
@@ -91,48 +91,48 @@ class CheckpointSplit:
         return self._migration[1]
 
 
-def _is_meant(dm: "Data", split: str, record: TrainingRecord) -> bool:
+def _is_meant(dm: "DataModule", split: str, record: TrainingRecord) -> bool:
     """Whether the user has named the whole training set, of which nothing was held out, as this split."""
-    named = split != "train" and (dm.pool is None or split in dm.pool.stated)
+    named = split != "train" and (dm.catalog_reader.pool is None or split in dm.catalog_reader.pool.stated)
     return (
         named and not record.held and [table.digest() for table in dm.read_catalog().as_read(split)] == [record.digest]
     )
 
 
 class _AsReleased(CheckpointSplit):
-    def held_rows(self, dm: "Data", pool: Pool) -> np.ndarray:
+    def held_rows(self, dm: "DataModule", pool: Pool) -> np.ndarray:
         return released_splits.held_out(pool, dm.make_division(), dm.group_by, dm.make_request())
 
 
-def _migrated(dm: "Data", memory: Memory) -> Memory:
+def _migrated(dm: "DataModule", memory: Memory) -> Memory:
     other, stored = copy.copy(dm), _stored(dm, memory)
-    other.checkpoint_split = _AsReleased(memory)
+    other.catalog_reader.checkpoint_split = _AsReleased(memory)
     tries = [{name: value for name, value in stored.items() if name not in memory.unstored}]
     if not memory.preprocessing:
         tries = [{}, *tries, *({"val_split": share} for share in _USUAL_SHARES)] if memory.digest else []
     for settings in tries:
         vars(other).update(settings)
         with contextlib.suppress(DataModulesError):
-            other.adopt_classes(memory.classes, resuming=True)
+            other.catalog_reader.adopt_classes(memory.classes, resuming=True)
             catalog = other.read_catalog()
-            if other.pool is None:
+            if other.catalog_reader.pool is None:
                 break
             if catalog.digest("train") == memory.digest if memory.digest else _is_in_place(dm, memory):
-                record = TrainingRecord.of(other.pool, catalog)
+                record = TrainingRecord.of(other.catalog_reader.pool, catalog)
                 return dataclasses.replace(memory, settings=memory.settings | _current(other), record=record)
-            if "val" in other.pool.stated:
+            if "val" in other.catalog_reader.pool.stated:
                 break
     return memory
 
 
-def _current(dm: "Data") -> dict[str, Any]:
+def _current(dm: "DataModule") -> dict[str, Any]:
     return {name: to_plain(getattr(dm, name), name, []) for name in _SETTINGS if hasattr(dm, name)}
 
 
-def _stored(dm: "Data", memory: Memory) -> dict[str, Any]:
+def _stored(dm: "DataModule", memory: Memory) -> dict[str, Any]:
     usual = {each.name: each.default for each in dataclasses.fields(dm) if each.name in _SETTINGS}
     return {name: memory.settings.get(name, default) for name, default in usual.items()}
 
 
-def _is_in_place(dm: "Data", memory: Memory) -> bool:
+def _is_in_place(dm: "DataModule", memory: Memory) -> bool:
     return "data" not in memory.unstored and place_to_plain(dm.data, "data", []) == memory.settings.get("data")

@@ -1,0 +1,188 @@
+"""From a trained model to a table of answers, and to serving."""
+
+import contextlib
+import functools
+import json
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from datamodules.answers.assembling import assemble
+from datamodules.answers.gathering import Gatherer
+from datamodules.answers.identity import code_digests, weights_digest
+from datamodules.answers.meaning import OUTPUTS, Meaning
+from datamodules.answers.memory import BY_SPLIT, Memory
+from datamodules.answers.serving import EvaluationTransform
+from datamodules.answers.signatures import unsigned_column
+from datamodules.answers.table import PredictionTable
+from datamodules.batch import Batch
+from datamodules.errors import (
+    DataError,
+    DataNotFoundError,
+    SettingError,
+)
+from datamodules.loading.loader import EvaluationLoader
+from datamodules.settings import check_choice
+from datamodules.tasks.catalog_reader import Absent
+from datamodules.tasks.options import for_split
+from datamodules.tasks.stored_settings import preprocessing
+from datamodules.trainer.models import trained_with
+from datamodules.trainer.predicting import as_module, predicts_itself, quiet_trainer, spawns
+
+if TYPE_CHECKING:
+    from datamodules.tasks.base import DataModule
+
+
+def eval_transform(dm: "DataModule", split: str) -> Callable[[Any], Any]:
+    check_choice("split", split, ("val", "test", "predict"))
+    classes = loaded.classes if (loaded := dm.checkpoint_memory.loaded) and dm.given_classes is None else None
+    if classes is None and isinstance(dm.given_classes, list):
+        classes = list(map(str, dm.given_classes))
+    if classes is None and not isinstance(dm.data, Absent):
+        with contextlib.suppress(DataNotFoundError):
+            classes = dm.classes
+    blank = dm.catalog_reader.without_data(split, classes or [])
+    # With a `collate`, batches are made on the CPU and in memory of their own, even inside someone's worker.
+    blank.collate, blank.cache = list, None
+    image = blank.planner.make_pipeline(split, training=False).image
+    return EvaluationTransform(image, dm.make_shape(training=False), classes or [])
+
+
+def predict(
+    dm: "DataModule", model: Any, trainer: Any, split: str | None, outputs: str | None, ckpt_path: Any, progress: Any
+) -> PredictionTable:
+    check_choice("outputs", outputs, OUTPUTS)
+    split, trainer = split or split_to_predict(dm), trainer or quiet_trainer(model)
+    module, outputs = as_module(model, trainer), outputs or ("features" if hasattr(dm, "embed") else None)
+    _check_predicting(dm, split, trainer, ckpt_path, progress)
+    with contextlib.ExitStack() as stack:
+        folder, code, handover = None, dict[str, str](), None
+        if progress is not None:
+            folder = Path(progress).expanduser() / _job(dm, module, trainer, split, outputs)
+            code = code_digests(module)
+        if spawns(trainer):
+            handover = Path(stack.enter_context(tempfile.TemporaryDirectory()), "pieces.pt")
+        gatherer = Gatherer(split, outputs, folder, code, handover)
+        known = None if ckpt_path else trained_with(model)  # spawned ranks would not know
+        stack.enter_context(_with(dm.checkpoint_memory, **{"loaded": Memory.of(known)} if known else {}))
+        stack.enter_context(_with(dm.planner, gatherer=gatherer))
+        stack.enter_context(_with(dm, predict_dataloader=functools.partial(_gathered_loader, dm, gatherer)))
+        if not predicts_itself(module):
+            stack.enter_context(_with(module, predict_step=forward_step(dm, model)))
+        stack.callback(lambda: trainer.callbacks.remove(gatherer))
+        trainer.callbacks.append(gatherer)
+        for gatherer.checks in (True, False):  # if kept rows prove wrong, a second pass predicts them
+            trainer.predict(module, datamodule=dm, return_predictions=False, ckpt_path=ckpt_path)
+            pieces = torch.load(handover, weights_only=True) if handover and handover.exists() else gatherer.pieces
+            if not any(piece.get("refuted") for piece in pieces):
+                break
+    if not pieces:
+        raise DataError(f"Nothing of the {split} split was predicted. Check the Trainer's limit_predict_batches.")
+    for piece in pieces:  # of other ranks too
+        dm.planner.bad_files.causes.update(piece["failures"])
+    table = assemble(catalog := dm.read_catalog(), split, Meaning(**pieces[-1]["meaning"]), pieces, dm.extras)
+    if table.target == "features" and not (ckpt_path and spawns(trainer)):
+        table.maker = describe_maker(dm, model)
+    weakref.finalize(table, id, catalog)  # its files stay inputs for as long as the table can be saved
+    return table
+
+
+def describe_maker(dm: "DataModule", model: torch.nn.Module) -> str:
+    """Saved with embeddings, as JSON. The weights are rounded, as a Trainer's precision may have done."""
+    steps = preprocessing(dm)
+    steps |= {name: steps[name]["test"] for name in BY_SPLIT}
+    return json.dumps({"the weights' digest": weights_digest(model, torch.bfloat16)} | steps, skipkeys=True)
+
+
+def forward_step(dm: "DataModule", model: Callable[[Any], Any]) -> Callable[..., Any]:
+    """The `predict_step` for a model that has none. SlowFast's two pathways are one input, and not two views."""
+    run = getattr(dm, "embed", _on_all if getattr(dm, "slowfast_alpha", None) else _on_each_view)
+    return functools.partial(_step, run, model)
+
+
+def split_to_predict(dm: "DataModule") -> str:
+    catalog = dm.read_catalog()
+    return next(name for name in ("predict", "test", "val", *catalog.splits()) if name in catalog)
+
+
+def _check_predicting(dm: "DataModule", split: str, trainer: Any, ckpt_path: Any, progress: Any) -> None:
+    check_choice("split", split, dm.make_request().splits)
+    stream = dm.read_catalog().is_stream(split)
+    if for_split(dm.collate, "val" if split == "train" else split) is not None:
+        raise SettingError("`predict` needs Batches, which know their files. Leave `collate` unset for this split.")
+    if stream and dm.sharded_stream and trainer.world_size > 1:
+        raise SettingError("A sharded stream has no order across devices. Predict on one device.")
+    if progress is not None and (stream or ckpt_path is not None):
+        raise SettingError(
+            "`progress` has to know the files and the weights ahead. Use it without a stream, and load the model "
+            "yourself in place of `ckpt_path`."
+        )
+
+
+def _job(dm: "DataModule", module: Any, trainer: Any, split: str, outputs: str | None) -> str:
+    """A name for the data, the settings, the weights and the precision. Each piece tells of its files and code."""
+    catalog, memory = dm.read_catalog(), dm.checkpoint_memory.make()
+    settings = {name: value for name, value in memory.settings.items() if not name.endswith("batch_size")}
+    data = catalog.digest(split), catalog.location(), split, memory.classes, memory.preprocessing, settings
+    model = outputs, weights_digest(module), trainer.precision, torch.get_float32_matmul_precision()
+    digest, table = xxhash.xxh3_64(repr((data, model)).encode(errors="backslashreplace")), catalog.table(split)
+    for name, column in sorted(table.columns.items()):
+        digest.update(b"" if column.dtype == object else name.encode() + column.tobytes())
+    for name, column in sorted(table.cells.items()):
+        digest.update(ascii((name, unsigned_column(column).to_pylist())).encode())
+    return digest.hexdigest()
+
+
+def make_table(
+    dm: "DataModule", split: str, indices: Tensor, outputs: Tensor, labels: Mapping[int, Any] | None = None
+) -> PredictionTable:
+    """For outputs that were gathered some other way, as by `metrics.Predictions`. Only a stream needs `labels`."""
+    catalog = dm.read_catalog()
+    meaning = Meaning.of(
+        catalog, dm.checkpoint_memory.of_model(), "features" if hasattr(dm, "embed") else "probabilities"
+    )
+    rows = meaning.read(outputs, torch.ones(len(outputs), dtype=torch.bool))
+    piece = {
+        "indices": indices.cpu(),
+        "tried": indices,
+        "outputs": rows,
+        "failures": dm.planner.bad_files.of_all_ranks(),
+    }
+    further = {} if labels is None else {"": [labels[row] for row in indices.tolist()]}
+    return assemble(catalog, split, meaning, [piece | {"further": further, "unread": labels or {}}], dm.extras)
+
+
+def _gathered_loader(dm: "DataModule", gatherer: Gatherer) -> EvaluationLoader:
+    """One loader for all of a split's named sets, so that `predict_step` needs no `dataloader_idx`."""
+    gatherer.skip_finished(dm.planner.make_whole_feed(gatherer.split), dm)
+    return dm.evaluation_loader(gatherer.split)
+
+
+def _step(run: Callable[[Any, Batch], Any], model: Any, batch: Batch, batch_idx: int = 0) -> Any:
+    return run(model, batch)
+
+
+def _on_all(model: Any, batch: Batch) -> Any:
+    return model(batch.inputs)
+
+
+def _on_each_view(model: Any, batch: Batch) -> Any:
+    return [model(view) for view in batch.inputs] if isinstance(batch.inputs, list) else model(batch.inputs)
+
+
+@contextlib.contextmanager
+def _with(owner: Any, **attributes: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            vars(owner).pop(name, None)
+        vars(owner).update(before)
