@@ -74,7 +74,7 @@ def stamps(table: Samples, image: Image, rows: Sequence[int]) -> Tensor:
             store, key = table.store(row), table.key(row)
             keys = [key] if isinstance(store, Items) else image.source(store, key, table, row)[1]
             files = [(store, each) for each in keys] + [(t.store(row), t.key(row)) for t in table.linked.values()]
-            versions = [_version(*file) for file in files]
+            versions = [_version(*file) for file in files if file[1]]
             if all(map(is_dated, versions)):
                 return xxhash.xxh3_64_intdigest(os.fsencode("/".join(versions))) >> 1
         return UNKNOWN

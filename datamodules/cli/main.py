@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from datamodules.answers.guard import INPUTS
-from datamodules.cli import bench, caching, check, evaluate, folders, predict, preview, search, slurm, train
+from datamodules.cli import bench, caching, check, describe, evaluate, folders, predict, preview, search, slurm, train
 from datamodules.cli.config import CONFIG_MODULE, is_secret, packaged, plain
 from datamodules.cli.keys import all_keys, check_keys, nearest
 from datamodules.cli.scores import SCORES_FILE
@@ -32,6 +32,7 @@ COMMANDS: dict[str, Callable[[DictConfig], float | None]] = {
     "predict": predict.run,
     "search": search.run,
     "preview": preview.run,
+    "describe": describe.run,
     "check": check.run,
     "cache": caching.fill,
     "cache show": caching.show,

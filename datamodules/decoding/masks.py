@@ -37,6 +37,10 @@ def stored_values(mask: Any, *, colours: bool = False) -> np.ndarray:
         values = values[0] if len(values) == 1 else values[..., 0]
     if values.dtype.kind == "f" and (values == values.round()).all():
         values = values.astype(np.int32)
+    if values.ndim == 3 and not colours and values.dtype.kind in "iub" and values.max(initial=0) == 1:
+        for axis in (2, 0):  # a plane for each class, of which every pixel has one
+            if (values.sum(axis) == 1).all():
+                return values.argmax(axis)
     if values.dtype.kind not in "iub" or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (3, 4))):
         raise MediaError(f"it is {values.dtype}{list(values.shape)}, not [H, W] whole numbers or [H, W, 3] colours")
     if values.ndim == 2:
@@ -45,6 +49,16 @@ def stored_values(mask: Any, *, colours: bool = False) -> np.ndarray:
     if not colours and np.array_equal(red, green) and np.array_equal(red, blue):
         return red
     return pack(*(channel.astype(np.int32) for channel in (red, green, blue)))
+
+
+def palette_of(mask: bytes) -> dict[int, int]:
+    """The colour of each index that a palette mask uses. Black and white are told by their colour anyway."""
+    with contextlib.suppress(OSError, ValueError, SyntaxError, EOFError, IndexError, Image.DecompressionBombError):
+        image = Image.open(io.BytesIO(mask), formats=("PNG", "BMP", "TIFF", "GIF"))
+        if image.mode == "P" and not _is_black_and_white(image):
+            palette = np.reshape(image.getpalette() or (), (-1, 3)).tolist()
+            return {index: pack(*palette[index]) for index in np.flatnonzero(image.histogram()).tolist()}
+    return {}
 
 
 def _is_array(data: bytes) -> bool:

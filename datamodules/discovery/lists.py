@@ -16,12 +16,12 @@ from datamodules.errors import DataError, DataNotFoundError, MissingFilesError
 from datamodules.samples import rules
 from datamodules.samples.files import check_lengths
 from datamodules.samples.formats import BOX
-from datamodules.samples.masks import MASK
+from datamodules.samples.masks import MASK, RUNS, is_run_lengths
 from datamodules.samples.matching import AmbiguousPathError
 from datamodules.samples.patterns import escape
-from datamodules.samples.schema import Source, as_list, plain
+from datamodules.samples.schema import Rule, Source, as_list, plain
 from datamodules.samples.urls import has_urls
-from datamodules.sources.names import MEDIA_ENDING, is_container, is_for_companions, normal
+from datamodules.sources.names import MEDIA_ENDING, is_container, is_for_companions, normal, words
 from datamodules.sources.samples import iter_keys
 from datamodules.sources.stores import Store, hash_keys
 from datamodules.tables.cells import (
@@ -37,8 +37,6 @@ from datamodules.tables.cells import (
     whole,
 )
 from datamodules.tables.table import REST, Table
-
-_RUNS = r"\d+ \d+( \d+ \d+)*|-1|"
 
 
 def table_source(store: Store, key: str, request: Search) -> Source:
@@ -117,14 +115,29 @@ def field_rules(roles: Roles, request: Search) -> Source:
         source["cut_clips"] = True
     kept = dict(roles.kept)
     if MASK in request.linked and (name := kept.pop(MASK, None)):
-        if all_match(table.text(name), _RUNS) and matching(table.text(name), r"\d+ .*").any():
-            raise DataError(
-                f"The column {name!r} in {table.where} holds run lengths, which are not read. Save the masks as images."
-            )
-        source[MASK] = name
+        source[MASK] = _mask_rule(name, roles)
     if renamed := {name: column for name, column in kept.items() if name != column}:
         source["columns"] = renamed
     return source
+
+
+def _mask_rule(name: str, roles: Roles) -> Rule:
+    """Kaggle counts its `EncodedPixels` down the columns. Of other run lengths, nothing says which way they go."""
+    table = roles.table
+    if not all_match(table.text(name), RUNS) or not matching(table.text(name), r"\d+ .*").any():
+        return name
+    if classes := [
+        n for n in table.columns if {"class", "category"} & set(words(n)) and len(table.text(n).unique()) > 1
+    ]:
+        raise DataError(
+            f"{table.where} has run lengths for several classes in {classes[0]!r}, and only those of one class are "
+            "read. Save the masks as images, or pass a DataFrame with one class's rows."
+        )
+    choices = [{"column": name, "as": way} for way in ("runs_down", "runs_across")]
+    if normal(name) != "encodedpixels":
+        text = f"The run lengths in the column {name!r} of {table.where} may go down the columns or along the rows."
+        roles.doubts.append(doubt(MASK, choices, f"{text} If they go down, as Kaggle's do, call it EncodedPixels."))
+    return choices[0]
 
 
 def split_cells(table: Table, name: str | None, request: Search) -> dict[str | None, list[str]]:
@@ -234,7 +247,7 @@ def _labelled_by_folder(draft: Draft, request: Search) -> Draft:
 def _with_repeats(draft: Draft, request: Search) -> Draft:
     """Some tables give a file's labels, or its masks, one to a row."""
     source, rows = draft.source, request.reader.rows(draft.source)
-    name = source.get(MASK) or source.get("label")
+    name = source[MASK]["column"] if is_run_lengths(source) else source.get(MASK) or source.get("label")
     parts = rows.files.columns.keys() - {"store"} or source.keys() & {
         "frame_count",
         "box",
@@ -246,7 +259,7 @@ def _with_repeats(draft: Draft, request: Search) -> Draft:
         return draft
     if np.diff(np.sort(hash_keys(iter_keys(rows.files.keys)))).all():
         return draft
-    if request.target == "multilabel":
+    if request.target == "multilabel" or is_run_lengths(source):
         return draft.but(repeats="join")
     codes, cells = whole(rows.files.keys).dictionary_encode().indices.to_numpy(), as_text(rows.table.columns[name])
     first = np.unique(codes, return_index=True)[1][codes]

@@ -11,6 +11,7 @@ from datamodules.discovery.drafts import Doubt, Search, doubt
 from datamodules.discovery.times import find_times
 from datamodules.errors import DataError, NoLabelsError, SettingError, some, suggest
 from datamodules.samples.formats import BOX
+from datamodules.samples.masks import MASK
 from datamodules.samples.targets import YES_OR_NO
 from datamodules.sources.names import MEDIA_ENDING, is_for_companions, may_name_files, normal, words
 from datamodules.tables.cells import FLAGS, NUMBER, all_match, filled, matching, shown
@@ -91,6 +92,7 @@ def find_roles(table: Table, request: Search) -> Roles:
     for name in (*request.linked, *request.kept):
         endings = ("", "s", "path", "file") if name in request.linked else ("",)
         found = [by_name[normal(name) + end] for end in endings if normal(name) + end in by_name]
+        found += _usual("EncodedPixels", list(table.columns)) if name == MASK else []
         if name in roles.named:
             roles.kept[name] = roles.named[name]
         elif found and name not in given:

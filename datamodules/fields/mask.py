@@ -1,6 +1,7 @@
 """A class for each pixel."""
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from datamodules.batch import Original
 from datamodules.decoding.images import encoded
-from datamodules.decoding.masks import spell, stored_values
+from datamodules.decoding.masks import palette_of, spell, stored_values
 from datamodules.discovery.layouts.segmentation import LAYOUTS
 from datamodules.errors import DataError, MediaError, NoLabelsError, SettingError, some
 from datamodules.exhaustion import check_machine
@@ -23,7 +24,7 @@ from datamodules.fields.mask_codes import UNKNOWN, Lookup
 from datamodules.pixels.mixup import Mix
 from datamodules.pixels.recipe import Recipe
 from datamodules.pixels.views import View
-from datamodules.samples.masks import MASK
+from datamodules.samples.masks import MASK, from_run_lengths
 from datamodules.seeds import kept_globals
 from datamodules.sources.datasets import Items
 from datamodules.sources.names import suffix
@@ -52,21 +53,37 @@ class Mask(Field):
         size = getattr(sample.media, "size", None)
         if not isinstance(size, tuple):
             raise SettingError("The dataset gives finished inputs, which no mask can follow. Remove its transform.")
-        mask = None if sample.row < 0 else sample.files.get(MASK, sample.cell(MASK))
-        if mask is None:
+        if (values := None if sample.row < 0 else self._joined(sample, size)) is None:
             if self.recipe.training:
                 raise DataError(f"{sample.path} has no mask. Name the items' field with columns={{'mask': ...}}.")
             return np.full(size, self.ignore_index, np.int16)
-        values = self._indices(sample, mask)
-        if values.shape != size:
-            raise DataError(
-                f"The mask {_name(sample.table, sample.row)} is {values.shape[1]} x {values.shape[0]} pixels, but its "
-                f"image {sample.path} is {size[1]} x {size[0]} when upright. Save both at one size, or "
-                "`exclude` the image."
-            )
         if len(sample.views) == 1 and not self.recipe.training:
             sample.original = _original(values, sample.views[0])
         return values
+
+    def _joined(self, sample: Sample, size: tuple[int, int]) -> np.ndarray | None:
+        """The image's masks as one. An image that the data gives none is all background."""
+        table, row = sample.table, sample.row
+        if "runs_down" in table.columns:
+            return self._indices(
+                sample, from_run_lengths(sample.cell(MASK), size, down=table.columns["runs_down"][row])
+            )
+        masks = [sample.files[name] for name in _layers(table) if name in sample.files]
+        if MASK not in table.linked and (masks := [sample.cell(MASK)])[0] is None:
+            return None
+        joined = None if masks else np.zeros(size, np.int16)
+        for values in (self._indices(sample, mask) for mask in masks):
+            if values.shape != size:
+                turned = " If an EXIF orientation turns the image but not its mask, save all images and masks upright."
+                raise DataError(
+                    f"The mask {_name(table, row)} is {values.shape[1]} x {values.shape[0]} pixels, but its image "
+                    f"{sample.path} is {size[1]} x {size[0]} when upright. Save both at one size, or `exclude` the "
+                    f"image.{turned * (values.shape == size[::-1])}"
+                )
+            if joined is not None and ((joined != 0) & (values != 0) & (joined != values)).any():
+                raise DataError(f"The masks of {sample.path} give a pixel two classes. Correct them, or `exclude` it.")
+            joined = values if joined is None else np.where(joined == 0, values, joined)
+        return joined
 
     def label_unread(self, sample: Sample) -> None:
         with contextlib.suppress(MediaError):
@@ -156,8 +173,14 @@ class Mask(Field):
             return codes, classes or mask_codes.names_in(codes, self.ignore_index), []
         chosen = _spread(tables, _GLANCED if classes else SURVEYED)
         if lossy := [_name(*at) for at in chosen if suffix(_name(*at)) in ("jpg", "jpeg")]:
-            raise DataError(f"{lossy[0]} is a JPEG, which blurs a mask's values. Use PNG. {mask_codes.THRESHOLD}")
+            brightest = max(int(values.max(initial=0)) for values in _distinct(_spread(tables, _GLANCED)))
+            raise DataError(
+                f"{lossy[0]} is a JPEG, which blurs a mask's values. Use PNG. {mask_codes.threshold(brightest)}"
+            )
         seen = {_name(*at): values for at, values in zip(chosen, _distinct(chosen)) if len(values)}
+        mask_codes.check_palettes(
+            {_name(*at): _palette(*at) for at in _spread(tables, _GLANCED) if MASK in at[0].linked}
+        )
         if not seen:
             if classes is not None and len(classes) == 2 and any(table.stream is not None for table in tables):
                 raise SettingError("Say how the stream's masks store two classes: mask_values=[0, 1] or [0, 255].")
@@ -217,7 +240,17 @@ def _original(mask: np.ndarray, view: View | None) -> Original:
 
 
 def _has_masks(table: Samples) -> bool:
-    return MASK in table.linked or isinstance(table.stores[0], Items)
+    return MASK in table.linked or "runs_down" in table.columns or isinstance(table.stores[0], Items)
+
+
+def _layers(table: Samples) -> list[str]:
+    return [name for name in table.linked if name.partition(" ")[0] == MASK]
+
+
+def _palette(table: Samples, row: int) -> dict[int, int]:
+    with contextlib.suppress(MediaError):
+        return palette_of(table.linked[MASK].store(row).read(table.linked[MASK].key(row)))
+    return {}
 
 
 def _name(table: Samples, row: int) -> str:
@@ -259,10 +292,17 @@ def _distinct(rows: Iterable[tuple[Samples, int]], *, colours: bool = False) -> 
     """The values in each of these masks. One that cannot be read has none, and is reported when it is loaded."""
 
     def read(at: tuple[Samples, int]) -> np.ndarray:
-        table, row = at[0].linked.get(MASK, at[0]), at[1]
+        table, row = at
+        if "runs_down" in table.columns:
+            return np.arange(1 + bool(table.cells[MASK][row].as_py()))
+        layers = [table.linked[name] for name in _layers(table)] or [table]
+        found = [read_one(files, row) for files in layers if files.key(row)]
+        return functools.reduce(np.union1d, found) if found else np.zeros(1, np.uint8)
+
+    def read_one(files: Samples, row: int) -> np.ndarray:
         try:
-            store = table.store(row)
-            mask = store.read(table.key(row))
+            store = files.store(row)
+            mask = store.read(files.key(row))
             if (mask := store.part(mask, MASK) if isinstance(store, Items) else mask) is not None:
                 values = _stored(mask, colours=colours)
                 # Masks are mostly long runs, so dropping repeats first spares most of the sort.

@@ -14,7 +14,26 @@ from datamodules.sources.samples import COLOUR, Codes, pack
 UNKNOWN = -(2**15)
 MOST_CLASSES = 2**15 - 1
 _HEX = r"#[0-9a-fA-F]{6}"
-THRESHOLD = "For two classes with soft edges, pass mask_values={value: int(value >= 128) for value in range(256)}."
+
+
+def threshold(brightest: int) -> str:
+    """Advice for two classes with soft edges. Red on black is far darker than white."""
+    if not 32 <= brightest <= 255:
+        return ""
+    half = 128 if brightest > 224 else brightest // 2
+    return f"For two classes with soft edges, pass mask_values={{value: int(value >= {half}) for value in range(256)}}."
+
+
+def check_palettes(palettes: Mapping[str, Mapping[int, int]]) -> None:
+    """A program that shrinks each file to a palette numbers the colours anew in each."""
+    first: dict[int, tuple[str, int]] = {}
+    for name, palette in palettes.items():
+        for index, colour in palette.items():
+            if (seen := first.setdefault(index, (name, colour)))[1] != colour:
+                raise DataError(
+                    f"The palette index {index} is {spell(seen[1])} in {seen[0]} and {spell(colour)} in {name}. Give "
+                    "`mask_values` each class's colour, or if the colours mean nothing, each class's index."
+                )
 
 
 def as_codes(given: Any) -> Codes:
@@ -69,10 +88,14 @@ def infer(
     listed = f"mask_values=[{some([spell(value) for value in values], 12)}]"
     if values[-1] >= COLOUR:
         colours = sorted({value if value >= COLOUR else pack(value, value, value) for value in values})
-        raise DataError(
-            f"{seen[values[-1]]} is a colour mask, so each class needs its colour. List them in class order, as in "
-            f"mask_values=[{some([spell(value) for value in colours], 12)}]."
+        found = some([spell(value) for value in colours], 12)
+        # Nothing shows which colour goes with which of the user's names.
+        fix = (
+            f"Map each of `classes` to one of {found} in `mask_values`"
+            if classes
+            else f"List them in class order, as in mask_values=[{found}]"
         )
+        raise DataError(f"{seen[values[-1]]} is a colour mask, so each class needs its colour. {fix}.")
     if values[-1] == 255 and set(values) <= {0, 255}:
         if classes is None or len(classes) == 2:
             return {0: 0, 255: 1}, classes or ["background", "foreground"]
@@ -86,7 +109,8 @@ def infer(
     if used[0] < 0 or used[-1] >= min(2 * len(used) + 10, MOST_CLASSES) or (254 in seen and values[-1] == 255):
         raise DataError(
             f"The masks' values do not look like class indices: {seen[used[-1]]} has {used[-1]}, and {len(used)} "
-            f"occur. If each is a class, pass {listed}. If they are indices, name all classes in `classes`. {THRESHOLD}"
+            f"occur. If each is a class, pass {listed}. If they are indices, name all classes in `classes`. "
+            + threshold(used[-1])
         )
     return None, list(map(str, range(used[-1] + 1)))
 

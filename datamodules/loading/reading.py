@@ -109,7 +109,8 @@ class Reader:
     def _read_files(self, sample: Sample) -> None:
         for name, files in self.table.linked.items():
             try:
-                sample.files[name] = self._read_linked(files.store(sample.row), files.key(sample.row))
+                if key := files.key(sample.row):
+                    sample.files[name] = self._read_linked(files.store(sample.row), key)
             except MediaError as error:
                 raise MediaError(f"its {name} {files.path(sample.row)}: {error}") from None
 

@@ -84,6 +84,16 @@ class _ByLabel(Protocol):
         return same[~removed], np.concatenate([same[removed], self._junk])
 
 
+class Unjudged(Protocol):
+    """For queries without labels, which can be searched but not scored."""
+
+    def __init__(self, queries: int, gallery: int) -> None:
+        self.name, self.queries, self.gallery = "class", queries, gallery
+
+    def judge(self, query: int) -> tuple[np.ndarray, np.ndarray]:
+        return np.zeros(0, int), np.zeros(0, int)
+
+
 class _ByTruth(Protocol):
     def __init__(self, name: str, truths: np.ndarray, positions: dict[str, list[int]], gallery: int) -> None:
         self.name, self.queries, self.gallery = name, len(truths), gallery

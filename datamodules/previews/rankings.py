@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from datamodules.errors import SettingError
 from datamodules.loading.pipeline import Pipeline
+from datamodules.metrics.protocols import Unjudged
 from datamodules.metrics.ranking import Scoring, rows_of
 from datamodules.previews.batches import visible
 from datamodules.previews.drawing import HIT, MISS, NEUTRAL, caption, tiles
@@ -48,6 +49,7 @@ def draw_rankings(
         lines.append([_tile(pipelines["query"], shape, at, "query", NEUTRAL)])
         for rank, row in enumerate(order[~np.isin(order, removed)][:top].tolist(), 1):
             verdict = (f"{rank}: hit", HIT) if row in matches else (f"{rank}: miss", MISS)
+            verdict = (str(rank), NEUTRAL) if isinstance(scoring.protocol, Unjudged) else verdict
             lines[-1].append(_tile(pipelines["gallery"], shape, row, *verdict))
     return draw_lines(lines)
 

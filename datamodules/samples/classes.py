@@ -104,7 +104,11 @@ def _packed(colour: str) -> int:
 
 
 def read_mask_values(rule: str | Mapping[str, Any], places: Places) -> Codes:
-    """Those of a published dataset, or of a table. Without indices or colours, its lines count from 0."""
+    """Written out, or those of a published dataset, or of a table, whose lines count from 0 unless it says."""
+    if not isinstance(rule, str) and "values" in rule:
+        if odd := [value for value in rule["values"] if not re.fullmatch(rf"-?\d{{1,7}}|{COLOUR}", value)]:
+            raise DataError(f"`mask_values` has {some(odd)}. Give whole numbers, or colours such as '#ff0000'.")
+        return {_packed(at) if re.fullmatch(COLOUR, at) else int(at): name for at, name in rule["values"].items()}
     if not isinstance(rule, str):
         table = read_classes(rule, places)
         return table.mask_values or dict(enumerate(table.names))

@@ -13,6 +13,7 @@ from datamodules.errors import DataError, some
 from datamodules.samples import rules
 from datamodules.samples.files import check_lengths
 from datamodules.samples.formats import BOX
+from datamodules.samples.masks import MASK
 from datamodules.samples.rules import Rows
 from datamodules.samples.schema import Rule, Source
 from datamodules.samples.times import KEYS
@@ -20,7 +21,7 @@ from datamodules.seeds import derive
 from datamodules.sources.request import Request
 from datamodules.sources.samples import Note, Samples, iter_keys, passed_over
 from datamodules.sources.stores import hash_keys
-from datamodules.tables.cells import MAX_LABEL, MISSING, as_flag, as_numbers, as_text, each_value, matching
+from datamodules.tables.cells import MAX_LABEL, MISSING, as_flag, as_numbers, as_text, each_value, matching, text
 
 
 def _fitting(role: str, rule: Rule, rows: Rows, request: Request) -> Any:
@@ -149,6 +150,9 @@ def joined_repeats(samples: Samples) -> Samples:
     if samples.written is not None:
         written = {name: listed(samples.written[name]) for name in samples.written.column_names}
         joined = replace(joined, written=pa.table(written, metadata=samples.written.schema.metadata))
+    if MASK in samples.cells:
+        runs = pc.utf8_trim_whitespace(pc.binary_join(listed(samples.cells[MASK]), text(" ")))
+        joined = replace(joined, cells=joined.cells | {MASK: pa.chunked_array([runs])})
     for name, files in samples.linked.items():
         for at in range(1, counts.max(initial=1)):
             layer = files.take(order[starts + np.minimum(at, counts - 1)])
@@ -172,9 +176,9 @@ def notes(source: Source, rows: Rows, request: Request) -> list[Note]:
         else:
             said.append(role if names == [role] else f"{role} from {some(names, 8) or 'the names of files'}")
     kept = list(further_columns(source, rows, (*request.kept, *request.linked)).values())
-    text = (", ".join(said) or "files alone") + (f"; also kept: {some(kept, 20)}" if kept else "")
+    told = (", ".join(said) or "files alone") + (f"; also kept: {some(kept, 20)}" if kept else "")
     where = table.where if table.columns else rows.files.stores[0].locate(re.sub(r"/?\*.*", "", _first_pattern(source)))
-    found = [Note("read", f"{where}: {text}"), *(passed_over(each, serious=False) for each in table.unused)]
+    found = [Note("read", f"{where}: {told}"), *(passed_over(each, serious=False) for each in table.unused)]
     if unused := [name for name in table.columns if name not in (*used, *kept, "label")]:
         found.append(passed_over(f"The columns {some(unused, 20)} of {table.where}.", serious=False))
     return found

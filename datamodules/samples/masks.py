@@ -4,18 +4,27 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from datamodules.errors import DataError, MissingFilesError, some
-from datamodules.samples import patterns
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import DataError, MediaError, MissingFilesError, some
+from datamodules.samples import patterns, rules
+from datamodules.samples.manifest import Manifest
 from datamodules.samples.places import Listing
 from datamodules.samples.schema import Source, as_list, offering
 from datamodules.sources.names import stem
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples, from_names
+from datamodules.sources.samples import COLOUR, Samples, Splits, from_names
 from datamodules.sources.stores import Store
+from datamodules.tables.cells import as_text, matching
+from datamodules.tables.table import Table
 
 MASK = "mask"
+RUNS = r"\d{1,12} +\d{1,12}( +\d{1,12} +\d{1,12})*|-1|"
 NO_MASK = "If images without a mask are all background, add `no_mask: background` to the manifest."
 
 
@@ -90,3 +99,48 @@ def linked_masks(
 
 def layer_name(at: int) -> str:
     return f"{MASK} {at + 1}" if at else MASK
+
+
+def is_run_lengths(source: Source) -> bool:
+    return rules.steps_of(source.get(MASK, "")).get("as", "file") != "file"
+
+
+def with_run_lengths(samples: Samples, rule: Mapping[str, Any], table: Table) -> Samples:
+    """Each cell has pairs of a first pixel, counted from 1, and a length. An empty one, or -1, is all background."""
+    cells = as_text(rules.as_cells(rules.value(rule, table)))
+    if not (fits := matching(cells, RUNS)).all():
+        raise table.fault(fits.argmin().item(), "the mask is not pairs of a start and a length. Correct it")
+    cells = pa.chunked_array([pc.if_else(pc.equal(cells, "-1"), "", cells)])
+    marked = replace(samples, cells=samples.cells | {MASK: cells}, codes={0: "background", 1: "foreground"})
+    return marked.with_columns(runs_down=rule["as"] == "runs_down")
+
+
+def from_run_lengths(runs: str, size: tuple[int, int], *, down: bool) -> np.ndarray:
+    starts, lengths = np.array(runs.split(), np.int64).reshape(-1, 2).T
+    if (starts < 1).any() or (starts + lengths - 1 > size[0] * size[1]).any():
+        raise MediaError(f"its run lengths do not lie within its {size[1]} x {size[0]} pixels, counted from 1")
+    edges = np.zeros(size[0] * size[1] + 1, np.int32)
+    np.add.at(edges, starts - 1, 1)
+    np.add.at(edges, starts + lengths - 1, -1)
+    return np.ascontiguousarray((edges.cumsum()[:-1] > 0).reshape(size, order="F" if down else "C"), np.uint8)
+
+
+def with_mask_values(manifest: Manifest, splits: Splits, *, given: bool) -> Manifest:
+    """The manifest with what the masks' values were found to mean, so that it is not inferred again."""
+    table = next(table for sets in splits.values() for table in sets.values())
+    codes = table.codes or dict(enumerate(range(len(table.names))))
+    names: dict[Any, str] = dict(enumerate(table.names))
+    spelt = {
+        f"#{value - COLOUR:06x}" if value >= COLOUR else str(value): names.get(to, to if isinstance(to, str) else None)
+        for value, to in codes.items()
+    }
+
+    def told(source: Source) -> Source:
+        stated = MASK not in source or (not given and "mask_values" in source)
+        return source if stated else source | {"mask_values": {"values": spelt}}
+
+    sources = {split: list(map(told, own)) for split, own in manifest.rules["splits"].items()}
+    if sources == manifest.rules["splits"]:
+        return manifest
+    listed = {} if list(dict.fromkeys(filter(None, spelt.values()))) == table.names else {"class_names": table.names}
+    return Manifest.of(listed | manifest.rules | {"splits": sources}, manifest.objects)

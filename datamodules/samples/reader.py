@@ -187,6 +187,8 @@ class Reader:
             cells={name: pa.chunked_array([rows.table.columns[column]]) for name, column in kept.items()},
             linked=self._linked(source, rows),
         )
+        if MASK in request.linked and masks.is_run_lengths(source):
+            samples = masks.with_run_lengths(samples, source[MASK], rows.table)
         if "label" in source and request.target != "none":
             samples = fields.with_label(samples, source["label"], rows, request)
         if "mask_values" in source:
@@ -202,7 +204,7 @@ class Reader:
         named = fields.further_columns(source, rows, others)
         check_lengths(table, list(named.values()), "path")
         linked = {name: files(table.columns[column], column, table) for name, column in named.items()}
-        if MASK not in source or MASK not in self.request.linked:
+        if MASK not in source or MASK not in self.request.linked or masks.is_run_lengths(source):
             return linked
         rule = rules.steps_of(source[MASK])
         if "files" in rule:

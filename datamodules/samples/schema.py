@@ -76,9 +76,9 @@ LOCATION = _TABLE | {
 FIELDS = {
     "label": Either((str, [str], _STEPS | {"as": {"names", "cells"}})),
     "repeats": {"keep", "join"},
-    "mask": Either((str, _STEPS | _MASK_FILES | {"as": {"file", "runs"}})),
+    "mask": Either((str, _STEPS | _MASK_FILES | {"as": {"file", "runs_down", "runs_across"}})),
     "no_mask": {"refuse", "background"},
-    "mask_values": Either((str, _CLASS_TABLE)),
+    "mask_values": Either((str, _CLASS_TABLE | {"values": {str: str}})),
     **dict.fromkeys(("start", "end", "duration", "span"), _TIME),
     **dict.fromkeys(("first_frame", "frame_count", "camera", "query", "gallery", "group", "fold"), _RULE),
     "frame_rate": Either((float, _STEPS)),

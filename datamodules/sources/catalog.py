@@ -144,7 +144,7 @@ class Catalog:
             "class": "one class for each sample",
             "multilabel": "any number of classes for each sample",
             "value": f"numbers to regress: {some(self.value_names, 8)}",
-            "none": "a mask for each image" if any("mask" in t.linked for t in self._all) else "no labels",
+            "none": "a mask for each image" if any("mask" in (*t.linked, *t.cells) for t in self._all) else "no labels",
         }[self.target]
         for split, sets in self._splits.items():
             rows, known = (sum(map(count, sets.values())) for count in (len, lambda t: int(t.has_target.sum())))
@@ -174,7 +174,7 @@ def _example(table: Samples, row: int) -> str:
         target = some([f"{value:g}" for value in np.ravel(table.values[row])], 8)
     else:
         target = some([table.names[label] for label in np.ravel(table.labels[row]) if label >= 0], 8)
-    target = target or some([files.key(row) for files in table.linked.values()])
+    target = target or some([files.key(row) for files in table.linked.values() if files.key(row)])
     facts: dict[str, object] = {
         name: table.columns[name][row] for name in ("start", "end", "camera") if name in table.columns
     }

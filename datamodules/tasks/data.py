@@ -20,6 +20,7 @@ from datamodules.fields.labels import Label, SoftLabel
 from datamodules.samplers.nesting import weight_columns
 from datamodules.samples.export import as_table
 from datamodules.samples.manifest import Manifest
+from datamodules.samples.masks import MASK, with_mask_values
 from datamodules.settings import check_choice, outline
 from datamodules.sources.catalog import Catalog
 from datamodules.sources.grouping import as_column
@@ -168,6 +169,10 @@ class Data(Options):
         )
         for field in self.make_fields().values():
             splits = field.arrange(splits, request, given)
+        if MASK in request.linked:
+            self._manifest = with_mask_values(
+                self._manifest, splits, given=getattr(self, "mask_values", None) is not None
+            )
         catalog = Catalog(self.arrange_splits(splits), given, open_splits=self.open_classes, target=request.target)
         if self._adopted is not None:
             catalog.use_classes(self._adopted, "the checkpoint")

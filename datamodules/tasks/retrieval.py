@@ -18,7 +18,7 @@ from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import Camera
 from datamodules.loading.loader import EvaluationLoader
-from datamodules.metrics.protocols import PROTOCOLS, are_same_images, protocol_for
+from datamodules.metrics.protocols import PROTOCOLS, Unjudged, are_same_images, protocol_for
 from datamodules.metrics.ranking import (
     AVERAGES,
     MEASURES,
@@ -317,7 +317,11 @@ class RetrievalDataModule(DataModule):
         from datamodules.previews.rankings import draw_rankings
 
         pipelines = {role: self.make_pipeline(role, training=False) for role in ROLES}
-        scoring, shape = self._scoring("test", refine=refine), self.make_shape(training=False)
+        (query, gallery), shape = self._roles("test"), self.make_shape(training=False)
+        if query.has_target.any() or "truth" in query.columns:
+            scoring = self._scoring("test", refine=refine)
+        else:
+            scoring = Scoring(Unjudged(len(query), len(gallery)), "mean", (), self.distance, (), as_steps(refine))
         return draw_rankings(scoring, pipelines, shape, query_embeddings, gallery_embeddings, queries, top)
 
     # Hard negatives

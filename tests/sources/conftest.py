@@ -40,7 +40,7 @@ def manifests_read_back(monkeypatch, tmp_path_factory, request):
                 patch.setattr(finding, "class_rule", None)
                 patch.setattr(discovery, "with_targets", None)
                 patch.setattr(finding, "warn", lambda text: None)
-                plain = {"root": None, "classes": None, "exclude": None, "cache": cache}
+                plain = {"root": None, "classes": None, "exclude": None, "cache": path.parent}
                 again = finding.find(path, replace(asked, **DESCRIBING), **plain)
             assert described(again) == described(found), path.read_text()
             assert again.manifest.text(path.parent) == path.read_text()

@@ -106,7 +106,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_index_is_never_stale(forms, made, monkeypatch, change, dated):
     monkeypatch.setattr(witnesses, "dates_its_folders", lambda device: dated)
-    os.symlink(Path("mounted").absolute(), "in/data/train/fox")
+    os.symlink(Path("mounted").absolute(), "in/data/train/ant/more")
     data, act = CHANGES[change]
     before = seen(data)
     assert seen(data) == before and len(made) == 1
