@@ -44,7 +44,7 @@ def _decoder(files, device):
 def count(dm, batches=8):
     """The most that any batch needs, after the first, which also uploads the erasing noise."""
     dm.device, dm.num_workers, most = "meta", 0, {}
-    pipeline, feed = dm.make_pipeline("train", training=True), dm.make_course().feed()
+    pipeline, feed = dm.planner.make_pipeline("train", training=True), dm.planner.make_course().feed()
     with mock.patch.object(device_rendering, "jpeg_decoder", lambda: _decoder):
         for epoch in range(batches + 1):
             parcel = pipeline(next(feed.works(epoch, 0)))

@@ -48,7 +48,7 @@ def run(config: DictConfig) -> None:
         print(f"  {name:<26}{seconds * 1000:8.2f}{seconds / sum(stages.values()):6.0%}")
 
     print("\nworkers  prefetch  samples/s")
-    cores = usable_cores(dm.find_world())
+    cores = usable_cores(dm.planner.find_world())
     counts = sorted({2**power for power in range(cores.bit_length())} | {cores, 2 * cores if cores <= 8 else cores})
     best, costs = (0.0, 0, 0), []
     for workers, dm.prefetch in itertools.product(counts, (2, 4)):
@@ -79,8 +79,8 @@ def run(config: DictConfig) -> None:
 
 
 def stage_times(dm: DataModule, seconds: float) -> dict[str, float]:
-    feed, decode = dm.make_course().feed(), dm.decode.replace("device", "cpu")
-    pipeline = dm.make_pipeline("train", training=True, substitutes=feed.substitutes)
+    feed, decode = dm.planner.make_course().feed(), dm.decode.replace("device", "cpu")
+    pipeline = dm.planner.make_pipeline("train", training=True, substitutes=feed.substitutes)
     pipeline = pipeline.changed(device=torch.device("cpu"), decode=decode)
     profile, samples, total, threads = cProfile.Profile(), 0, 0.0, torch.get_num_threads()
     torch.set_num_threads(1)

@@ -19,10 +19,9 @@ from datamodules.trainer.checkpoints import read_checkpoint
 KEY = "datamodules_command"
 VERSION = 1
 # Only these are ever read back, so a checkpoint cannot name code to run.
-_REMEMBERED = (
-    "model.name",
-    "model.options",
-    "model.embedding_size",
+_OF_MODEL = "model.name", "model.options", "model.embedding_size"
+# The first release kept these here. They are in the DataModule's own memory now.
+_OF_DATA = (
     *(f"augment.{name}" for name in ("interpolation", "mean", "std", "crop_pct", "crop_mode")),
     *(f"datamodule.{name}" for name in ("image_size", "num_frames", "frame_stride", "fps", "segments")),
 )
@@ -30,7 +29,7 @@ _REMEMBERED = (
 
 def make_entry(config: DictConfig) -> dict[str, Any]:
     """What `recall` needs."""
-    settings = {key: redacted(plain(config, key)) for key in _REMEMBERED}
+    settings = {key: redacted(plain(config, key)) for key in _OF_MODEL}
     entry = {"version": VERSION, "task": config.datamodule._target_, "settings": settings}
     if config.model.get("_target_"):
         arguments = {name: value for name, value in arguments_of(config).items() if _is_public(name, value)}
@@ -71,10 +70,10 @@ def recalled_data(
     """With the checkpoint's targets, preprocessing and, if `divided`, split, where the user has not chosen others."""
     dm = build_datamodule(config)
     if checkpoint:
-        dm.recall(checkpoint, {*keep, *_chosen_settings(config)})
+        dm.checkpoint_memory.recall(checkpoint, {*keep, *_chosen_settings(config)})
     dm.prepare_data()
-    if divided and dm.checkpoint_split is not None:
-        dm.checkpoint_split.recall(dm, _chosen_settings(config))
+    if divided and dm.catalog_reader.checkpoint_split is not None:
+        dm.catalog_reader.checkpoint_split.recall(dm, _chosen_settings(config))
     return dm
 
 
@@ -94,7 +93,7 @@ def _chosen_settings(config: DictConfig) -> set[str]:
 
 
 def _saved_outputs(dm: DataModule) -> int | None:
-    memory = dm.remembered
+    memory = dm.checkpoint_memory.loaded
     count = memory and (max(len(memory.values), 1) if memory.target == "value" else len(memory.classes))
     return count or count_outputs(dm) or None
 
@@ -140,7 +139,7 @@ def _recall_settings(config: DictConfig, settings: dict[str, Any]) -> None:
     if typed & {f"datamodule.{name}" for name in ("frame_stride", "fps", "segments")}:  # each excludes the others
         typed |= {"datamodule.frame_stride", "datamodule.fps", "datamodule.segments"}
     defaults = packaged("datamodule=video")
-    for key in _REMEMBERED:
+    for key in (*_OF_MODEL, *_OF_DATA):
         saved = settings.get(key)
         if isinstance(saved, dict):  # timm would unpickle that file
             saved = {name: value for name, value in saved.items() if name != "checkpoint_path"}

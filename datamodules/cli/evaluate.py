@@ -25,6 +25,7 @@ from datamodules.metrics.overlap import PixelConfusion
 from datamodules.search.refining import as_steps
 from datamodules.settings import check_choice
 from datamodules.tasks.base import DataModule
+from datamodules.tasks.predictions import describe_maker, make_table
 from datamodules.tasks.retrieval import RetrievalDataModule
 from datamodules.tasks.segmentation import SegmentationDataModule
 from datamodules.trainer.namespaces import Callback
@@ -38,8 +39,8 @@ def run(config: DictConfig) -> None:
     splits = ("test", "val", "predict") if embeds else ("test", "val", "predict", "train")
     check_choice("split", config.split, (None, *splits))
     split = config.split or next(split for split in splits if split in catalog)
-    if split == "train" and config.split is None and dm.checkpoint_split is not None:
-        dm.checkpoint_split.check_held_out(dm, split)
+    if split == "train" and config.split is None and dm.catalog_reader.checkpoint_split is not None:
+        dm.catalog_reader.checkpoint_split.check_held_out(dm, split)
     path = output_path(config, *(("embeddings.npz", (".npz",)) if embeds else ("predictions.csv", SUFFIXES)))
     check_run_folder(SCORES_FILE, *([NOTED_FILE] if embeds else REPORTS))
     wanted = path if config.output is not None or split == "predict" else None
@@ -112,13 +113,15 @@ class Writer(Callback):
     def on_validation_end(self, trainer: Any, model: Any) -> None:
         dm, kept, labels = model.dm, None if model.kept is None else model.kept.compute(), model.kept_labels
         if labels is not None:
-            labels = {row: label for own in collectives.gather(labels, dm.find_world()) for row, label in own.items()}
+            labels = {
+                row: label for own in collectives.gather(labels, dm.planner.find_world()) for row, label in own.items()
+            }
         if kept is None or not trainer.is_global_zero:
             return
         if isinstance(model, Segmenter):
             _announce(write_confusion(dm.classes, kept, self._folder))
         else:
-            table = dm.make_table(model.split, kept[0].cpu(), kept[1].cpu(), labels)
+            table = make_table(dm, model.split, kept[0].cpu(), kept[1].cpu(), labels)
             table = _as_embeddings(dm, table, model) if isinstance(model, Embedder) else table
             _write_table(dm, table, self._folder, self._path)
 
@@ -154,5 +157,5 @@ def _as_embeddings(dm: DataModule, table: PredictionTable, model: Embedder) -> P
     samples = dm.read_catalog().table(table.split)
     roles = {f"is_{role}": pa.array(samples.column(role)) for role in ("query", "gallery")}
     labels = pa.nulls(len(table), pa.string()) if table.labels is None else table.labels
-    maker = dm.describe_maker(model.network if isinstance(model, OwnEmbedder) else model)
+    maker = describe_maker(dm, model.network if isinstance(model, OwnEmbedder) else model)
     return replace(table, places=table.places | roles, labels=labels, maker=maker)

@@ -21,6 +21,7 @@ from datamodules.search.refining import as_steps, compare
 from datamodules.search.saved import Saved, read_saved
 from datamodules.settings import check_count
 from datamodules.tasks.base import DataModule
+from datamodules.tasks.predictions import describe_maker, forward_step
 
 _PICTURES = (".png", ".jpg", ".pdf", ".svg")
 _SHOWN_QUERIES, _SHOWN_RESULTS = 8, 10
@@ -74,7 +75,7 @@ def _restored(config: DictConfig) -> tuple[DataModule, Any]:
     if not dm.open_classes:
         if not callable(getattr(model, "features", None)):
             raise SettingError(f"`search` needs {type(model).__name__} to have a method `features(inputs)`.")
-        model.predict_step = dm.forward_step(model.features)
+        model.predict_step = forward_step(dm, model.features)
     return dm, model
 
 
@@ -93,7 +94,7 @@ def _check_model(dm: DataModule, model: Any, trainer: Any, saved: Saved, file: P
     """
     spread = np.unique(np.linspace(0, len(saved.paths) - 1, 20).astype(int))
     rows = [row for row in spread.tolist() if os.path.isfile(saved.paths[row])][:3]
-    changes = saved.differences(dm.describe_maker(model))
+    changes = saved.differences(describe_maker(dm, model))
     fix = "Use the weights, preprocessing and precision that made them, or embed the gallery again."
     if not rows or "box" in (getattr(dm, "eval_views", None) or ()):  # the file does not hold their boxes
         if changes:
@@ -138,9 +139,9 @@ def _draw(dm: DataModule, rows: np.ndarray, saved: Saved, scores: np.ndarray, po
     shape, shown = dm.make_shape(training=False), positions[:_SHOWN_QUERIES, :_SHOWN_RESULTS]
     files, pixels = [at for at in np.unique(shown).tolist() if os.path.isfile(saved.paths[at])], {}
     if files:
-        gallery = _of_files(dm, saved.paths[files].tolist()).make_pipeline("predict", training=False)
+        gallery = _of_files(dm, saved.paths[files].tolist()).planner.make_pipeline("predict", training=False)
         pixels = {at: first_view(gallery, shape, row) for row, at in enumerate(files)}
-    queries, lines = dm.make_pipeline("predict", training=False), []
+    queries, lines = dm.planner.make_pipeline("predict", training=False), []
     for row, values, found in zip(rows.tolist(), scores, shown.tolist()):
         lines.append([Tile(first_view(queries, shape, row), ["query", _name(queries.table.key(row))], "black")])
         for rank, (value, at) in enumerate(zip(values, found), 1):

@@ -21,6 +21,7 @@ from datamodules.errors import (
 )
 from datamodules.exhaustion import checking_machine
 from datamodules.samples.manifest import Manifest
+from datamodules.samples.masks import MASK, with_mask_values
 from datamodules.settings import outline
 from datamodules.sources.catalog import Catalog
 from datamodules.sources.samples import Samples, Splits, no_labels, pack_keys
@@ -93,6 +94,9 @@ class CatalogReader:
         )
         for field in self.dm.make_fields().values():
             splits = field.arrange(splits, request, given)
+        if MASK in request.linked:
+            stated = getattr(self.dm, "mask_values", None) is not None
+            self._manifest = with_mask_values(self._manifest, splits, given=stated)
         catalog = Catalog(
             self.dm.arrange_splits(splits), given, open_splits=self.dm.open_classes, target=request.target
         )

@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules import trainer
 from datamodules.errors import SettingError
 from datamodules.samplers.balanced import BalancedSampler
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.nesting import samplers_in
 from datamodules.search.refining import compare
-from datamodules.tasks.planning import mined_for
+from datamodules.tasks.planner import mined_for
 
 
 def check_balanced(sampler: Sampler) -> None:
@@ -38,8 +37,12 @@ def as_negatives(given: Any, count: int) -> np.ndarray:
 
 def use_from_next_epoch(dm: Any, negatives: np.ndarray | None) -> None:
     """The running epoch keeps its own, so that it can still be resumed exactly."""
-    run, mined = trainer.current(dm), dm.hard_negatives
-    epoch = dm.plain_cursor.next_epoch if run is None else run.next_epoch + getattr(run.cursors.get(dm), "ahead", 0)
+    run, mined = dm.planner.run, dm.planner.hard_negatives
+    epoch = (
+        dm.planner.plain_cursor.next_epoch
+        if run is None
+        else run.next_epoch + getattr(run.cursors.get(dm.planner), "ahead", 0)
+    )
     kept = {epoch - 1: mined_for(mined, epoch - 1), epoch: negatives}
     mined.clear()
     mined.update(kept)

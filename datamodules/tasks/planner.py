@@ -20,13 +20,13 @@ from datamodules.errors import (
 from datamodules.loading.failures import Failures
 from datamodules.loading.identity import of_shards
 from datamodules.loading.pipeline import Pipeline
-from datamodules.loading.position import Course, Cursor, State, differences
+from datamodules.loading.position import VERSION, Course, Cursor, State, differences
 from datamodules.loading.streams import StreamFeed, stream_choices
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.feeds import EvaluationFeed, Feed, ResumableFeed, TrainingFeed
 from datamodules.samplers.nesting import changes_size, gives_whole_batches, uses_labels
 from datamodules.samplers.plan import Job, Shape, check_batch_size
-from datamodules.seeds import DRAWS, default_seed
+from datamodules.seeds import default_seed
 from datamodules.settings import contents, describe
 from datamodules.sources.catalog import Catalog
 from datamodules.sources.epochs import listeners
@@ -272,4 +272,4 @@ def _facts(catalog: Catalog, sampler: Sampler, shape: Shape, seed: int, mined: M
         **of_shards(catalog.table("train")),
     }
     negatives = {epoch: None if rows is None else torch.from_numpy(rows) for epoch, rows in mined.items()}
-    return {"version": DRAWS, "classes": list(catalog.classes), "identity": identity, "negatives": negatives}
+    return {"version": VERSION, "classes": list(catalog.classes), "identity": identity, "negatives": negatives}

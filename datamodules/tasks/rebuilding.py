@@ -1,128 +1,29 @@
 """`load_from_checkpoint`: a DataModule from the settings that a checkpoint holds."""
 
-import copy
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
-import pyarrow as pa
-from datamodules.cache.files import cache_root
-from datamodules.cache.indexes import indexed
-from datamodules.discovery.layouts.classification import LAYOUTS
-from datamodules.discovery.roles import ROLES
-from datamodules.errors import DataError, SettingError, warn
-from datamodules.exhaustion import checking_machine
-from datamodules.fields.base import Field
-from datamodules.fields.image import Image
-from datamodules.fields.labels import Label, SoftLabel
-from datamodules.samplers.nesting import weight_columns
-from datamodules.samples.export import as_table
-from datamodules.samples.manifest import Manifest
-from datamodules.settings import check_choice, outline
-from datamodules.sources.catalog import Catalog
-from datamodules.sources.grouping import as_column
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Paths, Samples, Splits, no_labels, pack_keys
-from datamodules.sources.splitting import Division, Pool, divided, held_out
-from datamodules.sources.stores import LocalFiles
-from datamodules.tasks.checkpoint_split import CheckpointSplit
-from datamodules.tasks.finding import find
-from datamodules.tasks.options import LOADING_SETTINGS, Options, check_keys
 import contextlib
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, Self
-import numpy as np
-import torch
-from datamodules import trainer
-from datamodules.cache.checked import CheckedJpegs
-from datamodules.cache.entry import Codec
-from datamodules.cache.folder import COMPACT_MAX_SIDE, Cache
-from datamodules.decoding.pixels import Pixels
-from datamodules.errors import DataError, DataModulesError, SettingError, some
-from datamodules.fields.numbers import Extra
-from datamodules.loading.failures import Failures
-from datamodules.loading.identity import of_shards
-from datamodules.loading.pipeline import EXTRA, Pipeline
-from datamodules.loading.position import Course
-from datamodules.loading.statistics import measure
-from datamodules.loading.streams import StreamFeed, stream_choices
-from datamodules.pixels import foreign
-from datamodules.pixels.augment import Augment
-from datamodules.pixels.device_rendering import jpeg_decoder
-from datamodules.pixels.foreign import Hook
-from datamodules.pixels.multiview import Views
-from datamodules.pixels.recipe import Recipe
-from datamodules.samplers.base import Sampler, ShuffleSampler
-from datamodules.samplers.feeds import EvaluationFeed, Feed, ResumableFeed, TrainingFeed
-from datamodules.samplers.nesting import changes_size, gives_whole_batches, uses_labels
-from datamodules.samplers.plan import Job, Shape, check_batch_size
-from datamodules.seeds import DRAWS, default_seed
-from datamodules.settings import as_size, check_count, contents, describe, snapshot
-from datamodules.sources.datasets import Items
-from datamodules.sources.epochs import Epochs, listeners
-from datamodules.sources.samples import Samples
-from datamodules.tasks.options import PerSplit, for_split
-from datamodules.workers.pool import PoolOptions
-from datamodules.workers.tuning import AUTO, Choice, Tuning, default_workers
-from datamodules.world import World, numa_cores
 import dataclasses
 import inspect
-import pickle
-import re
 import warnings
-from collections.abc import Collection, Mapping
-from datamodules.answers.memory import BY_SPLIT, DIGEST, Memory
-from datamodules.answers.plain import from_plain, place_to_plain, redacted, spelt, to_plain, vars_of, without_defaults
-from datamodules.errors import DataError, DataModulesError, NoLabelsError, SettingError, UnknownOptionError, some, warn
-from datamodules.loading.pipeline import Pipeline
-from datamodules.loading.position import State, check_version
-from datamodules.samplers.feeds import Feed
-from datamodules.settings import copied
-from datamodules.sources.training_record import TrainingRecord
-from datamodules.tasks.options import for_split
-from datamodules.trainer.checkpoints import data_state, read_checkpoint
-import json
-import os
-import tempfile
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-import xxhash
-from torch import Tensor
-from datamodules.answers.assembling import assemble
-from datamodules.answers.gathering import Gatherer
-from datamodules.answers.guard import INPUTS
-from datamodules.answers.identity import code_digests, weights_digest
-from datamodules.answers.meaning import OUTPUTS, Meaning
-from datamodules.answers.memory import BY_SPLIT, Memory
-from datamodules.answers.plain import place_to_plain
-from datamodules.answers.serving import EvaluationTransform
-from datamodules.answers.signatures import unsigned_column
-from datamodules.answers.table import PredictionTable
-from datamodules.batch import Batch
-from datamodules.errors import DataError, DataNotFoundError, SettingError
-from datamodules.loading.loader import EvaluationLoader
-from datamodules.settings import check_choice
-from datamodules.trainer.models import trained_with
-from datamodules.trainer.predicting import as_module, predicts_itself, quiet_trainer, spawns
-from collections.abc import Callable, Sequence
-from dataclasses import fields
-from pytorch_lightning.utilities import rank_zero_info
+from collections.abc import Mapping
+from typing import Any
+
 from datamodules.answers.memory import Memory
-from datamodules.answers.plain import redacted
-from datamodules.discovery.data import downloaders
-from datamodules.errors import DataError, SettingError
-from datamodules.loading.loader import BaseLoader, EvaluationLoader, TrainingLoader
-from datamodules.loading.position import Cursor, State, check_version, differences
-from datamodules.pixels.foreign import STAGES, Hook
-from datamodules.previews import summaries
-from datamodules.seeds import default_seed
-from datamodules.settings import check_choice, copied
-from datamodules.sources.samples import Paths
-from datamodules.tasks.stored_settings import OF_MACHINE, OF_CACHE, OF_FILES, OF_EVALUATION, ONE_OF, OF_LIGHTNING_CLI, plain_settings, without_credentials, preprocessing, target_settings, needed, listed
+from datamodules.answers.plain import from_plain, place_to_plain
+from datamodules.errors import DataError, DataModulesError, UnknownOptionError, some, warn
+from datamodules.loading.position import State, check_version
 from datamodules.tasks.catalog_reader import Absent
+from datamodules.tasks.checkpoint_split import CheckpointSplit
+from datamodules.tasks.stored_settings import (
+    OF_FILES,
+    OF_LIGHTNING_CLI,
+    OF_MACHINE,
+    ONE_OF,
+    listed,
+    needed,
+    target_settings,
+)
+from datamodules.trainer.checkpoints import data_state
+
 
 def rebuild(cls: Any, checkpoint_path: Any, checkpoint: dict[str, Any], settings: dict[str, Any]) -> Any:
     state, hparams = data_state(checkpoint), checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY) or {}
@@ -157,6 +58,7 @@ def rebuild(cls: Any, checkpoint_path: Any, checkpoint: dict[str, Any], settings
 def is_lightnings_to_rebuild(cls: Any, checkpoint: dict[str, Any]) -> bool:
     return OF_LIGHTNING_CLI in (checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY) or {}) and not _takes_settings(cls)
 
+
 def _takes_settings(cls: Any) -> bool:
     return "__dataclass_fields__" in next(vars(kind) for kind in cls.__mro__ if "__init__" in vars(kind))
 
@@ -170,9 +72,7 @@ def _rebuilt(cls: Any, memory: Memory, state: State, given: dict[str, Any]) -> A
         _warn_of_lost({name: was for name, was in lost.items() if name not in of_data})
         return cls(**stored | given)
     unstored: list[str] = []
-    moved = place_to_plain(given["data"], "data", unstored) != memory.settings.get("data") or bool(
-        unstored or of_data
-    )
+    moved = place_to_plain(given["data"], "data", unstored) != memory.settings.get("data") or bool(unstored or of_data)
     left = () if not moved else ("masks",) if _is_moved(cls, memory, state, stored, given) else OF_FILES
     idle = ("sampler", "root", "masks", "exclude") if left == OF_FILES else ()
     _warn_of_lost({name: was for name, was in lost.items() if name not in idle})
@@ -197,6 +97,7 @@ def _is_moved(cls: Any, memory: Memory, state: State, stored: dict[str, Any], gi
             return memory.record.held_rows(reader.pool, reader.dm.make_division()) is not None
     return False
 
+
 def _stored_settings(
     memory: Memory, given: Mapping[str, Any], known: set[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -220,6 +121,7 @@ def _stored_settings(
         raise needed(missing)
     return {name: from_plain(value) for name, value in plain.items()}, lost
 
+
 def _own_arguments(kind: Any, hparams: Mapping[str, Any], memory: Memory, given: Mapping[str, Any]) -> dict[str, Any]:
     """For a subclass with an `__init__` of its own: what is stored of the arguments that it names."""
     named, fields = set(inspect.signature(kind).parameters), {each.name for each in dataclasses.fields(kind)}
@@ -232,7 +134,7 @@ def _own_arguments(kind: Any, hparams: Mapping[str, Any], memory: Memory, given:
     own = {name: value for name, value in hparams.items() if name not in fields}
     return {name: from_plain(value) for name, value in (own | memory.settings).items() if name in named}
 
+
 def _warn_of_lost(lost: Mapping[str, Any]) -> None:
     if lost:
         warn(f"A checkpoint holds no code, credentials or large arrays, so it lacks {listed(lost)}. Give it again.")
-

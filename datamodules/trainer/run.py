@@ -261,13 +261,13 @@ class Run(Callback):
             epochs.ready = epochs.started = epochs.processed + 1  # Lightning miscounts after some resumes
 
     def _only_owner(self) -> Any:
-        """The DataModule that is trained on, even if the Trainer was given only its loader."""
-        owners = [owner for owner in self.cursors if isinstance(owner, LightningDataModule)]
+        """The planner of the DataModule that is trained on, even if the Trainer was given only its loader."""
+        owners = [owner for owner in self.cursors if hasattr(owner, "dm")]
         return owners[0] if len(owners) == 1 else None
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if (owner := self._only_owner()) is not None:
-            self.trained = owner.make_memory().as_state()
+            self.trained = owner.dm.checkpoint_memory.make().as_state()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_steps.add(checkpoint["global_step"])
@@ -277,13 +277,15 @@ class Run(Callback):
         point = self.applied
         states = {id(owner): cursor.state_at(owner, point) for owner, cursor in self.cursors.items()}
         checkpoint[KEY] = {"version": VERSION, "point": list(point), "states": [*states.values(), *self.saved]}
-        if id(dm) in states:
-            checkpoint[type(dm).__qualname__] |= states[id(dm)]
+        if own := states.get(id(getattr(dm, "planner", None))):
+            checkpoint[type(dm).__qualname__] |= own
         elif (owner := self._only_owner()) is not None:
-            checkpoint.setdefault(type(owner).__qualname__, states[id(owner)] | owner.make_memory().as_state())
+            checkpoint.setdefault(
+                type(owner.dm).__qualname__, states[id(owner)] | owner.dm.checkpoint_memory.make().as_state()
+            )
         for name, value in dict(settings := checkpoint.get(pl_module.CHECKPOINT_HYPER_PARAMS_KEY) or {}).items():
             if isinstance(value, LightningDataModule):
-                settings[name] = value.without_credentials()  # type: ignore[attr-defined]
+                settings[name] = value.checkpoint_memory.without_credentials()  # type: ignore[attr-defined]
 
     def _discard_positions(self) -> None:
         """Anyone may ask for the number of steps before the checkpoint is read: FSDP reads it after the optimiser is
