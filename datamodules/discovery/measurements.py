@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from datamodules.discovery.separators import is_plural
 from datamodules.errors import DataError
-from datamodules.samples.targets import MAX_CLASS_INDEX, WHOLE, Cells, Target
+from datamodules.samples.targets import GAP, MAX_CLASS_INDEX, WHOLE, Cells, Target
 from datamodules.sources.names import words
 from datamodules.tables.cells import MISSING, NUMBER, TEXT, all_match, as_numbers, matching, plainly, shown
 
@@ -36,20 +36,23 @@ def value_target(parts: Sequence[Cells], cells: Any, *, certain: bool) -> Target
         return None
     plain = plainly(cells, target.decimal)
     numeric = matching(plain, NUMBER) & ~matching(plain, r"0\d.*|\d+[eE]\d+")  # `007` and `2e4` are names
-    fractions = numeric & ~matching(plain, r"[-+]?\d+(\.0*)?")
+    fractions = (numeric & ~matching(plain, r"[-+]?\d+(\.0*)?")) | matching(plain, "(?i)-?inf(inity)?")
     rows, count = sum(map(len, parts)), int(numeric.sum())
-    if fractions.any() and 2 * count > len(cells):
+    strays = ~matching(plain, rf"[-+]?\d+(\.0*)?|([-\d\[\]()]|{GAP})+")
+    rare = rows / (10 if numeric.all() else 20)  # `X` may be the eleventh digit
+    if 0 < 2 * strays.sum() < len(cells) <= rows / 2 and _rows_with(parts, cells.filter(strays)) < rare:
+        doubt, example = True, strays
+    elif fractions.any() and 2 * count > len(cells):
         few = count <= _FEW and rows >= 10 * count
         # `1.1` and `1.10` are two codes, where they are not one number from two writers.
-        codes = count <= _FEW and len(np.unique(as_numbers(plain.filter(fractions)))) < fractions.sum()
-        stray = rows >= 2 * count and _rows_with(parts, cells.filter(fractions)) * 10 < rows
-        doubt, example = numeric.all() and (few or codes or stray), fractions
+        codes = count <= _FEW and len(np.unique(plain.filter(fractions).cast(pa.float64()))) < fractions.sum()
+        doubt, example = numeric.all() and (few or codes), fractions
     elif numeric.all() and (example := matching(plain, r"-.*") & ~matching(plain, r"-1(\.0*)?")).sum() > 1:
         doubt = count > _FEW or rows < 2 * count
     else:
         return None
     if doubt:
-        raise _doubt(column, parts[0].where, count, rows, cells[example.argmax().item()], regress=True)
+        raise _doubt(column, parts[0].where, len(cells), rows, cells[example.argmax().item()], regress=numeric.all())
     return target if fractions.any() else None
 
 
@@ -106,7 +109,7 @@ def _are_quantities(numbers: np.ndarray, column: str) -> bool:
 
 
 def _doubt(column: str, where: str, count: int, rows: int, example: Any, *, regress: bool) -> DataError:
-    other = "numbers to regress (set target='value')" if regress else "something else, which needs another column"
+    other = "numbers to regress (set target='value')" if regress else "a mistake (correct it, or name another column)"
     return DataError(
         f"The column {column!r} in {where} has {count:,} different labels in {rows:,} rows, such as {shown(example)}. "
         f"They could be classes (set target='class') or {other}."

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from datamodules.errors import DataError
-from datamodules.samples.targets import BRACKETS, is_bracketed, labels_in
+from datamodules.samples.targets import BRACKETS, is_bracketed
 from datamodules.sources.names import normal
 from datamodules.tables.cells import MISSING, shown
 
@@ -26,13 +26,17 @@ def find_separator(
         return None
     text = "\n".join(cells)
     for joiner in ("+", "/", "&", " and "):
-        joined = [cell for cell in cells if len(labels_in(cell, joiner)) > 1] if joiner in text else []
-        if joined and {part for cell in joined for part in labels_in(cell, joiner)} <= set(cells):
+        joined = [cell for cell in cells if len(_parts(cell, joiner)) > 1] if joiner in text else []
+        if joined and {part for cell in joined for part in _parts(cell, joiner)} <= set(cells):
             if target != "multilabel":
                 raise _doubt(column, where, joined[0], joiner)
             return joiner
     separator = next((each for each in "|;, " if each in text), None)
     return separator if separator and _separates(cells, separator, column, where, target, classes) else None
+
+
+def _parts(cell: str, separator: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, cell.split(separator)))))
 
 
 def is_plural(column: str) -> bool:
@@ -42,7 +46,7 @@ def is_plural(column: str) -> bool:
 def _separates(
     cells: Sequence[str], separator: str, column: str, where: str, target: str | None, classes: Collection[str]
 ) -> bool:
-    sets = {frozenset(labels_in(cell, separator)): cell for cell in cells}
+    sets = {frozenset(_parts(cell, separator)): cell for cell in cells}
     compound = [parts for parts in sets if len(parts) > 1]
     if not compound:
         return False
@@ -58,7 +62,7 @@ def _separates(
     by_chance = not shared or (shared < 0.5 and _MANY < len(sets) <= len(uses))
     expected, tags = is_plural(column) or target == "multilabel", normal(column) == "tags"
     # Words that are labels stand anywhere in a cell, while `red car` and `blue car` keep their places.
-    ends = [{labels_in(sets[parts], separator)[at] for parts in compound} for at in (0, -1)]
+    ends = [{_parts(sets[parts], separator)[at] for parts in compound} for at in (0, -1)]
     combined |= expected and shared == 1 and not ends[0].isdisjoint(ends[1])
     several: bool | None
     if numbers := all(re.fullmatch(r"-?\d+", part) for part in uses):

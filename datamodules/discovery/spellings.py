@@ -2,11 +2,14 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from datamodules.errors import DataError, some
-from datamodules.tables.cells import MISSING
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import DataError
+from datamodules.tables.cells import MISSING, TEXT
 
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f-\x9f\xad\u200b\u200e\u200f\u2060\ufeff]")
 _NO_LABEL = re.compile(rf"{MISSING}|#(?:VALUE|REF|NAME|DIV/0|NUM|NULL)[!?]")
@@ -68,38 +71,30 @@ def other_spellings(
     counts: Sequence[Mapping[str, int]], where: str, classes: Collection[str], *, literal: bool
 ) -> dict[str, str]:
     """The class that each label stands for, where it differs only by letter case, spacing or a full stop."""
-    totals = dict.fromkeys(classes, 0)
+    totals = Counter(dict.fromkeys(classes, 0))
     for each in counts:
-        for name, count in each.items():
-            totals[name] = totals.get(name, 0) + count
-    alike = defaultdict(list)
-    for name in totals:
-        alike[_folded(name)].append(name)
-    meant: dict[str, str] = {}
-    for names in (names for names in alike.values() if len(names) > 1):
-        listed = [name for name in names if name in classes]
-        main = max(listed or sorted(names), key=totals.__getitem__)
-        others = [name for name in names if name != main and name not in listed]
-        # ImageNet has `Cardigan` and `cardigan`, so only a rare spelling, or another split's, is a slip.
-        rivals = [
-            name
-            for name in others
-            if len(listed) != 1 and totals[name] * _RARE > totals[main] and any(name in c and main in c for c in counts)
-        ]
-        if rivals and not literal:
-            raise DataError(
-                f"The labels {some(list(map(repr, [main, *rivals])))} in {where} could be one class or several. "
-                "If they are one, spell them alike. If not, set target='class'."
-            )
-        meant |= {name: main for name in others if name not in rivals}
+        totals.update(each)
+    names = pa.array(totals, TEXT)
+    spaced = pc.replace_substring_regex(pc.utf8_normalize(names, "NFKC"), r"(\pL\pL)\.$", r"\1")
+    spaced = pc.replace_substring_regex(spaced, r"(\pL)[\s_-]+(\pN)|(.)[\s_-]+(\pL)", r"\1\3 \2\4")  # not in `1-2`
+    folded = pc.if_else(pc.greater(pc.utf8_length(spaced), 2), pc.utf8_lower(spaced), names)  # `a` is not `A`
+    if len(folded.unique()) == len(totals):
+        return {}
+    plain, alike = dict(zip(totals, spaced.to_pylist())), defaultdict(list)
+    for name, key in zip(totals, folded.to_pylist()):
+        alike[key].append(name)
+    meant = {}
+    for group in (group for group in alike.values() if len(group) > 1):
+        listed = [name for name in group if name in classes]
+        main = max(listed or sorted(group), key=totals.__getitem__)
+        for name in (name for name in group if name != main and name not in listed):
+            # ImageNet has `Cardigan` and `cardigan`, so only a rare spelling, or another split's, is surely a slip.
+            common = totals[name] * _RARE > totals[main] and any(name in each and main in each for each in counts)
+            if not common or len(listed) == 1 or (plain[name] == plain[main] and not literal):
+                meant[name] = main
+            elif not literal:
+                raise DataError(
+                    f"The labels {main!r} and {name!r} in {where} could be one class or two. "
+                    "If they are one, spell them alike. If not, set target='class'."
+                )
     return meant
-
-
-def _folded(name: str) -> str:
-    if len(name) <= 2:  # `a` is not `A`
-        return name
-    return re.sub(
-        r"(?<=[^\W\d])[\s_-]+|(?<=\d)[\s_-]+(?=[^\W\d])",
-        " ",
-        unicodedata.normalize("NFKC", name).casefold().rstrip("."),
-    )

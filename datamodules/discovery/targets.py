@@ -1,5 +1,7 @@
 """What label columns mean: classes, sets of classes or numbers. The cells of all splits decide together."""
 
+import functools
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,7 +16,7 @@ from datamodules.discovery.measurements import check_not_measured, value_target
 from datamodules.discovery.separators import find_separator
 from datamodules.discovery.spellings import missing_labels, other_spellings, visible
 from datamodules.errors import DataError
-from datamodules.samples.targets import GAP, MAX_CLASS_INDEX, WHOLE, YES_OR_NO, Cells, Target, bare, labels_in
+from datamodules.samples.targets import GAP, MAX_CLASS_INDEX, WHOLE, YES_OR_NO, Cells, Target, bare
 from datamodules.tables.cells import (
     MISSING,
     NUMBER,
@@ -170,41 +172,42 @@ def _of_cells(parts: list[Cells], asked: _Asked) -> list[Target]:
         None if listed else find_separator(texts, column, where, asked.target, asked.classes)
     )
     written = [_counts(part, separator) for part in parts]
-    seen = {name: name if name in asked.classes else visible(name) for each in written for name in each}
-    counts = [_renamed(each, seen) for each in written]
-    literal = asked.target == "class"
+    hidden = {name: seen for each in written for name in each if (seen := visible(name)) != name}
+    hidden = {name: seen for name, seen in hidden.items() if name not in asked.classes}
+    counts, literal = [_renamed(each, hidden) for each in written], asked.target == "class"
     missing = missing_labels(counts, where, asked.classes, literal=literal, junk=asked.cameras)
-    counts = [{name: count for name, count in each.items() if name not in missing} for each in counts]
+    counts = [_renamed(each, dict.fromkeys(missing, "")) for each in counts]
     meant = other_spellings(counts, where, asked.classes, literal=literal)
     if open_question and not (separator or listed):
-        check_not_measured(sum(map(Counter, counts), Counter()), column, where, chosen=asked.chosen)
-    spellings = {name: meant.get(plain, plain) for name, plain in seen.items() if plain not in missing}
+        check_not_measured(functools.reduce(operator.add, counts), column, where, chosen=asked.chosen)
+    meant |= {name: "" if seen in missing else meant.get(seen, seen) for name, seen in hidden.items()}
     shared = Target(
         "multilabel" if asked.target == "multilabel" or ((separator or listed) and not literal) else "class",
         separator=separator,
-        missing=tuple(sorted(name for name, plain in seen.items() if plain in missing)),
-        spellings={name: other for name, other in spellings.items() if name != other},
+        missing=tuple(sorted(missing.union(name for name, other in meant.items() if not other))),
+        spellings={name: other for name, other in meant.items() if other},
     )
     return [replace(shared, cells=kind) for kind in _numberings(parts, counts)]
 
 
-def _counts(part: Cells, separator: str | None) -> dict[str, int]:
+def _counts(part: Cells, separator: str | None) -> Counter[str]:
     """How many rows have each label."""
-    counts: dict[str, int] = {}
-    for cell, count in zip(part.single.dictionary.to_pylist(), np.bincount(part.single.indices.to_numpy()).tolist()):
-        for name in labels_in(cell, separator):
-            counts[name] = counts.get(name, 0) + count
+    owners, found, names = part.split(separator)
+    rows = np.bincount(part.single.indices.to_numpy())[owners]
+    return Counter({name: count for name, count in zip(names, np.bincount(found, rows).astype(int).tolist()) if name})
+
+
+def _renamed(counts: Counter[str], names: dict[str, str]) -> Counter[str]:
+    """Without those whose new name is empty."""
+    counts = counts.copy()
+    for name, other in names.items():
+        counts[other] += counts.pop(name, 0)
+        if not other or not counts[other]:
+            del counts[other]
     return counts
 
 
-def _renamed(counts: dict[str, int], names: dict[str, str]) -> dict[str, int]:
-    renamed: dict[str, int] = {}
-    for name, count in counts.items():
-        renamed[names[name]] = renamed.get(names[name], 0) + count
-    return renamed
-
-
-def _numberings(parts: list[Cells], counts: list[dict[str, int]]) -> list[Any]:
+def _numberings(parts: list[Cells], counts: list[Counter[str]]) -> list[Any]:
     """One split may name its classes and another number them. But a number among names makes every number a name."""
     numbers = [list(filter(re.compile(WHOLE).fullmatch, each)) for each in counts]
     if not any(numbers) or any(0 < len(found) < len(each) for found, each in zip(numbers, counts)):

@@ -122,6 +122,17 @@ class Cells:
         rows = pa.array(present.cumsum() - 1, mask=~present).take(rows)
         return replace(self, columns={str(at): pc.list_element(lists, at).take(rows) for at in range(lengths[0])})
 
+    def split(self, separator: str | None) -> tuple[np.ndarray, np.ndarray, list[str]]:
+        """For each label in a distinct cell, that cell and the label's position in the list that follows."""
+        cells = self.single.dictionary
+        if separator == BRACKETS:
+            cells = pa.array((SEVERAL.join(_listed(cell)) for cell in cells.to_pylist()), TEXT)
+        elif separator:
+            cells = pc.replace_substring(cells, separator, SEVERAL)
+        lists = pc.split_pattern(cells, SEVERAL)
+        names = as_text(lists.flatten()).dictionary_encode()
+        return pc.list_parent_indices(lists).to_numpy(), names.indices.to_numpy(), names.dictionary.to_pylist()
+
     def matching(self, name: str, pattern: str) -> np.ndarray:
         return matching(self.encoded[name].dictionary, pattern)[self.encoded[name].indices.to_numpy()]
 
@@ -193,29 +204,31 @@ def _marks(cells: Cells, target: Target) -> Labels:
 def marked(marks: np.ndarray) -> np.ndarray:
     """The positions that are true in each row, filled with UNLABELLED."""
     rows, positions = np.nonzero(marks)
-    labels = np.full((len(marks), max(marks.sum(1).max(initial=0), 1)), UNLABELLED, np.int32)
-    labels[rows, np.arange(len(rows)) - np.searchsorted(rows, rows)] = positions
+    return _padded(rows, positions, len(marks))
+
+
+def _padded(rows: np.ndarray, codes: np.ndarray, count: int) -> np.ndarray:
+    places = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    labels = np.full((count, places.max(initial=0) + 1), UNLABELLED, np.int32)
+    labels[rows, places] = codes
     return labels
 
 
 def _classes(cells: Cells, target: Target) -> Labels:
-    rows, missing = cells.single.indices.to_numpy(), {"", *map(str, target.missing)}
-    spellings = {str(name): str(meant) for name, meant in target.spellings.items()}
-    parsed = [labels_in(cell, target.separator) for cell in cells.single.dictionary.to_pylist()]
-    position = {name: at for at, name in enumerate(cells.classes)}
-    codes = {}
-    for written in dict.fromkeys(name for each in parsed for name in each if name not in missing):
-        name = spellings.get(written, written)
-        if target.cells in ("indices", "ids"):
-            if not re.fullmatch(WHOLE, name):
-                row = np.argmax(rows == next(at for at, each in enumerate(parsed) if written in each)).item()
-                raise cells.fault(next(iter(cells.columns)), row, ", which is not a whole number. Correct it")
-            name = name.partition(".")[0]
-        codes[written] = position.setdefault(name, len(position))
-    found = [list(dict.fromkeys(codes[name] for name in each if name in codes)) for each in parsed]
-    counts = np.array(list(map(len, found)), np.int64)
-    labels = np.full((len(found), counts.max(initial=1)), UNLABELLED, np.int32)
-    labels[np.arange(labels.shape[1]) < counts[:, None]] = [code for each in found for code in each]
+    owners, found, written = cells.split(target.separator)
+    rows = cells.single.indices.to_numpy()
+    meant = {str(a): str(b) for a, b in target.spellings.items()} | dict.fromkeys(map(str, target.missing), "")
+    names = [meant.get(name, name) for name in written]
+    if target.cells != "names":
+        if not (numbers := matching(pa.array(names, TEXT), f"{WHOLE}|")).all():
+            row = np.argmax(rows == owners[np.argmax(found == numbers.argmin())]).item()
+            raise cells.fault(next(iter(cells.columns)), row, ", which is not a whole number. Correct it")
+        names = [name.partition(".")[0] for name in names]
+    position = {name: at for at, name in enumerate(dict.fromkeys([*cells.classes, *filter(None, names)]))}
+    codes = np.array([position.get(name, UNLABELLED) for name in names], np.int64)[found]
+    once = np.sort(np.unique(owners * (len(position) + 1) + codes, return_index=True)[1])
+    once = once[codes[once] != UNLABELLED]
+    labels = _padded(owners[once], codes[once], len(cells.single.dictionary))
     naming: Any = "given" if cells.classes else "indices" if target.cells == "indices" and position else "sorted"
     return Labels(_shaped(labels[rows], cells, target), list(position), naming)
 
@@ -229,15 +242,6 @@ def _shaped(labels: np.ndarray, cells: Cells, target: Target) -> np.ndarray:
             "but target='class'. Set target='multilabel'."
         )
     return labels[:, 0]
-
-
-def labels_in(cell: str, separator: str | None) -> list[str]:
-    if SEVERAL in cell:
-        return [name for each in cell.split(SEVERAL) for name in labels_in(each, separator)]
-    if separator is None:
-        return [cell] if cell else []
-    names = _listed(cell) if separator == BRACKETS else cell.split(separator)
-    return list(dict.fromkeys(filter(None, map(str.strip, names))))
 
 
 def is_bracketed(cell: str) -> bool:

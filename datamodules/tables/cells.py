@@ -149,12 +149,14 @@ def grouped(decimal: str) -> str:
 
 def plainly(column: Any, decimal: str | None = None) -> Any:
     """Numbers as a program spells them. `1,234` stays as it is, unless `decimal` or another cell says what it is."""
-    if not pc.any(pc.match_substring_regex(column, f"[\u2212,{_THOUSANDS}]")).as_py():
+    if not pc.any(pc.match_substring_regex(column, f"[\u2212\uff0d-\uff19,{_THOUSANDS}]|[.].*[.]")).as_py():
         return column
-    column = pc.replace_substring(column, "\u2212", "-")
+    column = pc.replace_substring(pc.utf8_normalize(column, "NFKC"), "\u2212", "-")
     for mark, other in (",", "."), (".", ","):
-        proof = rf"[-+]?(\d*[{mark}](\d\d?|\d{{4,}})|(0|\d{{4,}}|\d+([{other}{_THOUSANDS}]\d{{3}})+)[{mark}]\d+)"
-        if decimal is None and matching(column, rf"{proof}|[-+]?\d{{1,3}}([{other}]\d{{3}}){{2,}}").any():
+        # What the other mark could not explain: no three digits, no thousands before them, or thousands twice.
+        group = rf"[{other}{_THOUSANDS}]\d{{3}}"
+        proof = rf"\d*[{mark}](\d\d?|\d{{4,}})|(0|\d{{4,}}|\d+({group})+)[{mark}]\d+|\d{{1,3}}({group}){{2,}}"
+        if decimal is None and matching(column, f"[-+]?({proof})").any():
             decimal = mark
     if decimal is not None:
         bare = pc.replace_substring_regex(column, f"[^-0-9{decimal}]", "")
@@ -207,12 +209,13 @@ def _typed(column: Any) -> Any:
     if pa.types.is_integer(column.type) and not column.null_count and column.type != pa.uint64():
         return column.cast(pa.int64())
     if not pa.types.is_floating(column.type):
-        distinct = (column := as_text(column)).unique()
+        column = as_text(column)
+        distinct = plainly(column.unique())
         if all_match(distinct, r"0|-?[1-9]\d{0,17}"):
-            return column.cast(pa.int64())
+            return plainly(column).cast(pa.int64())
         if all_match(distinct, "(?i:true|false)"):
             return pc.equal(pc.utf8_lower(column), "true")
-        if matching(distinct, r"[-+]?(0\d.*|\d{19,})").any() or not all_match(plainly(distinct), f"{NUMBER}|{MISSING}"):
+        if matching(distinct, r"[-+]?(0\d.*|\d{19,})").any() or not all_match(distinct, f"{NUMBER}|{MISSING}"):
             return column.cast(pa.string())
     numbers = as_numbers(column)
     known = numbers[~np.isnan(numbers)]

@@ -95,6 +95,8 @@ def _record(value: Any, number: int, where: str) -> dict[str, Any]:
 
 def _flat(record: dict[str, Any], depth: int = 0) -> dict[str, Any]:
     """Inner fields become columns such as `data.image`. Those of several inner records are joined into lists."""
+    if {dict, list}.isdisjoint(map(type, record.values())):
+        return record
     flat: dict[str, Any] = {}
     for name, value in record.items():
         inner = value if type(value) is list else [value]

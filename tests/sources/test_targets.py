@@ -94,6 +94,7 @@ def test_changed_values_change_the_digest():
         (["1 234.5", "2 100.25"], {}, "'1 234.5'.*one number or two"),
         (['"1,234"', '"2,100"', "7"], {"target": "value"}, "'1,234'.*without a mark for thousands"),
         ([0.5, "heavy", 2.5], {"target": "value"}, "label='heavy' for images/1.jpg, which is not a number"),
+        ([0, 1, "inf"], {}, "'inf'.*not a number"),
         ([0.5, "1e+60"], {}, "too large for float32"),
         (['"{""a"": 1}"'] * 2, {}, "looks like a record"),
         (["masks/0.png", "masks/1.png"], {}, "looks like a file"),
@@ -119,7 +120,7 @@ def read(cells, header="label", separator=",", **options):
         (["1,234.5", "987.25", "2,500"], ",", [1234.5, 987.25, 2500]),
         (["1,234.5", "2,100.25"], ",", [1234.5, 2100.25]),
         (["1.234,5", "2.100,25", "7,5"], ",", [1234.5, 2100.25, 7.5]),
-        (["1'234.5", "7.5"], ",", [1234.5, 7.5]),
+        (["1'234.5", "\uff17.5"], ",", [1234.5, 7.5]),
         (["1\xa0234,5", "7,5", "NA"], ";", [1234.5, 7.5, np.nan]),
         (["0,05", "1,5", "2"], ",", [0.05, 1.5, 2]),
         (["1,5", "-2,25", "13"], ";", [1.5, -2.25, 13]),
@@ -128,6 +129,10 @@ def read(cells, header="label", separator=",", **options):
 )
 def test_numbers_with_one_reading_are_read(cells, separator, expected):
     np.testing.assert_array_equal(values(read(cells, separator=separator)), np.float32(expected))
+
+
+def test_a_rare_pair_of_class_numbers_is_no_mistake():
+    assert labels(read([*"012"] * 8 + ["0 2"]))[-1] == "0|2"
 
 
 def test_semicolons_do_not_turn_lists_of_classes_into_numbers():
@@ -158,7 +163,12 @@ def test_measurements_are_not_classes_unasked_and_each_offer_works(header, cells
 
 
 @pytest.mark.parametrize(
-    "cells", [[f"{n} cm" for n in range(4)] + [f"{n} m" for n in range(4)], [f"a photo of bird {n}" for n in "abcdef"]]
+    "cells",
+    [
+        [*"012"] * 8 + ["l"],
+        [f"{n} cm" for n in range(4)] + [f"{n} m" for n in range(4)],
+        [f"a photo of bird {n}" for n in "abcdef"],
+    ],
 )
 def test_no_regression_is_offered_where_it_would_fail(cells):
     with pytest.raises(d.DataError, match="target='class'") as caught:
@@ -172,6 +182,7 @@ def test_no_regression_is_offered_where_it_would_fail(cells):
         ["EU", "NA", "AS"],
         ["none", "mild", "severe"],
         ["a", "A", "?", "-"],
+        ["Iris-A", "Iris-B", "A+", "A-", "AB-", "AB"],
         ["5 euro", "10 euro", "20 euro"] * 2,
         ["1-2", "12", "1_2"],
         ["3", "9", "1", "0"],
@@ -198,7 +209,7 @@ def test_spellings_are_joined_across_splits_lists_and_given_classes():
 
 def test_two_common_spellings_may_be_two_classes():
     cells = ["Cardigan", "cardigan", "pug"] * 2
-    with pytest.raises(d.DataError, match=r"'Cardigan', 'cardigan'.*target='class'"):
+    with pytest.raises(d.DataError, match=r"'Cardigan' and 'cardigan'.*target='class'"):
         sizes(read(cells))
     assert labels(read(cells, target="class")) == labels(read(cells, classes=cells[:3])) == cells
 
