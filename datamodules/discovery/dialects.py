@@ -108,18 +108,20 @@ def _text_dialect(data: bytes, known: Collection[str], *, by_position: bool) -> 
     if start and (names := _names_without_path(head[start - 1], head[start])):
         return Dialect(skip=start, separator=" ", names=("path", *names))
     if not by_position:
-        return _lines_dialect(data, start)
+        return _lines_dialect(data, head, start)
     separator = next((each for each in "\t,;|" if each in head[start].strip(_BLANK)), " ")
     count = max(len(split_line(head[start], separator)), 1)
     return Dialect(skip=start, separator=separator, names=tuple(map(str, range(count))))
 
 
-def _lines_dialect(data: bytes, start: int) -> Dialect:
+def _lines_dialect(data: bytes, head: list[str], start: int) -> Dialect:
     """The separator is what follows the first extension, or else what every line has."""
-    lines, _ = filled_lines(data, start)
-    separator, ids = " ", False
     after = rf"""{MEDIA_ENDING}["']? *(?P<separator>[,;\t| ])"""
-    if found := pc.extract_regex(lines[:1], after).drop_null() or pc.extract_regex(lines, after).drop_null():
+    lines, _ = filled_lines("\n".join(head).encode(), start)
+    if b'"' in data or not pc.extract_regex(lines, after).drop_null():  # else the first lines settle it
+        lines, _ = filled_lines(data, start)
+    separator, ids = " ", False
+    if found := pc.extract_regex(lines, after).drop_null():
         separator = found[0]["separator"].as_py()
     elif all_match(lines, rf""".+{MEDIA_ENDING}["']?"""):
         separator = ""

@@ -39,6 +39,8 @@ _csv = _own_csv()
 def read_delimited(data: bytes, where: str, dialect: Dialect) -> Table:
     """Every cell is text as it was written, so `007` stays `007`."""
     check_lines(data, where)
+    if len(dialect.separator.encode()) != 1 and (dialect.separator or dialect.format != "lines"):
+        raise DataError(f"{where} cannot have the separator {dialect.separator!r}. Give one ASCII character.")
     try:
         columns, numbers = _paths_and_rest(data, dialect) if dialect.format == "lines" else _named(data, where, dialect)
     except (_csv.Error, pa.ArrowInvalid) as error:
@@ -184,7 +186,7 @@ def _fields(lists: Any, count: int) -> list[Any]:
 def _paths_and_rest(data: bytes, dialect: Dialect) -> tuple[dict[str, Any], np.ndarray]:
     """A path may hold spaces. It ends at its extension, or else at the separator or before the numbers."""
     lines, numbers = filled_lines(data, dialect.skip)
-    separator = dialect.separator
+    separator = "".join(rf"\x{ord(each):02x}" for each in dialect.separator)
     patterns = [WITH_SUFFIX, _BEFORE_NUMBERS]
     if dialect.ids or dialect.separator.strip(" "):
         patterns.insert(1, rf'^"?(?P<path>.*?)"?\s*[{separator}]\s*(?P<rest>.*)$')

@@ -28,6 +28,10 @@ def read_utf8(store: Store, key: str, encoding: str | None = None) -> bytes:
     except (MediaError, OSError) as error:
         check_machine(error)
         raise DataError(f"Cannot read {store.locate(key)}: {error}. Check the file and its permissions.") from None
+    except LookupError:
+        raise DataError(
+            f"{store.locate(key)} cannot have the encoding {encoding!r}. Name one such as 'cp1252'."
+        ) from None
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.start + 10]
         raise DataError(

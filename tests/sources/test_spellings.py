@@ -2,7 +2,9 @@
 
 import contextlib
 import csv
+import dataclasses
 import io
+import json
 import re
 import warnings
 from pathlib import Path
@@ -13,6 +15,10 @@ from hypothesis import strategies as st
 
 import datamodules as d
 import kit
+from datamodules.discovery.dialects import open_table
+from datamodules.sources.stores import LocalFiles
+from datamodules.tables.reading import read_table
+from datamodules.tables.table import Dialect
 from miniature import C, R, V, touch
 
 FILES = ["img/a1.jpg", "img/b 2.jpg", "img/c3.jpg"]
@@ -100,3 +106,31 @@ def test_damage_is_read_or_explained(kind, at, junk, target):
     parts[at % len(parts)] = junk
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(d.DataModulesError):
         read(task, "".join(parts), target=target)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A title\n\npath;label\na.jpg;cat\nb.jpg;dog\n",
+        'a.jpg,"cat"\nb.jpg,"dog"\n',
+        "a1 cat\nb2 dog\n",
+        '{"path": "a.jpg", "label": "cat"}\n{"path": "b.jpg", "label": "dog"}',
+        '{"cat": ["a.jpg"], "dog": ["b.jpg"]}',
+        '{"version": 1, "data": {"a": {"label": "cat"}, "b": {"label": "dog"}}}',
+    ],
+)
+def test_a_dialect_is_plain_data_that_reads_the_same_table(text):
+    Path("list.txt").write_text(text)
+    inferred = open_table(LocalFiles("."), "list.txt", known=["path"])
+    stated = Dialect(**json.loads(json.dumps(dataclasses.asdict(inferred.dialect))))
+    for table in inferred, read_table(LocalFiles("."), "list.txt", stated):
+        assert [column.to_pylist() for column in table.columns.values()][1:] == [["cat", "dog"]]
+
+
+def test_a_stated_dialect_is_obeyed():
+    Path("list.csv").write_bytes("a.jpg:föx\n".encode("cp1252"))
+    dialect = Dialect(encoding="cp1252", separator=":", names=["path", "label"])
+    assert read_table(LocalFiles("."), "list.csv", dialect).columns["label"].to_pylist() == ["föx"]
+    for wrong in {"encoding": "klingon"}, {"separator": "::"}, {"separator": ""}, {"skip": 5, "names": ()}:
+        with pytest.raises(d.DataError, match=r"list\.csv"):
+            read_table(LocalFiles("."), "list.csv", dataclasses.replace(dialect, **wrong))
