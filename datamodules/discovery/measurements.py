@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.discovery.separators import is_plural
+from datamodules.discovery.spellings import MARK
 from datamodules.errors import DataError
 from datamodules.samples.targets import GAP, MAX_CLASS_INDEX, WHOLE, Cells, Target
 from datamodules.sources.names import words
@@ -47,7 +48,7 @@ def value_target(parts: Sequence[Cells], cells: Any, *, certain: bool) -> Target
         # `1.1` and `1.10` are two codes, where they are not one number from two writers.
         codes = count <= _FEW and len(np.unique(plain.filter(fractions).cast(pa.float64()))) < fractions.sum()
         doubt, example = numeric.all() and (few or codes), fractions
-    elif numeric.all() and (example := matching(plain, r"-.*") & ~matching(plain, r"-1(\.0*)?")).sum() > 1:
+    elif numeric.all() and (example := matching(plain, r"-.*") & ~matching(plain, MARK)).any():
         doubt = count > _FEW or rows < 2 * count
     else:
         return None
@@ -101,7 +102,8 @@ def _are_quantities(numbers: np.ndarray, column: str) -> bool:
     """Class indices start near 0 and leave few gaps, though a column that is named for classes may hold only some."""
     count, low, high = len(np.unique(numbers)), numbers.min(), numbers.max()
     named = words(column)
-    if count > _FEW and low >= 10 and high - low < 2 * count and high <= MAX_CLASS_INDEX and "id" not in named:
+    band = count > _FEW and low >= 10 and high - low < 2 * count and high <= MAX_CLASS_INDEX
+    if band and low % 100 > 1 and "id" not in named:  # but half of a dataset's classes may start at 100 or 101
         return True
     if high <= _FEW or any(map(_CLASS_WORDS.fullmatch, named)) or not named:
         return False

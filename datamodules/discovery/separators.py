@@ -10,6 +10,7 @@ from datamodules.sources.names import normal
 from datamodules.tables.cells import MISSING, shown
 
 _MANY = 50
+_DECIMAL = "a decimal comma (set target='value')"
 _NO_LABEL = re.compile(MISSING).fullmatch
 
 
@@ -79,15 +80,16 @@ def _separates(
     else:
         several = None if combined or (nested and shared > 0.3 and len(sets) <= _MANY) else False
     if several is None:
-        numbers = numbers and all(re.fullmatch(r"-?\d+(,(\d\d?|\d{4,}))?", cell) for cell in cells)
         example = sets[max(compound, key=lambda parts: (min(uses[part] for part in parts), sorted(parts)))]
         raise _doubt(column, where, example, separator, numbers=numbers)
     return several
 
 
 def _doubt(column: str, where: str, cell: str, separator: str, *, numbers: bool = False) -> DataError:
+    thousands = re.search(r",\d{3}$", cell)
+    number = f"a number with {'thousands (save it without the comma)' if thousands else _DECIMAL}, "
     return DataError(
         f"The column {column!r} in {where} has cells such as {shown(cell)}, which could be "
-        + "a number with a decimal comma (set target='value'), " * numbers
+        + number * numbers
         + f"one class (set target='class') or several (set label_separator={separator!r})."
     )

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 from datamodules.errors import DataError
 from datamodules.tables.cells import MISSING, TEXT
 
+MARK = r"-(1|100|99+)(\.0*)?"
+"""The numbers that stand for no label."""
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f-\x9f\xad\u200b\u200e\u200f\u2060\ufeff]")
 _NO_LABEL = re.compile(rf"{MISSING}|#(?:VALUE|REF|NAME|DIV/0|NUM|NULL)[!?]")
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)(\.0*)?")
-_MARK = re.compile(r"-(1|100|99+)(\.0*)?")
 _RARE = 4
 """What another label outnumbers so many times is a slip or a mark, and not its peer."""
 
@@ -35,7 +36,7 @@ def missing_labels(
     """
     names = {name for each in counts for name in each}
     words = {name for name in names if _NO_LABEL.fullmatch(name) and name not in classes}
-    marks = {name for name in names if _MARK.fullmatch(name) and name not in classes}
+    marks = {name for name in names if name[0] == "-" and re.fullmatch(MARK, name) and name not in classes}
     rest = names - words - marks
     if not all(map(_INTEGER.fullmatch, rest)):
         words = {word for word in words if classes or not _could_be_name(word, rest, literal=literal)}

@@ -94,6 +94,8 @@ def test_changed_values_change_the_digest():
         (["1 234.5", "2 100.25"], {}, "'1 234.5'.*one number or two"),
         (['"1,234"', '"2,100"', "7"], {"target": "value"}, "'1,234'.*without a mark for thousands"),
         ([0.5, "heavy", 2.5], {"target": "value"}, "label='heavy' for images/1.jpg, which is not a number"),
+        (['"1,234"', "7"], {}, "thousands"),
+        ([-2, 0, 1], {}, "'-2'.*target='class'"),
         ([0, 1, "inf"], {}, "'inf'.*not a number"),
         ([0.5, "1e+60"], {}, "too large for float32"),
         (['"{""a"": 1}"'] * 2, {}, "looks like a record"),
