@@ -16,6 +16,7 @@ from torch import Tensor
 from datamodules.answers import identity
 from datamodules.answers.meaning import Meaning
 from datamodules.answers.progress import Piece, agree, only, piece_files, read_pieces, write_piece
+from datamodules.answers.released_progress import released_pieces
 from datamodules.answers.signatures import unsigned
 from datamodules.batch import Batch
 from datamodules.collectives import broadcast, gather, total
@@ -36,6 +37,7 @@ class Gatherer(Callback):
     Attributes:
         folder: Where each rank leaves its pieces for a later run.
         code: The model's `code_digests`.
+        released: The same job's folder of version 1, if there may be one.
         checks: Whether a step is run to check the pieces in `folder`.
         handover: Where spawned ranks leave all pieces for the process that spawned them.
         pieces: In the end, those of all ranks.
@@ -45,6 +47,7 @@ class Gatherer(Callback):
         self, split: str, outputs: str | None, folder: Path | None, code: dict[str, str], handover: Path | None
     ) -> None:
         self.split, self.outputs, self.folder, self.code, self.handover = split, outputs, folder, code, handover
+        self.released: Path | None = None
         self.checks = True
         self.pieces: list[Piece] = []
         self._steps: list[Piece] = []
@@ -65,7 +68,11 @@ class Gatherer(Callback):
         self.folder, steps = broadcast(self.folder, world), [work.rows for work in feed.works(0, 0)]
         self._stamps = stamps = identity.stamps(dm.read_catalog().table(self.split), image, [*itertools.chain(*steps)])
         self._earlier, free, kept = piece_files(self.folder), stamps != identity.UNKNOWN, []
-        for piece in read_pieces(self._earlier[::-1]):
+        found = list(read_pieces(self._earlier[::-1]))
+        if self.released is not None:
+            found += released_pieces(self.released, dm.read_catalog().table(self.split), stamps)
+            self._earlier += piece_files(self.released)
+        for piece in found:
             if all(self.code.get(name, digest) == digest for name, digest in piece["code"].items()):
                 kept.append(only(piece, free[piece["indices"]] & (stamps[piece["indices"]] == piece["stamps"])))
                 free[kept[-1]["indices"]] = False

@@ -69,6 +69,8 @@ def agree(pieces: list[Piece], step: Piece, precision: str) -> bool:
     now = dict(zip(step["indices"].tolist(), step["outputs"]))
     tolerance = 1e-2 if "16" in precision else 1e-4
     for piece in pieces:
+        if piece["version"] == 1 and "given" in step and piece["meaning"]["outputs"] != "probabilities":
+            return False  # it took probabilities for logits
         piece = only(piece, torch.isin(piece["indices"], step["tried"]))
         probable = piece["meaning"]["target"] in ("class", "multilabel")  # a small probability counts as much
         for row, was in zip(piece["indices"].tolist(), piece["outputs"]):

@@ -18,6 +18,7 @@ from datamodules.answers.gathering import Gatherer
 from datamodules.answers.identity import code_digests, weights_digest
 from datamodules.answers.meaning import OUTPUTS, Meaning
 from datamodules.answers.memory import BY_SPLIT, Memory
+from datamodules.answers.released_progress import has_released_pieces, released_job
 from datamodules.answers.serving import EvaluationTransform
 from datamodules.answers.signatures import unsigned_column
 from datamodules.answers.table import PredictionTable
@@ -69,6 +70,9 @@ def predict(
         if spawns(trainer):
             handover = Path(stack.enter_context(tempfile.TemporaryDirectory()), "pieces.pt")
         gatherer = Gatherer(split, outputs, folder, code, handover)
+        if folder is not None and has_released_pieces(folder.parent):
+            memory = dm.checkpoint_memory.make()
+            gatherer.released = folder.with_name(released_job(dm.read_catalog(), memory, module, split, outputs))
         known = None if ckpt_path else trained_with(model)  # spawned ranks would not know
         stack.enter_context(_with(dm.checkpoint_memory, **{"loaded": Memory.of(known)} if known else {}))
         stack.enter_context(_with(dm.planner, gatherer=gatherer))

@@ -1,5 +1,6 @@
 """Runs under a release, beside that release's own tests. `jobs.pt` says what to train."""
 
+import contextlib
 import warnings
 
 import torch
@@ -23,3 +24,24 @@ for at, (task, settings) in enumerate(divisions):
     next(iter(loader := cases.TASKS[task](**settings).train_dataloader()))
     splits.append((list(dm.paths("val")), model.trained, loader.state_dict(), kit.epoch(dm.val_dataloader())))
 torch.save((results, splits), "results.pt")
+
+
+def stop(module, inputs):
+    module.calls = getattr(module, "calls", 0) + 1
+    if module.calls > 3:
+        raise InterruptedError
+
+
+if "segmentation" in cases.TASKS:  # the second release
+    import datamodules as d
+
+    settings = {"image_size": 16, "batch_size": 4, "num_workers": 0}
+    dm = d.VideoDataModule("clips", windows=d.Windows(seconds=0.2), augment=d.Augment(hflip=0.2), **settings)
+    dm.add_transform(torch.clone)
+    torch.save(dm.without_credentials(), "datamodule.pt")  # as among a model's hyperparameters
+    torch.save(model := torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 4)), "model.pt")
+    model.register_forward_pre_hook(stop)
+    with contextlib.suppress(InterruptedError):
+        d.ClassificationDataModule("more", **settings | {"batch_size": 2}).predict(
+            model, cases.trainer(), progress="kept"
+        )

@@ -52,6 +52,18 @@ def resumed(dm, path, epochs):
     return model.trained
 
 
+def check_pickles_and_progress():
+    dm = torch.load("datamodule.pt", weights_only=False)
+    assert dm.augment.hflip == 0.2 and len(dm.added_steps) == 1 and len(next(iter(dm.train_dataloader())).inputs) == 4
+    model, rows = torch.load("model.pt", weights_only=False), []
+    dm = d.ClassificationDataModule(**SMALL | {"data": "more", "batch_size": 2})
+    kit.save("more/ant/0.jpg", kit.picture(999))
+    expected = dm.predict(model, cases.trainer()).outputs
+    model.register_forward_pre_hook(lambda _, inputs: rows.extend(inputs[0]))
+    assert dm.predict(model, cases.trainer(), progress="kept").outputs == pytest.approx(expected, abs=1e-6)
+    assert len(rows) == 11 - 6 + 2 + 2  # the changed file's step, and one to check the model
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("release", [FIRST, SECOND])
 def test_its_checkpoints_states_splits_and_caches_stay_good(media, release):
@@ -106,6 +118,7 @@ def test_its_checkpoints_states_splits_and_caches_stay_good(media, release):
     with pytest.raises(d.DataError, match="not held out"):
         kit.epoch(d.ClassificationDataModule.load_from_checkpoint("0/step-1.ckpt", **SMALL, folds=2).val_dataloader())
     if release == SECOND:
+        check_pickles_and_progress()
         kit.save("photos/ant/new.jpg")
         with pytest.raises(d.DataError, match="has changed since"):
             kit.epoch(d.ClassificationDataModule.load_from_checkpoint("0/step-1.ckpt").val_dataloader())

@@ -63,7 +63,7 @@ def test_preprocessing_from_a_model_name(images):
 
 @pytest.mark.parametrize(("size", "resized"), [(192, 219), (224, 256), (256, 269), (384, 404)])
 def test_swins_crop_rule(size, resized):
-    assert int(size / d.Augment(crop_pct="swin")._share((size, size))) == resized
+    assert int(size / d.Augment(crop_pct="swin").share((size, size))) == resized
 
 
 def test_the_timm_backend(images):
