@@ -38,8 +38,7 @@ def prose(item):
 
 
 def members(kind):
-    layers = [each for each in kind.__mro__ if each.__module__.startswith("datamodules.tasks")]
-    for name, member in (item for each in (layers if kind is DataModule else [kind]) for item in vars(each).items()):
+    for name, member in vars(kind).items():
         member = getattr(member, "__func__", member)
         if (
             name.startswith("_")

@@ -107,7 +107,7 @@ def job(labels, batch_size, shape=None, seed=0, **more):
 
 def as_rank(dm, rank, devices, nodes=1):
     """Plan as one rank of many, without the processes. `tests/trainer` runs real ones."""
-    dm.__class__ = type(type(dm).__name__, (type(dm),), {"find_world": lambda _: World(rank, devices, nodes)})
+    dm.planner.find_world = lambda: World(rank, devices, nodes)
     return dm
 
 

@@ -20,8 +20,8 @@ from datamodules.cache.locks import turn
 from datamodules.cache.permissions import Readers, common, narrow, usable
 from datamodules.errors import DataModulesError
 from datamodules.sources import waiting, witnesses
-from datamodules.sources.discovery import Splits
 from datamodules.sources.opening import open_files
+from datamodules.sources.samples import Splits
 
 LARGE_ROWS = 50_000
 SLOW_SECONDS = 2.0
@@ -31,11 +31,18 @@ _QUESTIONS = ("kind", "link", "glob", "stamp", "names", "version", "listing", "d
 @functools.cache
 def _code() -> str:
     """Another release may read the same files differently."""
-    files = sorted((Path(__file__).parents[1] / "sources").rglob("*.py"))
+    folders = ("sources", "tables", "samples", "discovery")
+    files = sorted(path for folder in folders for path in (Path(__file__).parents[1] / folder).rglob("*.py"))
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in files))
 
 
-def indexed(root: Path, options: Mapping[str, Any], request: str, make: Callable[[], Splits]) -> Splits:
+def indexed(
+    root: Path,
+    options: Mapping[str, Any],
+    request: str,
+    make: Callable[[], Any],
+    splits_in: Callable[[Any], Splits] = lambda made: made,
+) -> Any:
     """What `make` gives. `request` spells out all that it depends on, other than the storage."""
     name = xxhash.xxh3_128_hexdigest(os.fsencode(_code() + request))
     path = usable(root / "indexes" / f"samples-{name}.index")
@@ -48,7 +55,7 @@ def indexed(root: Path, options: Mapping[str, Any], request: str, make: Callable
         began = time.perf_counter()
         with witnesses.watching() as answers:
             splits = make()
-        rows = sum(len(table) for sets in splits.values() for table in sets.values())
+        rows = sum(len(table) for sets in splits_in(splits).values() for table in sets.values())
         if (rows >= LARGE_ROWS or time.perf_counter() - began >= SLOW_SECONDS) and None not in answers.values():
             with contextlib.suppress(OSError, TypeError, ValueError):  # it only saves time
                 remove_unused(root)

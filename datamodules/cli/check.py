@@ -20,8 +20,7 @@ from datamodules.errors import MissingFilesError, some
 from datamodules.fields.base import Sample
 from datamodules.loading.pipeline import Pipeline
 from datamodules.pixels.resizing import as_rgb
-from datamodules.sources.discovery import read_names
-from datamodules.sources.exclusions import as_line
+from datamodules.sources.exclusions import as_line, read_names
 from datamodules.tasks.base import DataModule
 
 _MOST_LINES = 50
@@ -39,7 +38,7 @@ def run(config: DictConfig) -> None:
     faults = _missing(dm, before)
     splits, digests, lost = distinct_splits(dm), {}, defaultdict(list)
     for split in splits:
-        pipeline = dm.make_pipeline(split, training=False)
+        pipeline = dm.planner.make_pipeline(split, training=False)
         table, digests[split] = pipeline.table, np.zeros(len(pipeline.table), np.uint64)
         for row, result in enumerate(visit(pipeline, dm.make_shape(training=False), split, _digest)):
             if isinstance(result, Exception):
@@ -124,7 +123,7 @@ def _duplicates(dm: DataModule, digests: dict[str, np.ndarray]) -> Iterator[tupl
 
 
 def _print_classes(dm: DataModule, splits: list[str]) -> None:
-    tables = {split: table for split in splits if len((table := dm.labelled_table(split)).used_labels())}
+    tables = {split: table for split in splits if len((table := dm.catalog_reader.labelled(split)).used_labels())}
     counts = {split: dict(zip(table.names, table.label_counts().tolist())) for split, table in tables.items()}
     names = list(dict.fromkeys(name for each in counts.values() for name in each))
     if not names:

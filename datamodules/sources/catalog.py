@@ -6,16 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from datamodules.errors import DataError, SettingError, redact, some, warn
-from datamodules.sources.discovery import Splits
 from datamodules.sources.labels import (
     check_names,
     class_map,
     counts_positions,
     encode,
     numbering_doubts,
-    without_numbers,
 )
-from datamodules.sources.samples import Note, Samples, concatenate, first_few, with_values_like
+from datamodules.sources.samples import Note, Samples, Splits, concatenate, first_few, with_values_like
 
 
 class Catalog:
@@ -48,7 +46,7 @@ class Catalog:
         if not any(table.names for table in defining) and not open_splits:
             defining = tables
         if given is not None:
-            self.use_classes(without_numbers(given, tables), "`classes`")
+            self.use_classes(given, "`classes`")
         elif open_splits:
             self.use_classes(_names_in_use(defining), "the training data")
         else:
@@ -146,7 +144,7 @@ class Catalog:
             "class": "one class for each sample",
             "multilabel": "any number of classes for each sample",
             "value": f"numbers to regress: {some(self.value_names, 8)}",
-            "none": "a mask for each image" if any("mask" in t.linked for t in self._all) else "no labels",
+            "none": "a mask for each image" if any("mask" in (*t.linked, *t.cells) for t in self._all) else "no labels",
         }[self.target]
         for split, sets in self._splits.items():
             rows, known = (sum(map(count, sets.values())) for count in (len, lambda t: int(t.has_target.sum())))
@@ -176,7 +174,7 @@ def _example(table: Samples, row: int) -> str:
         target = some([f"{value:g}" for value in np.ravel(table.values[row])], 8)
     else:
         target = some([table.names[label] for label in np.ravel(table.labels[row]) if label >= 0], 8)
-    target = target or some([files.key(row) for files in table.linked.values()])
+    target = target or some([files.key(row) for files in table.linked.values() if files.key(row)])
     facts: dict[str, object] = {
         name: table.columns[name][row] for name in ("start", "end", "camera") if name in table.columns
     }

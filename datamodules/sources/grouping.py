@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from datamodules.errors import DataError, SettingError
-from datamodules.sources.cells import as_text
 from datamodules.sources.samples import Paths, Samples
+from datamodules.tables.cells import as_text
 
 GroupBy = str | Callable[[str], object]
 

@@ -92,8 +92,21 @@ class Pool:
 
 
 def held_out(pool: Pool, division: Division) -> np.ndarray:
+    if division.folds and "fold" in pool.table.columns and not division.group_by:
+        return _in_stated_fold(pool.table, division.folds, division.fold)
     units, places = pool.units(division)
     return (_in_fold if division.folds else _in_share)(pool, division, units, places)[units]
+
+
+def _in_stated_fold(table: Samples, count: int, fold: int) -> np.ndarray:
+    """The rows that the data's own folds put in this one. Those in none, as -1 says, always train."""
+    folds = np.unique(table.columns["fold"][table.columns["fold"] >= 0])
+    if len(folds) != count:
+        raise SettingError(
+            f"folds={count}, but the data's fold column has {len(folds)} folds. Set folds={len(folds)}, or divide "
+            "it anew with columns={'fold': None}."
+        )
+    return table.columns["fold"] == folds[fold]
 
 
 def _in_share(pool: Pool, division: Division, units: np.ndarray, places: np.ndarray) -> np.ndarray:

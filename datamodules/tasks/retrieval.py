@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from datamodules.batch import Batch
+from datamodules.discovery.layouts.retrieval import LAYOUTS
+from datamodules.discovery.name_patterns import check_camera_pattern
 from datamodules.errors import DataModulesError, SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import Camera
 from datamodules.loading.loader import EvaluationLoader
-from datamodules.metrics.protocols import PROTOCOLS, are_same_images, protocol_for
+from datamodules.metrics.protocols import PROTOCOLS, Unjudged, are_same_images, protocol_for
 from datamodules.metrics.ranking import (
     AVERAGES,
     MEASURES,
@@ -35,13 +37,10 @@ from datamodules.samplers.base import Sampler
 from datamodules.search.exact import DISTANCES
 from datamodules.search.refining import as_steps, compare, name_of
 from datamodules.settings import check_choice, check_count, check_number, settings
-from datamodules.sources.cameras import check_camera_pattern
-from datamodules.sources.discovery import Splits
 from datamodules.sources.distractors import check_distractors
-from datamodules.sources.layouts.retrieval import LAYOUTS
 from datamodules.sources.queries import ROLES, scored_tables, split_by_flags
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples
+from datamodules.sources.samples import Samples, Splits
 from datamodules.sources.splitting import Division
 from datamodules.tasks import embedding
 from datamodules.tasks.base import DataModule
@@ -317,8 +316,12 @@ class RetrievalDataModule(DataModule):
         """
         from datamodules.previews.rankings import draw_rankings
 
-        pipelines = {role: self.make_pipeline(role, training=False) for role in ROLES}
-        scoring, shape = self._scoring("test", refine=refine), self.make_shape(training=False)
+        pipelines = {role: self.planner.make_pipeline(role, training=False) for role in ROLES}
+        (query, gallery), shape = self._roles("test"), self.make_shape(training=False)
+        if query.has_target.any() or "truth" in query.columns:
+            scoring = self._scoring("test", refine=refine)
+        else:
+            scoring = Scoring(Unjudged(len(query), len(gallery)), "mean", (), self.distance, (), as_steps(refine))
         return draw_rankings(scoring, pipelines, shape, query_embeddings, gallery_embeddings, queries, top)
 
     # Hard negatives

@@ -64,7 +64,7 @@ def test_mining_finds_the_nearest_of_other_classes_and_passes_over_bad_files():
     expected = distances.argsort(1)[:, :3]
     expected[5] = -1
     assert rows.isnan().any(1).nonzero().tolist() == [[5]] and np.array_equal(negatives, expected)
-    assert np.array_equal(dm.hard_negatives[0], expected)
+    assert np.array_equal(dm.planner.hard_negatives[0], expected)
     assert (dm.mine_hard_negatives(rows, top=90)[0] >= 0).sum() == 80
 
 

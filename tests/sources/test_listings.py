@@ -16,7 +16,7 @@ from datamodules.sources import faults, stores, witnesses
 def classes():
     for name in ("ant", "bee"):
         kit.save(f"data/{name}/0.jpg")
-    return lambda: list(d.ClassificationDataModule("data", cache_dir="cache").classes)
+    return lambda **options: list(d.ClassificationDataModule("data", cache_dir="cache", **options).classes)
 
 
 @pytest.mark.parametrize("target", ["fox", "../deleted"])
@@ -26,7 +26,9 @@ def test_a_link_to_nothing_is_named_at_every_start(classes, monkeypatch, target)
     os.symlink(target, "data/fox")
     for _ in range(2):
         with pytest.warns(d.DataWarning, match=r"Not following the link \S+/fox"):
-            assert classes() == ["ant", "bee"]
+            assert classes(exclude=["fox"]) == ["ant", "bee"]
+    with pytest.warns(d.DataWarning), pytest.raises(d.DataError, match="could be a class or a split"):
+        classes()
 
 
 def test_a_link_to_storage_that_is_not_mounted_is_an_error(classes):

@@ -86,7 +86,7 @@ def test_a_videos_views_share_its_value(videos):
 
 
 def shares(dm):
-    plan = dm.make_course().feed().plan
+    plan = dm.planner.make_course().feed().plan
     return np.bincount(np.concatenate([plan.step(0, at).indices for at in range(2000)]), minlength=6) / 12_000
 
 

@@ -1,0 +1,1 @@
+"""From a manifest to samples. Nothing here infers, or imports `discovery`."""
