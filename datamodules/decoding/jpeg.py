@@ -74,7 +74,9 @@ def decode_box(data: bytes, box: Box) -> np.ndarray | None:
 
 
 def _shrink(box: Box, enough: Size | None) -> int:
-    return next((n for n in (8, 4, 2) if box.height >= n * enough[0] and box.width >= n * enough[1]), 1) if enough else 1
+    return (
+        next((n for n in (8, 4, 2) if box.height >= n * enough[0] and box.width >= n * enough[1]), 1) if enough else 1
+    )
 
 
 class Jpeg(Media):

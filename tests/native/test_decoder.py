@@ -15,11 +15,11 @@ from PIL import Image
 import datamodules as d
 import kit
 from datamodules import compiled
+from datamodules.augment.resizing import native_resize, resize_into
 from datamodules.decoding import jpeg_scans
 from datamodules.decoding.images import open_image
 from datamodules.decoding.media import Box
 from datamodules.errors import MediaError
-from datamodules.pixels.resizing import native_resize, resize_into
 
 pytestmark = pytest.mark.skipif(compiled.native is None, reason="the C loops are not built")
 
@@ -122,7 +122,9 @@ def test_what_is_not_ordinary_is_left_to_the_library():
 def test_an_output_that_does_not_fit_is_refused(out, resize):
     data = saved(Image.new("RGB", (8, 8)))
     with pytest.raises(ValueError, match="needs"):
-        compiled.native.decode((data, (0, 0, 4, 4), np.empty((4, 4, 3), np.uint8), ()), (data, (0, 0, 4, 4), out, resize))
+        compiled.native.decode(
+            (data, (0, 0, 4, 4), np.empty((4, 4, 3), np.uint8), ()), (data, (0, 0, 4, 4), out, resize)
+        )
 
 
 def mixed_folder():
@@ -138,12 +140,16 @@ def mixed_folder():
 
 @pytest.mark.filterwarnings("ignore:Cannot read")
 @pytest.mark.parametrize(
-    "options", [{}, {"cache": "compact"}, {"decode": "reduced"}, {"views": 2}, {"augment": d.Augment(vflip=0.5)}], ids=str
+    "options",
+    [{}, {"cache": "compact"}, {"decode": "reduced"}, {"views": 2}, {"augment": d.Augment(vflip=0.5)}],
+    ids=str,
 )
 def test_batches_of_mixed_files_are_the_same_without_the_decoder(options, monkeypatch):
     def batches():
         dm = d.ClassificationDataModule(data, image_size=16, batch_size=8, num_workers=0, pad_label=-1, **options)
-        return [(batch.indices, batch.inputs) for each in (dm.train_dataloader(), dm.val_dataloader()) for batch in each]
+        return [
+            (batch.indices, batch.inputs) for each in (dm.train_dataloader(), dm.val_dataloader()) for batch in each
+        ]
 
     data = mixed_folder()
     expected = batches()
