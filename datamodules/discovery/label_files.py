@@ -198,13 +198,13 @@ def _mentions(store: Store, key: str, stems: set[str], classes: set[str]) -> boo
 
 
 def _read_all(store: Store, keys: list[str], folders: Found, request: Search) -> tuple[list[_List], _Errors]:
-    lists, errors = [], _Errors()
+    lists, errors, ignore = [], _Errors(), next(iter(folders.values()))[0].source.get("ignore")
     for key in keys:
         named, template = request.split_of_file(key), _is_template(key)
         for attempt in ["predict"] if template else [named, "predict"] if named == "test" else [named]:
             columns = {**request.columns, "label": None} if template else request.columns
             try:
-                found = draft_list(store, key, replace(request, split=attempt, columns=columns, root=None))
+                found = draft_list(store, key, replace(request, split=attempt, columns=columns, root=None), ignore)
                 if any(each.key == "label" for (draft,) in found.values() for each in draft.doubts):
                     check_settled(found)
                 if None in found and not named and not template and None not in folders:

@@ -56,8 +56,10 @@ def table_source(store: Store, key: str, request: Search) -> Source:
     return source | ({"under": posixpath.dirname(key)} if "/" in key and request.root is None else {})
 
 
-def draft_list(store: Store, key: str, request: Search) -> Found:
-    return draft_table(table_source(store, key, request), request, request.split or request.split_of_file(key))
+def draft_list(store: Store, key: str, request: Search, ignore: list[str] | None = None) -> Found:
+    """No path is taken for a file that fits `ignore`, unless it is written in full."""
+    source = table_source(store, key, request) | ({"ignore": ignore} if ignore else {})
+    return draft_table(source, request, request.split or request.split_of_file(key))
 
 
 def draft_table(source: Source, request: Search, split: str | None = None) -> Found:
@@ -186,7 +188,7 @@ def unambiguous(draft: Draft, request: Search, split: str | None) -> Draft:
             own = [
                 name for name in sorted(apart) if split and request.split_in(name) == split and name not in preferred
             ]
-            if masks and not request.linked and not all(is_for_companions("/".join(each)) for each in folders):
+            if masks and not all(is_for_companions("/".join(each)) for each in folders):
                 draft = draft.ignoring(masks)
             elif own:
                 draft = draft.but(prefer=preferred + own)

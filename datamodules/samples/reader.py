@@ -200,7 +200,7 @@ class Reader:
     def _linked(self, source: Source, rows: Rows) -> dict[str, Samples]:
         """Masks, and the other files that a task's fields ask for."""
         table, others = rows.table, tuple(name for name in self.request.linked if name != MASK)
-        files = functools.partial(listed_files, source=source, finder=self._finder)
+        files = functools.partial(listed_files, source=source | {"ignore": None}, finder=self._finder)
         named = fields.further_columns(source, rows, others)
         check_lengths(table, list(named.values()), "path")
         linked = {name: files(table.columns[column], column, table) for name, column in named.items()}

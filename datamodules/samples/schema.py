@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from datamodules.errors import DataError, suggest
+from datamodules.errors import DataError, some, suggest
 from datamodules.samples.targets import Target
 from datamodules.tables.table import Dialect
 
@@ -164,7 +164,7 @@ def _kind(value: Any) -> type:
 
 def _made(node: Any, shape: Any, name: str, where: str) -> Any:
     """The shape gives the type, so `007` and `no` stay text where text is meant."""
-    if node.tag.endswith(":null"):
+    if node.tag.endswith(":null") or (node.value == [] and name not in _SPLITS):
         return None
     if node.value == OPEN:
         raise _fault(where, node, f"`{name}` is still open. Put one of the choices in place of {OPEN}")
@@ -175,7 +175,10 @@ def _made(node: Any, shape: Any, name: str, where: str) -> Any:
         wanted = " or ".join(_NOUNS[kind] for kind in shapes)
         raise _fault(where, node, f"`{name}` must be {wanted}")
     if isinstance(shape, list):
-        return [_made(item, shape[0], name, where) for item in node.value]
+        items = [_made(item, shape[0], name, where) for item in node.value]
+        if None in items and name not in _SPLITS:
+            raise _fault(where, node, f"`{name}` has an empty item. Remove it, or put it in quotes")
+        return items
     if not isinstance(shape, dict):
         return _scalar(node, shape, name, where)
     made = {}
@@ -184,9 +187,10 @@ def _made(node: Any, shape: Any, name: str, where: str) -> Any:
         if word in made:
             raise _fault(where, key, f"`{word}` is given twice. Remove one")
         if word not in shape and str not in shape:
-            raise _fault(where, key, f"{name} has no key `{word}`.{suggest(word, shape)} It takes {', '.join(shape)}")
+            raise _fault(where, key, f"{name} has no key `{word}`.{suggest(word, shape)} It takes {some(list(shape), 12)}")
         made[word] = _made(value, shape.get(word, shape.get(str)), word, where)
-    return made
+    # In a source, null undoes a shared key. Elsewhere it is as if the key were not there.
+    return made if "set" in shape or str in shape else {key: v for key, v in made.items() if v is not None}
 
 
 def _scalar(node: Any, shape: Any, name: str, where: str) -> Any:

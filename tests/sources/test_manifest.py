@@ -64,7 +64,7 @@ def test_a_manifest_by_hand():
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        (["splits:", "  train:", "    lable: x"], r"line 4: train has no key `lable`. Did you mean 'label'"),
+        (["splits:", "  train:", "    lable: x"], r"line 4: train has no key `lable`. Did you mean .*'label'"),
         (["splits:", "  trian: {}"], r"line 3: .*Did you mean 'train'"),
         (["splits:", "  train: {label: {folder: top}}"], "line 3: `folder` is 'top', which is not a whole number"),
         (["splits:", "  train:", "    files: *.jpg"], "line 4: .*quotes"),
@@ -72,7 +72,7 @@ def test_a_manifest_by_hand():
         (["splits:", "  train: {label: {pattern: '('}}"], "line 3: .*not a regular expression"),
         (["splits:", "  train:", "    dialect: {format: cvs}"], "line 4: `format` is 'cvs'. Did you mean 'csv'"),
         (["splits:", "  train:", "    label: ???"], "line 4: `label` is still open"),
-        (["splits:", "  train: {root: !!python/object/apply:os.getcwd []}"], "no images|root"),
+        (["splits:", "  train: {root: !!python/object/apply:os.getcwd [{}]}"], "line 3: `root` must be one value"),
         (["splits:", "  train: {files: nothing/**}"], "no images that fit nothing"),
         (["splits:", "  train: {table: labels.csv, label: lbl}"], "no column 'lbl'. Did you mean 'label'"),
         (["names: [a, b]"], "is not a manifest"),
@@ -243,7 +243,7 @@ def test_what_masks_store():
         mask = Image.open(f"masks/{name}.png").copy()
         mask.putpalette([0, 0, 0, *colour])
         mask.save(f"masks/{name}.png")
-    with pytest.raises(d.DataError, match="palette index 1 is '#ff0000' in .*'#00ff00'"):
+    with pytest.raises(d.DataError, match=r"palette index 1 is '#ff0000' in .*'#00ff00'"):
         mask_rows(".")
     write("classes.csv", ["name,r,g,b", "soil,0,0,0", "leaf,0,255,0", "fruit,255,0,0"])
     assert mask_rows(".") == [[0, 2, 0, 0], [0, 1, 0, 0]] and S(".").classes == ["soil", "leaf", "fruit"]

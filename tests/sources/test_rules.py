@@ -31,7 +31,7 @@ def test_splits_in_the_names_of_all_files():
 def test_a_tables_own_folds():
     name = table("path,label,kfold", [f"{'ab'[n % 2]},{1 + n // 2}" for n in range(6)])
     assert [path for path, _ in kit.listed(C(name, folds=3, fold=2), "val")] == PHOTOS[4:]
-    with pytest.raises(d.SettingError, match="has 3 folds. Set folds=3"):
+    with pytest.raises(d.SettingError, match=r"has 3 folds\. Set folds=3"):
         sizes(C(name, folds=2))
 
 
