@@ -187,7 +187,9 @@ def _made(node: Any, shape: Any, name: str, where: str) -> Any:
         if word in made:
             raise _fault(where, key, f"`{word}` is given twice. Remove one")
         if word not in shape and str not in shape:
-            raise _fault(where, key, f"{name} has no key `{word}`.{suggest(word, shape)} It takes {some(list(shape), 12)}")
+            raise _fault(
+                where, key, f"{name} has no key `{word}`.{suggest(word, shape)} It takes {some(list(shape), 12)}"
+            )
         made[word] = _made(value, shape.get(word, shape.get(str)), word, where)
     # In a source, null undoes a shared key. Elsewhere it is as if the key were not there.
     return made if "set" in shape or str in shape else {key: v for key, v in made.items() if v is not None}

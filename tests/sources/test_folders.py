@@ -66,7 +66,7 @@ def test_video_groups_stay_together(tmp_path):
     for group_by, key in ((None, slice(-11, -8)), (r"(\w+?)_g\d+_c(\d)(\d)", slice(-7, -4))):
         dm = d.VideoDataModule(tmp_path, val_split=0.3, group_by=group_by)
         if group_by is None:
-            with pytest.warns(d.DataWarning, match="Row: a class with a single group"):
+            with pytest.warns(d.DataWarning, match="Not validating Row"):
                 assert len(dm.paths("val")) == 9
         train, val = ({path[key] for path in dm.paths(split) if "Dive" in path} for split in ("train", "val"))
         assert val and not train & val
