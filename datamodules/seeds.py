@@ -9,9 +9,6 @@ import numpy as np
 import torch
 import xxhash
 
-DRAWS = 2
-"""The version of what a seed stands for, which a saved position records. Version 1 had other erasing noise."""
-
 
 def default_seed(given: int | None) -> int:
     """The given seed, else the one that `seed_everything` recorded, else 0."""

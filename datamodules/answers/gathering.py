@@ -61,7 +61,7 @@ class Gatherer(Callback):
         self.pieces, self._first, self._refuted = [], None, False
         if self.folder is None:
             return
-        world, image = dm.find_world(), dm.make_pipeline(self.split, training=False).image
+        world, image = dm.planner.find_world(), dm.planner.make_pipeline(self.split, training=False).image
         self.folder, steps = broadcast(self.folder, world), [work.rows for work in feed.works(0, 0)]
         self._stamps = stamps = identity.stamps(dm.read_catalog().table(self.split), image, [*itertools.chain(*steps)])
         self._earlier, free, kept = piece_files(self.folder), stamps != identity.UNKNOWN, []
@@ -99,9 +99,11 @@ class Gatherer(Callback):
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         dm = trainer.datamodule
         self._table, self._saved_at = dm.read_catalog().table(self.split), time.monotonic()
-        self._works = None if self._table.stream is not None else dm.make_evaluation_feed(self.split).works(0, 0)
-        self._meaning: Meaning = Meaning.of(dm.read_catalog(), dm.find_memory(), self.outputs)
-        self._world, self._unchecked = dm.find_world(), self.checks and self._first is not None
+        self._works = (
+            None if self._table.stream is not None else dm.planner.make_evaluation_feed(self.split).works(0, 0)
+        )
+        self._meaning: Meaning = Meaning.of(dm.read_catalog(), dm.checkpoint_memory.of_model(), self.outputs)
+        self._world, self._unchecked = dm.planner.find_world(), self.checks and self._first is not None
         self._listen(trainer)
 
     def _listen(self, trainer: Any) -> None:

@@ -28,7 +28,7 @@ def fill(config: DictConfig) -> None:
         )
     dm.prepare_data()
     for split in distinct_splits(dm):
-        pipeline, unstored = dm.make_pipeline(split, training=split == "train"), 0
+        pipeline, unstored = dm.planner.make_pipeline(split, training=split == "train"), 0
         results = visit(pipeline, dm.make_shape(training=False), split, _is_stored) if pipeline.cache else ()
         for row, stored in enumerate(results):
             if isinstance(stored, Exception):

@@ -18,7 +18,8 @@ from datamodules.cli.trainers import build_trainer
 from datamodules.errors import DataModulesError, DataNotFoundError, SettingError, redact
 from datamodules.settings import check_choice
 from datamodules.tasks.base import DataModule
-from datamodules.tasks.remembering import lacks_labels
+from datamodules.tasks.catalog_reader import lacks_labels
+from datamodules.tasks.predictions import forward_step, split_to_predict
 
 
 def run(config: DictConfig) -> None:
@@ -32,7 +33,7 @@ def run(config: DictConfig) -> None:
         path = output_path(config, "features.npz" if features else "predictions.csv", SUFFIXES)
         progress, catalog = path.with_name(f".{path.name}.progress"), dm.read_catalog()
         check_choice("split", config.split, (None, *catalog.splits()))
-        split, trainer = config.split or dm.split_to_predict(), trainer or build_trainer(config, model)
+        split, trainer = config.split or split_to_predict(dm), trainer or build_trainer(config, model)
         rank_zero_info(f"Predicting the {split} split" + (f" with {redact(checkpoint)}" if checkpoint else ""))
         outputs = "features" if features else config.outputs or ("logits" if isinstance(model, Classifier) else None)
         kept = None if catalog.is_stream(split) else progress
@@ -66,7 +67,7 @@ def _restored(config: DictConfig, checkpoint: str | None) -> tuple[DataModule, A
             raise
         config.datamodule.data = {"predict": config.datamodule.data}
         return _restored(config, checkpoint)
-    dm.data = {"predict": dm.data} if dm.is_unlabelled() else dm.data
+    dm.data = {"predict": dm.data} if dm.catalog_reader.is_unlabelled() else dm.data
     return dm, model
 
 
@@ -80,7 +81,7 @@ def _gives_features(config: DictConfig, dm: DataModule, model: Any) -> bool:
         return False
     if not callable(getattr(model, "features", None)):
         raise SettingError(f"features=true needs {type(model).__name__} to have a method `features(inputs)`.")
-    model.predict_step = dm.forward_step(model.features)
+    model.predict_step = forward_step(dm, model.features)
     return True
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules import collectives, trainer
+from datamodules import collectives
 from datamodules.batch import Batch
 from datamodules.errors import DataError, SettingError
 from datamodules.metrics.ranking import Distractors
@@ -51,7 +51,7 @@ def combined(outputs: list[Any], combine: str, power: float, *, normalize: bool)
 
 def sharing_world(dm: Any) -> World:
     """The ranks that divide an evaluation split between them."""
-    return World() if gives_whole_batches(dm.sampler) else dm.find_world()
+    return World() if gives_whole_batches(dm.sampler) else dm.planner.find_world()
 
 
 def gathered(dm: Any, model: Model, split: str) -> Tensor:
@@ -99,7 +99,7 @@ def _embedded(dm: Any, model: Model, split: str) -> Iterator[tuple[Tensor, Batch
     owner = owner if isinstance(owner, nn.Module) else nn.Module()
     modules, tensors = list(owner.modules()), itertools.chain(owner.parameters(), owner.buffers())
     weight = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
-    precision = run.trainer.precision_plugin.forward_context if (run := trainer.current(dm)) else contextlib.nullcontext
+    precision = run.trainer.precision_plugin.forward_context if (run := dm.planner.run) else contextlib.nullcontext
 
     def forward(view: Tensor) -> Tensor:
         return model(view if weight is None or not view.is_floating_point() else view.to(weight.dtype))

@@ -316,7 +316,7 @@ class RetrievalDataModule(DataModule):
         """
         from datamodules.previews.rankings import draw_rankings
 
-        pipelines = {role: self.make_pipeline(role, training=False) for role in ROLES}
+        pipelines = {role: self.planner.make_pipeline(role, training=False) for role in ROLES}
         (query, gallery), shape = self._roles("test"), self.make_shape(training=False)
         if query.has_target.any() or "truth" in query.columns:
             scoring = self._scoring("test", refine=refine)

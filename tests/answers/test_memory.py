@@ -98,7 +98,7 @@ def test_hparams_are_plain_current_and_without_credentials():
     )
     dm.batch_size = 7
     torch.save(dict(dm.hparams), file := io.BytesIO())
-    kept = dm.without_credentials()
+    kept = dm.checkpoint_memory.without_credentials()
     assert b"hunter2" not in file.getvalue() and "hunter2" not in repr([kept.data, kept.root, kept.storage_options])
     hparams = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert hparams["data"] == {"train": "s3://bucket/a", "val": ["https://example.org/1.jpg"]}
@@ -199,8 +199,10 @@ def test_one_datamodule_serves_each_model_in_turn_and_by_its_classes(images):
 
 def test_a_models_hyperparameters_keep_no_signature_of_a_frame():
     frame = pandas.DataFrame({"url": ["https://example.org/1.jpg"], "label": ["a"]})
-    assert Images(frame).without_credentials().data is frame
-    assert b"hush" not in pickle.dumps(Images(frame.assign(url=frame.url + "?Signature=hush")).without_credentials())
+    assert Images(frame).checkpoint_memory.without_credentials().data is frame
+    assert b"hush" not in pickle.dumps(
+        Images(frame.assign(url=frame.url + "?Signature=hush")).checkpoint_memory.without_credentials()
+    )
 
 
 def test_checkpoints_from_before_and_classes_with_their_own_arguments_load(images):
@@ -263,7 +265,7 @@ def test_a_registered_datasets_credentials_are_not_kept(images, monkeypatch):
     monkeypatch.setitem(registry.providers, "gated", lambda token, hubToken, year: images)
     dm = Images({"gated": {"token": "hush", "hubToken": "hush", "year": "2012"}}, **SMALL)
     trained(dm)
-    shown = f"{dm!r} {dm.hparams} {dm.without_credentials().data}"
+    shown = f"{dm!r} {dm.hparams} {dm.checkpoint_memory.without_credentials().data}"
     assert "hush" not in shown and "2012" in repr(dm) and b"hush" not in Path("model.ckpt").read_bytes()
     with pytest.raises(d.SettingError, match="Give `data`"):
         load().paths("val")

@@ -15,6 +15,7 @@ import datamodules as d
 import kit
 from datamodules.answers.plain import from_plain, to_plain
 from datamodules.settings import KINDS, describe
+from datamodules.tasks.stored_settings import preprocessing
 
 ODD = {"mean": 0.3, "std": 0.6, "interpolation": "bilinear"}
 
@@ -91,7 +92,7 @@ def test_a_checkpoint_gives_the_same_inputs_for_new_files_serving_and_tables(var
     if variant != "cached":  # a lossy cache is part of neither
         for name in ("eval_batch_size", "eval_clips", "eval_crops"):
             setattr(recalled, name, getattr(dm, name, None))
-        recalled.recall(torch.load("model.ckpt", weights_only=True))
+        recalled.checkpoint_memory.recall(torch.load("model.ckpt", weights_only=True))
         torch.testing.assert_close(next(iter(recalled.predict_dataloader())).inputs, batch.inputs, rtol=0, atol=0)
     if variant not in ("cached", "windows"):
         serve = pickle.loads(pickle.dumps(same.eval_transform()))
@@ -126,7 +127,7 @@ def test_every_object_of_settings_is_stored_whole():
 
 def test_what_changes_an_evaluation_view_is_compared():
     """So that a new setting of Augment's cannot be forgotten."""
-    known = d.ClassificationDataModule("none").preprocessing()
+    known = preprocessing(d.ClassificationDataModule("none"))
     training = set(dataclasses.asdict(d.Augment())) - {name.removeprefix("augment.") for name in known}
     for_evaluation = d.Augment(model="test_vit", backend="timm", size=8, eval_size=8).changes(training=False)
     for name in training - set(for_evaluation):  # those four work through other settings

@@ -113,7 +113,7 @@ def test_every_value_arrives_also_through_the_cache(name, monkeypatch):
     assert np.array_equal(first(dm), found)
     monkeypatch.delattr(d.Pixels, "open")
     assert np.array_equal(first(dm), found)
-    assert visible(dm.make_pipeline("val", training=False), torch.tensor(found).permute(2, 0, 1)).std() > 30
+    assert visible(dm.planner.make_pipeline("val", training=False), torch.tensor(found).permute(2, 0, 1)).std() > 30
 
 
 DRAWING = np.dstack([np.zeros((*SIZE, 3), np.uint8), (GREY >> 4).astype(np.uint8)])
@@ -306,7 +306,10 @@ def test_erasing_and_mixing_are_the_same_when_left_to_a_device():
     for normalize in (True, False):
         options = {"pixels": d.Pixels(channels="all", range=TWELVE), "mixup": d.Mixup(), "normalize": normalize}
         dm = make(npy(BANDS), 16, {"crop": "resized", "erase_prob": 1, "erase_count": 2}, **options)
-        pipeline, work = dm.make_pipeline("train", training=True), next(dm.make_course().feed().works(0, 0))
+        pipeline, work = (
+            dm.planner.make_pipeline("train", training=True),
+            next(dm.planner.make_course().feed().works(0, 0)),
+        )
         deferred = pipeline.changed()
         vars(deferred.image.stacker)["_defers"] = True
         torch.testing.assert_close(deferred.batch(deferred(work)).inputs, pipeline.load(work).inputs, atol=1e-5, rtol=0)

@@ -127,7 +127,7 @@ def full_recipe(size, **options):
 def test_the_full_recipe_takes_few_device_operations_at_any_batch_size(size):
     dm = full_recipe(size)
     assert operations.count(dm, 3) == {"operations": 17, "uploads": 2, "blocking": 0}
-    parcel = dm.make_pipeline("train", training=True)(next(dm.make_course().feed().works(0, 0)))
+    parcel = dm.planner.make_pipeline("train", training=True)(next(dm.planner.make_course().feed().works(0, 0)))
     assert len(pickle.dumps(parcel.block)) < 1000 + 200 * size
 
 

@@ -158,7 +158,7 @@ def test_seeding_only_pytorch_gives_a_transform_the_same_draws():
 def test_workers_are_skipped_only_by_default_and_only_for_copies():
     def workers(training=False, **options):
         dm = d.ClassificationDataModule({"train": (IMAGES, LABELS)}, augment=d.Augment(crop="padded"), **options)
-        return dm.make_pipeline("train", training=training).pool.workers
+        return dm.planner.make_pipeline("train", training=training).pool.workers
 
     assert workers(image_size=16) == 0 and workers(image_size=16, num_workers=3) == 3
     assert workers(image_size=64) > 0 and workers(True, image_size=16) > 0

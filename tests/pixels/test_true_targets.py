@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 import datamodules as d
 import kit
 from datamodules.synthetic import write_video
+from datamodules.tasks.stored_settings import preprocessing
 
 SMALL = {"image_size": 16, "batch_size": 4, "num_workers": 0}
 PICTURE = kit.picture(0, 32, 64)
@@ -49,7 +50,7 @@ def test_regression_takes_the_crop_and_flip_that_the_user_chose():
     assert torch.equal(kit.inputs(dm.train_dataloader()), kit.inputs(dm.val_dataloader()).flip(3))
     dm.augment = d.Augment(scale=(0.3, 1))
     assert len(kit.inputs(dm.train_dataloader()).unique(dim=0)) == 4
-    assert dm.preprocessing()["augment.crop_mode"] == "center"
+    assert preprocessing(dm)["augment.crop_mode"] == "center"
     dm.augment = d.Augment(backend="timm")
     with pytest.raises(d.SettingError, match="numbers to regress"):
         next(iter(dm.train_dataloader()))

@@ -71,8 +71,8 @@ def test_masks_follow_a_policys_rotations_and_shears():
     painted(32)
     augment = d.Augment(crop="center", interpolation="nearest", auto_augment="rand-m9-n1-tweights")
     dm = make(augment=augment, normalize=False)
-    pipeline, moved = dm.make_pipeline("train", training=True), 0
-    for work in dm.make_course().feed().works(0, 0):
+    pipeline, moved = dm.planner.make_pipeline("train", training=True), 0
+    for work in dm.planner.make_course().feed().works(0, 0):
         batch = pipeline.load(work)
         for row, sample in enumerate(pipeline.read(work, {})):
             if [op[0] for op in sample.views[0].ops] == ["affine"]:
