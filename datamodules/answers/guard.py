@@ -17,7 +17,7 @@ from datamodules.sources.catalog import Catalog
 from datamodules.sources.samples import iter_keys
 
 INPUTS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-"""For each Catalog or command that is in use, the settings that may name its files."""
+"""For each Catalog or command that is in use, the settings and the manifest's places that may name its files."""
 _ATTRIBUTE = "user.datamodules"
 _SEALS = ".datamodules"
 """A folder beside the outputs, where the file system has no extended attributes."""
@@ -82,11 +82,11 @@ def _is_input(path: Path) -> bool:
 
 
 def _files_of(catalog: Catalog, path: Path) -> Iterator[str]:
-    """The lists that were read, and the samples and masks that may be `path`."""
+    """The archives that are read, and the samples and masks that may be `path`."""
     endings = tuple(os.fsencode(each.suffix) for each in (path, path.resolve()))
     for split in catalog.splits():
         with contextlib.suppress(DataModulesError):
             table = catalog.table(split)
-            yield from (note.text.partition(": ")[0] for note in table.notes if note.heading == "read")
+            yield from (store.root for store in table.all_stores)
             for files in (table, *table.linked.values()):
                 yield from (files.path(row) for row, key in enumerate(iter_keys(files.keys)) if key.endswith(endings))

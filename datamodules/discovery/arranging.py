@@ -26,6 +26,7 @@ class Given(NamedTuple):
 def arranged(given: list[Given], request: Search) -> Found:
     parts = [each(part.found, lambda draft: _tried(draft, request)) for part in given]
     parts = with_targets([_without_empty(found, request) for found in parts], request)
+    parts = [_equally_wide(found, request) for found in parts]
     splits: Found = {}
     for (split, name, _), found in zip(given, parts):
         if split is None:
@@ -99,6 +100,19 @@ def with_targets(parts: Sequence[Found], request: Search) -> list[Found]:
     return [
         each(part, lambda draft: draft.but(target=found[id(draft)]) if id(draft) in found else draft) for part in parts
     ]
+
+
+def _equally_wide(found: Found, request: Search) -> Found:
+    """Splits that are found together have room for as many labels a row. A checkpoint's digest counts that room."""
+    several = [
+        draft
+        for drafts in found.values()
+        for draft in drafts
+        if (target := draft.source.get("target", {})).get("kind") == "multilabel" and target.get("cells") != "marks"
+    ]
+    widths = {id(d): labelled(d.source, request.reader).labels.shape[-1] for d in several} if len(found) > 1 else {}
+    most = max(widths.values(), default=0)
+    return each(found, lambda draft: draft.but(most_labels=most) if widths.get(id(draft), most) < most else draft)
 
 
 def _as_found(found: Found, request: Search) -> Found:

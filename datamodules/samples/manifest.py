@@ -92,6 +92,12 @@ class Manifest:
 
         return _as_yaml(_moved(self.rules, written, excluded))
 
+    def places(self) -> list[str]:
+        # Its roots, tables and files of classes.
+        found: list[Any] = []
+        _moved(self.rules, found.append, str)
+        return found
+
     def __repr__(self) -> str:
         return self.text()
 
@@ -129,7 +135,7 @@ def _read(text: str, folder: str, where: str) -> dict[str, Any]:
     return _moved(rules, found, excluded)
 
 
-def _moved(rules: dict[str, Any], place: Callable[[str], str], excluded: Callable[[str], str]) -> dict[str, Any]:
+def _moved(rules: dict[str, Any], place: Callable[[str], Any], excluded: Callable[[str], str]) -> dict[str, Any]:
     def move(value: Any, name: str = "") -> Any:
         if isinstance(value, list):
             return type(value)(move(item, name) for item in value)

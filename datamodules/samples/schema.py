@@ -91,6 +91,7 @@ FIELDS = {
 SOURCE = LOCATION | FIELDS | {"described_by": LOCATION | FIELDS}
 SOURCE |= {
     "target": _shape_of(Target),
+    "most_labels": int,
     "classes": _CLASSES,
     "without": Either((str, [Either((str, LOCATION))])),
     "set": str,

@@ -103,7 +103,7 @@ class CatalogReader:
         if self._adopted is not None:
             catalog.use_classes(self._adopted, "the checkpoint")
         named = self.dm.data, self.dm.given_classes, self.dm.exclude, getattr(self.dm, "distractors", None)
-        INPUTS[catalog] = [place_to_plain(each, "", []) for each in named]
+        INPUTS[catalog] = [place_to_plain(each, "", []) for each in named] + self._manifest.places()
         return catalog
 
     def adopt_classes(self, saved: list[str], *, resuming: bool) -> None:

@@ -5,7 +5,7 @@ import pytest
 
 from datamodules.discovery import data as discovery
 from datamodules.sources.samples import Paths
-from datamodules.tasks import data, finding
+from datamodules.tasks import catalog_reader, finding
 
 DESCRIBING = {"columns": {}, "mask_folders": {}} | dict.fromkeys(
     ("layout", "label_separator", "time_unit", "camera_pattern")
@@ -53,4 +53,4 @@ def manifests_read_back(monkeypatch, tmp_path_factory, request):
         "test_servers",
         "test_storage",
     ):
-        monkeypatch.setattr(data, "find", find)
+        monkeypatch.setattr(catalog_reader, "find", find)
