@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError, DataNotFoundError, SettingError
 from datamodules.samples.classes import ClassTable, read_classes
+from datamodules.samples.datasets import Items
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.masks import MASK
 from datamodules.samples.reader import Reader
+from datamodules.samples.request import Request
 from datamodules.samples.schema import Source, as_list, from_plain
+from datamodules.samples.table import UNLABELLED, Samples, Splits, concatenate
 from datamodules.samples.targets import Cells, Target, read_labels
-from datamodules.sources.datasets import Items
-from datamodules.sources.request import Request
-from datamodules.sources.samples import UNLABELLED, Samples, Splits, concatenate
 from datamodules.tables.cells import matching, whole, with_one_type
 
 
@@ -62,7 +62,10 @@ def labelled(source: Source, reader: Reader) -> Samples:
         labels = read_labels(cells_of(samples), from_plain(Target, source.get("target")))
         samples = replace(samples, written=None, labels=labels.codes, names=list(labels.names), naming=labels.naming)
         samples = replace(samples, values=labels.values, value_names=tuple(labels.value_names))
-    if samples.labels.ndim == 2 and (lacking := min(source.get("most_labels", 0), 10_000) - samples.labels.shape[1]) > 0:
+    if (
+        samples.labels.ndim == 2
+        and (lacking := min(source.get("most_labels", 0), 10_000) - samples.labels.shape[1]) > 0
+    ):
         samples = replace(samples, labels=np.pad(samples.labels, ((0, 0), (0, lacking)), constant_values=UNLABELLED))
     if "classes" in source and samples.values is None and reader.request.target != "none":
         return read_classes(source["classes"], reader.places).ordered(samples)
