@@ -39,6 +39,15 @@ from datamodules.tasks.retrieval import RetrievalDataModule
 from datamodules.tasks.segmentation import SegmentationDataModule
 from datamodules.tasks.video import VideoDataModule
 
-# A checkpoint whose hyperparameters hold one of these objects names the module that it once had.
-for _former, _kind in (("augment", Augment), ("masks", Masking), ("mixup", Mixup)):
-    sys.modules[f"datamodules.transforms.{_former}"] = sys.modules[_kind.__module__]
+# A checkpoint whose hyperparameters hold a DataModule or its settings names the modules that their classes once had.
+_MOVED = {
+    "transforms.augment pixels.augment": "augment.options",
+    "transforms.masks pixels.masks": "augment.masking",
+    "transforms.mixup pixels.mixup": "augment.mixup",
+    "pixels.foreign": "augment.user_steps",
+    "sources.windows": "samples.windows",
+    "answers.memory": "lightning.memory",
+    "tasks.data": "tasks.catalog_reader",
+}
+for _names, _now in _MOVED.items():
+    sys.modules.update({f"datamodules.{name}": sys.modules[f"datamodules.{_now}"] for name in _names.split()})

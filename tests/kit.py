@@ -106,7 +106,7 @@ def job(labels, batch_size, shape=None, seed=0, **more):
 
 
 def as_rank(dm, rank, devices, nodes=1):
-    """Plan as one rank of many, without the processes. `tests/trainer` runs real ones."""
+    """Plan as one rank of many, without the processes. `tests/lightning` runs real ones."""
     dm.planner.find_world = lambda: World(rank, devices, nodes)
     return dm
 

@@ -31,7 +31,7 @@ _QUESTIONS = ("kind", "link", "glob", "stamp", "names", "version", "listing", "d
 @functools.cache
 def _code() -> str:
     """Another release may read the same files differently."""
-    folders = ("sources", "tables", "samples", "discovery")
+    folders = ("storage", "tables", "samples", "discovery")
     files = sorted(path for folder in folders for path in (Path(__file__).parents[1] / folder).rglob("*.py"))
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in files))
 

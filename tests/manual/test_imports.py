@@ -3,32 +3,12 @@ import re
 
 import kit
 
-LAYERS = [
-    *(
-        "callables",
-        "compiled",
-        "errors",
-        "exhaustion",
-        "seeds",
-        "settings",
-        "batch",
-        "world",
-        "collectives",
-        "synthetic",
-        "sources",
-        "tables",
-        "samples",
-        "discovery",
-        "samplers",
-        "decoding",
-        "pixels",
-    ),
-    *("workers", "cache", "fields", "search", "metrics", "trainer", "loading", "answers", "previews", "tasks"),
-    *("public", "cli", "__main__"),
-]
+LAYERS = """
+    callables compiled errors out_of_resources seeds settings batch world collectives synthetic
+    storage tables samples discovery samplers decoding augment workers cache fields search metrics lightning loading
+    writing prediction previews tasks public cli __main__
+""".split()  # noqa: SIM905
 """Each may import those before it."""
-MIXED = {"sources": "samples"}
-"""`sources` holds both stores and the table of samples."""
 
 
 def imported(node):
@@ -46,7 +26,7 @@ def test_imports_run_one_way():
     for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
         layer = path.relative_to(package).parts[0].removesuffix(".py")
         for top, *rest in (name.split(".") for name in imported(ast.parse(path.read_text()))):
-            assert top != "datamodules" or LAYERS.index(rest[0]) <= LAYERS.index(MIXED.get(layer, layer)), (path, rest)
+            assert top != "datamodules" or LAYERS.index(rest[0]) <= LAYERS.index(layer), (path, rest)
             assert top not in ("hydra", "omegaconf") or layer == "cli", path
 
 

@@ -11,13 +11,13 @@ import pandas
 import pytest
 import torch
 import torch.distributed as dist
-from learners import Linear
 
 import cases
 import datamodules as d
 import kit
 from datamodules.prediction import gatherer
 from datamodules.prediction.progress import remove_progress
+from learners import Linear
 
 SMALL = {"image_size": 16, "batch_size": 4, "num_workers": 0}
 

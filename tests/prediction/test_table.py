@@ -8,7 +8,6 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from learners import Linear, trained
 from pyarrow import parquet
 from sklearn import metrics
 
@@ -17,6 +16,7 @@ import datamodules as d
 import kit
 from datamodules.cli.reports import write_confusion, write_reports
 from datamodules.metrics.overlap import PixelConfusion
+from learners import Linear, trained
 
 Images = d.ClassificationDataModule
 SMALL = {"image_size": 16, "batch_size": 4, "num_workers": 0}

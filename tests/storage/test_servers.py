@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import s3fs
-import serving
 
 import datamodules as d
 import kit
+import serving
 from datamodules.cache import indexes
 from datamodules.cache.folder import stored_caches
 from datamodules.errors import StorageError

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from learners import Linear, trained
 
 import cases
 import datamodules as d
 import kit
 from datamodules.samples.holding_out import training_record
+from learners import Linear, trained
 
 SMALL = {"image_size": 16, "batch_size": 4, "num_workers": 0}
 TASKS = {

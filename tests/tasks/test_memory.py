@@ -13,7 +13,6 @@ import pandas
 import pytest
 import timm
 import torch
-from learners import Linear, trained
 from PIL import Image
 from torchvision import transforms
 
@@ -21,6 +20,7 @@ import cases
 import datamodules as d
 import kit
 from datamodules.samples import registry
+from learners import Linear, trained
 
 Images = d.ClassificationDataModule
 ODD = {"mean": (0.3, 0.2, 0.1), "std": 0.5, "crop_pct": 0.7, "interpolation": "bilinear"}
