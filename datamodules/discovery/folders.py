@@ -8,7 +8,7 @@ from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, rem
 from datamodules.errors import DataError, some
 from datamodules.samples.patterns import escape
 from datamodules.samples.places import Listing
-from datamodules.sources.names import is_container, normal, words
+from datamodules.sources.names import is_container, normal, stem, words
 from datamodules.sources.samples import Note, Samples
 from datamodules.sources.stores import Store
 
@@ -152,7 +152,15 @@ def has_classes(table: Samples, found: dict[str | None, Samples], request: Searc
     others = [set(other.names) for other in found.values() if other is not table and len(other.names) > 1]
     if others and not request.retrieval and all(names.isdisjoint(table.names) for names in others):
         return False
-    return len(table.names) > 1 and not all(is_container(name) or request.split_in(name) for name in table.names)
+    named = not all(is_container(name) or request.split_in(name) for name in table.names)
+    return len(table.names) > 1 and named and not _are_shards(table)
+
+
+def _are_shards(table: Samples) -> bool:
+    """Whether the folders only spread the files by the start of their ids, as in `7e/7e4627eb6f721857.jpg`."""
+    rows = range(0, len(table), len(table) // _STRAY + 1)
+    pairs = [(table.names[table.first_labels[row]], stem(table.key(row))) for row in rows]
+    return all(re.fullmatch("[0-9a-f-]{8,}", name) and name.startswith(folder) for folder, name in pairs)
 
 
 def _is_placeholder(names: list[str], classes: list[str], request: Search) -> bool:
@@ -190,7 +198,8 @@ def split_folders(names: list[str], request: Search) -> dict[str, str]:
     rests = {
         tuple(w for w in words(name) if not (request.split_in(w) or is_container(w) or w == "set")) for name in longer
     }
-    if len(named) < 2 and len(rests) == 1 and len(set(longer.values())) == len(longer) > max(1, len(names) / 2):
+    alike = len(rests) == 1 or (named and len(longer) == len(names))  # or `Final_Test` beside only `Training`
+    if len(named) < 2 and alike and len(set(longer.values())) == len(longer) > max(1, len(names) / 2):
         return longer
     return named
 

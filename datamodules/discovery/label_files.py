@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from datamodules.tables.reading import SUFFIXES
 _DEEPEST = 3
 _MOST_FILES = 40
 _GLANCE = 2**18
+_FOLDERS_ALONE = "To go by the folders alone, which ignores any splits that the lists state, pass layout='folders'."
 _LABEL_WORDS = {"label", "labels", "truth", "gt"}
 
 
@@ -119,7 +121,7 @@ def _could_matter(key: str, split: str | None, chosen: dict[Any, _List], folders
 
 
 def _doubts(store: Store, rivals: list[_List], faulty: dict[str, Any], request: Search) -> list[Note | Doubt]:
-    fix = "Pass that file as `data` to use it, or pass layout='folders' to go by the folders alone."
+    fix = f"Pass that file as `data` to use it. {_FOLDERS_ALONE}"
     found: list[Note | Doubt] = []
     for key, _, draft, _ in rivals[:1]:
         text = f"The labels in {store.locate(key)} do not follow the folders or the other lists. {fix}"
@@ -176,10 +178,11 @@ def _mentioning(store: Store, keys: list[str], folders: _Tables) -> list[str]:
     keys = sorted(key for key, is_own in zip(keys, own) if not is_own)
     keys = [key for _, group in itertools.groupby(keys, posixpath.dirname) for key in list(group)[: _MOST_FILES + 1]]
     classes = {name.lower() for table in folders.values() for name in table.names}
-    return [key for key in keys if suffix(key) == "parquet" or _mentions(store, key, wanted, classes)]
+    return [key for key in keys if suffix(key) == "parquet" or mentions(store, key, wanted, classes)]
 
 
-def _mentions(store: Store, key: str, stems: set[str], classes: set[str]) -> bool:
+def mentions(store: Store, key: str, stems: set[str], classes: Collection[str] = ()) -> bool:
+    """Whether the start of a text file names some of the files that have these `stems`."""
     try:
         whole = suffix(key) == "json" or not isinstance(store, FileSystem)
         data = store.read(key) if whole else store.read_range(key, 0, _GLANCE)  # type: ignore[attr-defined]
@@ -270,7 +273,7 @@ def _choose(store: Store, lists: list[_List], errors: _Errors, request: Search) 
             others = [other for other in dict.fromkeys([*errors, *(each.key for each in lists)]) if other != key]
             also = f" Other lists in the folder are {some(others)}; any of them can be `data`." if others else ""
             text, gap, draft = str(error).partition("\n")
-            error.args = (f"{text}{also} To go by the folders alone, pass layout='folders'.{gap}{draft}",)
+            error.args = (f"{text}{also} {_FOLDERS_ALONE}{gap}{draft}",)
             raise error
     if (
         "predict" in chosen
@@ -284,7 +287,7 @@ def _choose(store: Store, lists: list[_List], errors: _Errors, request: Search) 
 def _several(store: Store, keys: list[str]) -> DataError:
     return DataError(
         f"{store.root} has several files that could hold its labels: {some(keys, 12)}. Pass one as `data`, or one for "
-        "each split as data={'train': ..., 'val': ...}, with this folder as `root`. To use none, pass layout='folders'."
+        f"each split as data={{'train': ..., 'val': ...}}, with this folder as `root`. {_FOLDERS_ALONE}"
     )
 
 

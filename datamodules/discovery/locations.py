@@ -8,14 +8,14 @@ from dataclasses import replace
 from datamodules.discovery.companions import companions
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, each, merge, remarking, unused
 from datamodules.discovery.folders import draft_folders, has_classes
-from datamodules.discovery.label_files import unlisted, with_label_files
+from datamodules.discovery.label_files import mentions, unlisted, with_label_files
 from datamodules.discovery.layouts.common import draft_layout
 from datamodules.discovery.lists import draft_list
 from datamodules.discovery.masks import masks_among
 from datamodules.discovery.members import with_members
 from datamodules.discovery.name_patterns import with_cameras
 from datamodules.discovery.unused_files import are_frames, as_patterns, other_formats, unread_tables
-from datamodules.errors import DataError, DataNotFoundError, NoLabelsError, some, suggest
+from datamodules.errors import DataError, DataNotFoundError, MissingFilesError, NoLabelsError, some, suggest
 from datamodules.samples import patterns
 from datamodules.samples.masks import MASK
 from datamodules.samples.places import Listing, by_pattern, check_link
@@ -26,6 +26,7 @@ from datamodules.sources.opening import open_files, open_parent
 from datamodules.sources.registry import providers
 from datamodules.sources.samples import Note
 from datamodules.sources.stores import FileSystem, Store
+from datamodules.tables.cells import NUMBER, all_match
 from datamodules.tables.reading import SUFFIXES
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -112,17 +113,42 @@ def _draft_folder(store: Store, request: Search) -> Found:
     if (found := draft_layout(store, sorted(filter(None, shallow)) + others, request)) is not None:
         return found
     metadata = [key for key in others if posixpath.basename(key).lower() in _METADATA]
-    if metadata and request.layout != "folders":  # Hugging Face's: a table in the top folder or in each split's
-        request.check_one_val(metadata, store.root)
-        found = merge([_in_split(draft_list(store, key, request), key, request) for key in metadata])
-        if request.root is not None or request.linked:
-            return found
-        listed = [request.reader.rows(draft.source).files for drafts in found.values() for draft in drafts]
-        return remarking(found, unlisted(store, listed, request) + other_formats(store, media, found, request))
+    if metadata and request.layout != "folders" and (found := _draft_metadata(store, metadata, request)):
+        return found
     packed = [key for key in others if key.lower().endswith((*archives.SUFFIXES, ".parquet"))]
     if isinstance(store, FileSystem) and not media and packed:
         return _draft_packed(store, packed, others, request)
     return _draft_files(store, request)
+
+
+def _draft_metadata(store: Store, keys: list[str], request: Search) -> Found | None:
+    """Hugging Face's table in the top folder or in each split's. None if it is a list like any other, with no target."""
+    media = request.reader.media(store)
+    optional = bool(media) and request.root is None
+    request.check_one_val(keys, store.root)
+    try:
+        found = merge([_in_split(draft_list(store, key, request), key, request) for key in keys])
+    except MissingFilesError:
+        stems = {stem(name).lower() for names in media.values() for name in names}
+        if optional and not any(suffix(key) == "parquet" or mentions(store, key, stems) for key in keys):
+            return None
+        raise
+    drafts = [draft for drafts in found.values() for draft in drafts]
+    if optional and all(_has_no_target(draft, request) for draft in drafts):
+        return None
+    if request.root is not None or request.linked:
+        return found
+    listed = [request.reader.rows(draft.source).files for draft in drafts]
+    return remarking(found, unlisted(store, listed, request) + other_formats(store, media, found, request))
+
+
+def _has_no_target(draft: Draft, request: Search) -> bool:
+    """Whether a table lacks the masks, or has only numbers such as sizes where the label would be."""
+    if MASK in request.linked:
+        return MASK not in draft.source
+    spare = [name for each in draft.doubts if isinstance(each.error, NoLabelsError) for name in each.choices]
+    columns = [request.reader.rows(draft.source).table.text(name) for name in spare if isinstance(name, str)]
+    return bool(columns) and all(all_match(column, f"{NUMBER}|") for column in columns)
 
 
 def _draft_files(store: Store, request: Search) -> Found:

@@ -203,9 +203,10 @@ def _label_by_values(roles: Roles, spare: list[str], request: Search) -> list[st
     numbers = [name for name in spare if all_match(table.text(name), f"{NUMBER}|")]
     several = marks if len(marks) > 1 else numbers if numbers == spare else []
     named = [name for name in spare if {"label", "labels", "class"} & set(words(name))]
-    varied = [name for name in spare if "id" not in words(name) and len(table.text(name, 1000).unique()) > 1]
     # A column is offered only where no other could be meant.
-    likely = named or [name for name in varied if name not in numbers] or varied or spare
+    others = [name for name in spare if not all_match(table.text(name, 100), f"https?://.*|.*{MEDIA_ENDING}")] or spare
+    varied = [name for name in others if "id" not in words(name) and len(table.text(name, 1000).unique()) > 1]
+    likely = named or [name for name in varied if name not in numbers] or varied or others
     example = repr(likely[0]) if len(likely) == 1 else "..."
     error = NoLabelsError(
         f"{table.where} has no column called `label`, only {spare}. Name it, as in columns={{'label': {example}}}"

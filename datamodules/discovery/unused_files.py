@@ -178,7 +178,8 @@ def unread_tables(store: Store, found: Found, seen: set[str], request: Search) -
     if not (keys := sorted(set(keys) - seen)):
         return []
     text = f"{some(keys)} in {store.root} may hold the {'splits' if labelled else 'labels'}, and cannot be read."
-    fix = "Pass a CSV file or DataFrame that names each file. To do without, pass layout='folders'."
+    without = "To put all the files in one split" if labelled else "To do without"
+    fix = f"Pass a CSV file or DataFrame that names each file. {without}, pass layout='folders'."
     if not labelled and not own.names:  # files without labels are only for prediction
         return [unused(f"{text} {fix}")]
     error = (DataError if labelled else NoLabelsError)(f"{text} {fix}")

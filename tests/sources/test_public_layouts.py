@@ -323,7 +323,7 @@ def shopee_products():
     return {"train": train, "predict": unlabelled("test_images/0006c8e5462ae521.jpg")}
 
 
-@layout(R)
+@layout(R, columns={"label": "landmark_id"})
 def google_landmarks():
     """Files lie under the first three characters of their id, and the table also says where they came from."""
     ids = {f"{n}e{n}627eb6f721857": str(140690 + n // 2) for n in range(6)}
@@ -377,3 +377,13 @@ def test_a_driver_or_a_lesion_stays_on_one_side(name):
     dm = module(name, val_split=0.3, **settings)
     train, val = ({group[path] for path, _ in kit.listed(dm, split)} for split in ("train", "val"))
     assert val and not train & val
+
+
+@pytest.mark.parametrize("task", [C, S])
+def test_a_table_of_metadata_without_a_target_adds_nothing(task):
+    paths = [
+        scene(f"images/{c}/{c}{n}.jpg", f"masks/{c}/{c}{n}.png" * (task is S)) for c in ("ant", "bee") for n in "12"
+    ]
+    write("metadata.csv", ["file_name,width,height", *(f"{path},8,8" for path in paths)])
+    assert [os.path.relpath(path) for path in task(".").paths("train")] == paths
+    assert task is S or task(".").classes == ["ant", "bee"]
