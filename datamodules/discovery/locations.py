@@ -122,7 +122,7 @@ def _draft_folder(store: Store, request: Search) -> Found:
 
 
 def _draft_metadata(store: Store, keys: list[str], request: Search) -> Found | None:
-    """Hugging Face's table in the top folder or in each split's. None if it is a list like any other, with no target."""
+    """Hugging Face's table in the top folder or in each split's. None if it has no target, and so is like any list."""
     media = request.reader.media(store)
     optional = bool(media) and request.root is None
     request.check_one_val(keys, store.root)
