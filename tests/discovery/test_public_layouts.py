@@ -211,7 +211,7 @@ def carvana():
     return {"train": train, "predict": {scene("test/0004d4463b50_01.jpg"): None}}
 
 
-@layout(S, data={split: f"ImageSets/2017/{split}.txt" for split in ("train", "val")}, masks="Annotations")
+@layout(S, data={split: f"ImageSets/2017/{split}.txt" for split in ("train", "val")}, root=".", masks="Annotations")
 def davis():
     """The lists name whole sequences, whose frames all have the same names."""
     splits = {}
