@@ -76,6 +76,9 @@ class Batch:
         times: With `windows`, `[B, 2]` float32: each row's start and end in seconds; NaN for padding.
         unread: In evaluation, the `indices` and `labels` of this step's files that could not be read, and so have no
             row. None if there are none.
+        originals: In segmentation's evaluation, each row's mask at its size in the file, which `MeanIoU` counts.
+        padded: Whether any row is padding. Unlike `valid`, it is read without waiting for the device.
+        soft: Whether `targets` are class probabilities.
     """
 
     inputs: Any
@@ -91,8 +94,8 @@ class Batch:
     times: Tensor | None = None
     unread: Unread | None = None
     originals: list[Original | None] | None = None
-    padded: bool = False  # as `valid` says, without waiting for the device
-    soft: bool = False  # whether `targets` are class probabilities
+    padded: bool = False
+    soft: bool = False
 
     def __post_init__(self) -> None:
         if self.unread or self.originals or self.padded:

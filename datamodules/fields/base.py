@@ -81,16 +81,19 @@ class Share(NamedTuple):
 class Field:
     """One thing that a sample has. Subclass it, override what differs, and name it in `DataModule.make_fields`.
 
-    Its methods run in the workers, on one sample's value at a time. They may draw from `random`, `numpy.random`,
+    `load`, `follow`, `mix`, `pad` and `stack` run in the workers. They may draw from `random`, `numpy.random`,
     `torch` or a generator that the field keeps: each is seeded for the sample, or in `pad` and `stack` for the batch.
 
     Args:
         column: The table's column, or the part of a dataset's item, that it reads.
+
+    Attributes:
+        is_file: Set it to True if `column` names a further file of each sample.
+        recipe: From `bound` on, the pass's settings, such as its `training`, `classes`, `augment` and `mixup`.
     """
 
     column: str | None = None
     is_file = False
-    """Whether `column` names a further file of each sample."""
     recipe: Recipe
 
     def __init__(self, column: str | None = None) -> None:
@@ -123,14 +126,17 @@ class Field:
         """The rows' values as one. Numbers and arrays of one shape become a tensor, and anything else a list."""
         return collate(values, numpy=True)
 
-    # The pipeline calls only what follows, with whole batches. The built-in fields override some of it.
+    # Few fields need the hooks below. `Mask` is the example.
 
     def ask(self, request: Request) -> Request:
-        # What it needs from the sources, besides its column.
+        """What it needs of the data besides its column, as `replace(request, cells=(*request.cells, "site"))`."""
         return request
 
     def arrange(self, splits: Splits, request: Request, classes: list[str] | None) -> Splits:
-        # Once, when the data is read.
+        """Checks or changes `splits[split][set_name]`, the tables, once when the data is read.
+
+        By default it refuses a split, other than "predict", that lacks `column`. `classes` are those that were given.
+        """
         for split, sets in splits.items() if self.column else ():
             for table in sets.values():
                 has = self.column in (*table.cells, *table.linked) or isinstance(table.stores[0], Items)
@@ -143,15 +149,15 @@ class Field:
         return splits
 
     def labelled(self, table: Samples) -> Samples:
-        # The table with the classes that samplers should balance.
+        """For "targets": the table with the `labels` that samplers, folds and `class_counts` go by."""
         return table
 
     def for_table(self, table: Samples) -> "Field | None":
-        # The field that serves this split, which may depend on what was found in it.
+        """The field that serves this split, such as itself after a look at the table. None leaves it out."""
         return self
 
     def bound(self, recipe: Recipe) -> Self:
-        # A copy for one pass, checked against its settings.
+        """A copy for one pass, which has that `recipe`. Extend it to refuse settings that the field cannot follow."""
         if recipe.mixup is not None and self.follows and type(self).mix is Field.mix:
             raise SettingError(f"{type(self).__name__} follows the image but has no `mix`. Write one, or drop `mixup`.")
         if self.follows and (opaque := _unfollowable(recipe)):
@@ -165,10 +171,11 @@ class Field:
 
     @property
     def follows(self) -> bool:
+        """Whether it overrides `follow`, so that only `augment` may move the image's pixels."""
         return type(self).follow is not Field.follow
 
     def render(self, samples: list[Sample]) -> list[list[Any]]:
-        # For each sample, a value for each view, or one for them all.
+        """For each sample, a value for each view, or one for them all. By default it calls `load` and `follow`."""
         return [self._render_one(sample) for sample in samples]
 
     def _render_one(self, sample: Sample) -> list[Any]:
@@ -190,10 +197,11 @@ class Field:
             raise DataError(f"The {self.column} of {sample.path}: {error}") from None
 
     def label_unread(self, sample: Sample) -> Any:
-        # For a target: the label of a sample that could not be read, as plain numbers. None if it is unknown.
+        """For "targets": an unreadable sample's label in `batch.unread`, as plain numbers. None if it is unknown."""
         return None
 
     def join(self, values: list[list[Any]], share: Share) -> Any:
+        """One rank's part of the batch, from what `render` gave. By default it calls `mix` and `stack`."""
         if share.mixes and type(self).mix is not Field.mix:
             pairs = (zip(own, values[min(at ^ 1, len(values) - 1)]) for at, own in enumerate(values))
             mixed = []
@@ -207,15 +215,15 @@ class Field:
         return views[0] if len(views) == 1 else views
 
     def finish(self, joined: Any) -> Any:
-        # In the main process, where the arrays in `joined` have become tensors on the device.
+        """The batch's value. It runs in the main process, where the arrays have become tensors on the device."""
         return joined
 
     def can_gather(self, table: Samples) -> bool:
-        # Whether `gather` serves this table.
+        """Whether `gather` serves this table. It is used only if that holds for every field."""
         return False
 
     def gather(self, table: Samples, rows: np.ndarray, share: Share) -> Any:
-        # What `render` and `join` would give, straight from the table's arrays.
+        """What `render` and `join` would give, straight from the table's arrays."""
         raise NotImplementedError
 
 

@@ -31,6 +31,7 @@ class PredictionTable:
         target: "class", "multilabel", "value" or "features".
         split: The split that was predicted.
         threshold: For multi-label data, the probability from which a class is predicted. You may change it.
+        truth: Where the data has them, the `[N, K]` values, or the labels as `[N, most]` positions in `classes`.
     """
 
     outputs: np.ndarray
@@ -41,7 +42,6 @@ class PredictionTable:
     errors: pa.Array
     labels: pa.Array | None = None
     truth: np.ndarray | None = None
-    """`[N, K]` values, or `[N, most]` positions in `classes`, where the data has them."""
     extras: dict[str, Any] = field(default_factory=dict)
     threshold: float = 0.5
     maker: str = ""

@@ -46,9 +46,9 @@ class Reranking(Refinement):
     def memory(self, queries: int, gallery: int, dimensions: int) -> int:
         """The bytes that it needs besides its input, for that many embeddings of that length."""
         kept = queries * gallery if queries * gallery <= _MOST_KEPT else 0
-        return 4 * ((queries + gallery) * dimensions + kept) + self.list_bytes(queries + gallery)
+        return 4 * ((queries + gallery) * dimensions + kept) + self._list_bytes(queries + gallery)
 
-    def list_bytes(self, count: int) -> int:
+    def _list_bytes(self, count: int) -> int:
         # Growing a neighbourhood adds well under as many images again.
         return count * (24 * min(max(self.k1, self.k2), count) + 32 * min(2 * self.k1 * self.k2, count)) + WORKING_BYTES
 
@@ -88,7 +88,7 @@ class Reranked(Comparison):
         if not len(gallery):
             self._asking.fill_(-1)
             return
-        check_fits(how.list_bytes(count), torch.device("cpu"), f"{how!r} of {count:,} images", "Lower `k1` or `k2`.")
+        check_fits(how._list_bytes(count), torch.device("cpu"), f"{how!r} of {count:,} images", "Lower `k1` or `k2`.")
         self._points = torch.empty(count, query.shape[1], dtype=torch.float32, device=self.device)
         self._space.points(query, "query", self._points[: (first := self._first)])
         self._space.points(gallery, "gallery", self._points[first:])

@@ -70,10 +70,14 @@ class DataModule(Options, lightning.LightningDataModule):
 
     A setting that is changed, by assignment or inside an object such as `augment`, is checked and applied whole at the
     next pass.
+
+    Attributes:
+        open_classes: A task sets it to True if evaluation may have classes that training lacks.
+        given_classes: The `classes` setting, as reading `dm.classes` gives the names that were found.
+        added_steps: The steps from `add_transform`, in order. Clear the list to remove them.
     """
 
     open_classes: ClassVar[bool] = False
-    """Whether evaluation may have classes that training lacks."""
     catalog_reader: CatalogReader
     planner: Planner
     checkpoint_memory: CheckpointMemory
@@ -136,7 +140,7 @@ class DataModule(Options, lightning.LightningDataModule):
         check_keys("columns", self.columns, (*ROLES, *request.kept, *request.linked))
 
     def make_request(self) -> Request:
-        # What the task asks of its sources. A task with layouts of its own adds them.
+        """What the task asks of the data. Extend it to add published layouts or further splits."""
         made = self.make_fields()
         if not isinstance(next(iter(made.values()), None), Image) or not {"inputs", "targets"} <= made.keys():
             raise SettingError(
@@ -157,28 +161,33 @@ class DataModule(Options, lightning.LightningDataModule):
         return functools.reduce(lambda asked, field: field.ask(asked), found, request)
 
     def make_pixels(self) -> Pixels:
+        """The `pixels` for one pass. Override it to give a task its own default."""
         return snapshot(self.pixels) or Pixels()
 
     def make_sampler(self) -> Sampler:
+        """The sampler for one pass. Override it to give a task its own default."""
         return snapshot(self.sampler) or ShuffleSampler()
 
     def make_shape(self, *, training: bool) -> Shape:
+        """The size of the inputs, and for video their frames and clips, where the sampler chooses none."""
         own = self.augment and (self.augment.size if training else self.augment.eval_size)
         return Shape(as_size("image_size", own or self.image_size))
 
     def takes_step(self, split: str, chosen: tuple[str, ...]) -> bool:
-        # Whether a step that was added for the `chosen` splits applies to this one.
+        """Whether a step that `add_transform` added for the `chosen` splits applies to this one."""
         return split in chosen
 
     def make_division(self) -> Division:
+        """How `val_split` and `folds` divide the training data. Retrieval extends it to hold out whole classes."""
         labelled = self.make_fields()["targets"].labelled
         return Division(self.val_split, self.folds, self.fold, self.group_by, labelled=labelled)
 
     def needs_labels(self) -> bool:
-        # Whether training without labels, or with one class, is probably a mistake.
+        """Whether to warn of training data that has no labels, or only one class."""
         return self.make_request().target != "none"
 
     def arrange_splits(self, splits: Splits) -> Splits:
+        """The final splits, from those that were read. By default it applies `val_split` or `folds`."""
         return self.catalog_reader.divide(splits)
 
     # The data
@@ -317,6 +326,7 @@ class DataModule(Options, lightning.LightningDataModule):
         return self.evaluation_loaders("predict")
 
     def evaluation_loaders(self, split: str) -> Any:
+        """As `evaluation_loader`, but a dict of loaders if the split has named sets."""
         catalog = self.read_catalog()
         catalog.table(split)
         if len(sets := catalog.sets(split)) == 1:
@@ -324,6 +334,7 @@ class DataModule(Options, lightning.LightningDataModule):
         return {name: self.evaluation_loader(split, name) for name in sets}
 
     def evaluation_loader(self, split: str, name: str | None = None) -> EvaluationLoader:
+        """A loader over any split, even "train", in order and without augmentation. `name` picks a named set."""
         self._loaders.add(loader := EvaluationLoader(self.planner, split, name))
         return loader
 
@@ -470,7 +481,7 @@ class DataModule(Options, lightning.LightningDataModule):
         return summaries.as_text(repr(self), self.summary_rows())
 
     def summary_rows(self) -> summaries.Rows:
-        # A task may add rows of its own.
+        """The rows of `summary`, to which a task may add its own."""
         catalog, run = self.read_catalog(), self.planner.run
         rows = summaries.of_data(catalog, self.make_request())
         if "train" in catalog and (run is None or run.trainer.state.fn == "fit"):

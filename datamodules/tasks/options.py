@@ -35,16 +35,16 @@ class Options:
     Args:
         data: A folder, list file, archive, URL, DataFrame, dataset object, list of paths, `(paths, labels)` or
             `(inputs, labels)` pair or registered name, or a mapping from "train", "val", "test" and "predict" to
-            any of those. A split may in turn be a mapping of named sets.
+            any of those. A split may in turn be a mapping of named sets. Or a `Manifest`, or its YAML file.
         root: The folder, archive or URL that holds the files a list names; or one for each split.
-        columns: A list's column for any of "path", "label", "split", "start", "end", "query", "gallery",
-            "camera", "x1", "y1", "x2" and "y2", or for one of the `extras`: its name, or its position from 0.
-            "label" may be a list of columns. None ignores a column.
+        columns: A list's column for any of "path", "label", "split", "group", "fold", "mask", "start", "end",
+            "duration", "query", "gallery", "camera", "x1", "y1", "x2" and "y2", or for one of the `extras`: its
+            name, or its position from 0. "label" may be a list of columns. None ignores a column.
         target: "class", "multilabel", "value" for numbers to regress, or "none". By default, told from the labels.
         label_separator: Splits a cell into several labels.
         extras: Further columns, or names for a dataset's further items. They arrive as `batch.extras[name]`.
         layout: The name of a benchmark's layout, where its files leave doubt. "folders" ignores such files.
-        classes: Class names in order, a mapping from name to index, or a file with one name a line.
+        classes: Class names in order, a mapping from name to index, or a file that lists them.
         exclude: Files or folders to leave out, or a file with one a line, as `datamodules check` writes.
         storage_options: Passed to fsspec for URLs.
         sharded_stream: The iterable dataset already gives each rank its own items.

@@ -146,7 +146,7 @@ class RetrievalDataModule(DataModule):
         return torch.from_numpy(self.predict(model, trainer, split=split, outputs="features").outputs)
 
     def split_roles(self, embeddings: Tensor, split: str = "test") -> tuple[Tensor, Tensor]:
-        # The rows of the queries, and those of the gallery.
+        """The queries' rows and the gallery's, of the embeddings of a whole "val" or "test" split."""
         query, gallery = (torch.from_numpy(self.read_catalog().table(split).column(role)) for role in ROLES)
         return embeddings[query], embeddings[gallery]
 
