@@ -6,7 +6,7 @@ QUICK := tests/contract/test_guarantees.py tests/contract/test_formats.py tests/
 TOOLS := hypothesis psutil pydicom pytest pytest-timeout pytest-xdist
 UV := UV_COMPILE_BYTECODE=1 $(BIN)/uv --quiet --native-tls
 
-.PHONY: demo test test-long test-gpu lint peers test-oldest test-newest
+.PHONY: demo test test-long test-gpu lint peers test-oldest test-newest fuzz test-processors wheels
 
 demo: .venv/installed
 	$(BIN)/python -m datamodules.synthetic images outputs/demo-data
@@ -52,6 +52,14 @@ define test-wheel
 		trainer.enable_progress_bar=false && rm -r $$job
 	$(1)/bin/pytest -q -n 2 --dist worksteal -m "not long" -k "default or not test_guarantees" $(2)
 endef
+
+# The C loops. tests/native/Makefile lists the tools that these two need.
+fuzz test-processors: .venv/installed
+	$(MAKE) -f tests/native/Makefile $@
+
+# Portable wheels for this operating system, in dist/. On Linux it needs Docker, and QEMU for the other processor.
+wheels: $(BIN)/uv
+	$(UV) tool run cibuildwheel --output-dir dist
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -60,7 +60,7 @@ def _each(clip: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> np.
 def lookup(clip: np.ndarray, table: np.ndarray) -> np.ndarray:
     """`table` is `[256]`, or `[256, 3]` for one a channel."""
     table = np.ascontiguousarray(table, np.uint8).reshape(256, 1, -1)
-    if compiled.native is not None and table.size == 256:
+    if compiled.native is not None:
         compiled.native.lookup(np.ascontiguousarray(clip), out := np.empty(clip.shape, np.uint8), table)
         return out
     return cv2.LUT(clip.reshape(-1, clip.shape[2] * 3 // table.shape[2], table.shape[2]), table).reshape(clip.shape)
@@ -75,14 +75,11 @@ def _blend(base: np.ndarray, clip: np.ndarray, factor: float) -> np.ndarray:
     return cv2.addWeighted(_tall(clip), factor, _tall(base), 1 - factor, -0.499).reshape(clip.shape)
 
 
-def _histograms(clip: np.ndarray) -> list[np.ndarray]:
-    return [cv2.calcHist([_tall(clip)], [channel], None, [256], [0, 256]).ravel().astype(int) for channel in range(3)]
-
-
-def stretch_table(counts: np.ndarray) -> np.ndarray:
-    low, high = np.flatnonzero(counts)[[0, -1]]
-    scale = 255 / max(high - low, 1)
-    return _LEVELS if low == high else np.clip(np.arange(256) * scale - low * scale, 0, 255)
+def auto_contrast(clip: np.ndarray) -> np.ndarray:
+    rows = clip.reshape(-1, 3 * clip.shape[2])  # long rows are reduced far more quickly than pixels
+    low, high = rows.min(0).reshape(-1, 3).min(0), rows.max(0).reshape(-1, 3).max(0)
+    scale, levels = 255 / np.maximum(high - low, 1).astype(float), np.arange(256)[:, None]
+    return lookup(clip, np.where(low == high, levels, np.clip(levels * scale - low * scale, 0, 255)))
 
 
 def equalize_table(counts: np.ndarray) -> np.ndarray:
@@ -90,8 +87,9 @@ def equalize_table(counts: np.ndarray) -> np.ndarray:
     return np.minimum((step // 2 + np.cumsum(counts) - counts) // step, 255) if step else _LEVELS
 
 
-def _by_histogram(clip: np.ndarray, table: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    return lookup(clip, np.stack([table(counts) for counts in _histograms(clip)], axis=1))
+def equalize(clip: np.ndarray) -> np.ndarray:
+    counts = (cv2.calcHist([_tall(clip)], [channel], None, [256], [0, 256]) for channel in range(3))
+    return lookup(clip, np.stack([equalize_table(each.ravel().astype(int)) for each in counts], axis=1))
 
 
 def contrast(clip: np.ndarray, factor: float) -> np.ndarray:
@@ -104,10 +102,17 @@ def saturation(clip: np.ndarray, factor: float) -> np.ndarray:
     return _blend(grey.reshape(clip.shape), clip, factor)
 
 
+def _smoothed(frame: np.ndarray) -> np.ndarray:
+    smooth = frame.copy()
+    if compiled.native is not None:
+        compiled.native.smooth(np.ascontiguousarray(frame), smooth, frame.shape[1])
+    else:
+        smooth[1:-1, 1:-1] = cv2.filter2D(frame, -1, float_kernels.SMOOTH)[1:-1, 1:-1]
+    return smooth
+
+
 def sharpness(clip: np.ndarray, factor: float) -> np.ndarray:
-    smooth = _each(clip, lambda frame: cv2.filter2D(frame, -1, float_kernels.SMOOTH))
-    smooth[:, [0, -1]], smooth[:, :, [0, -1]] = clip[:, [0, -1]], clip[:, :, [0, -1]]
-    return _blend(smooth, clip, factor)
+    return _blend(_each(clip, _smoothed), clip, factor)
 
 
 def hue(clip: np.ndarray, turn: float) -> np.ndarray:
@@ -134,8 +139,8 @@ def through_timm(clip: np.ndarray, name: str, *args: Any) -> np.ndarray:
 
 OPS: dict[str, Callable[..., np.ndarray]] = {
     "lookup": lambda clip, table, parts=(): lookup(clip, table),
-    "auto_contrast": lambda clip: _by_histogram(clip, stretch_table),
-    "equalize": lambda clip: _by_histogram(clip, equalize_table),
+    "auto_contrast": auto_contrast,
+    "equalize": equalize,
     "contrast": contrast,
     "saturation": saturation,
     "sharpness": sharpness,

@@ -44,13 +44,19 @@ def warp(frame: np.ndarray, matrix: Matrix, interpolation: str, fill: tuple[floa
 
 
 def _shift(frame: np.ndarray, axis: int, offset: float) -> np.ndarray:
-    """A translation is one filter for all pixels. What wraps round lies outside, and takes the fill."""
+    """A translation is one filter for all pixels. What lies outside is left unset, and takes the fill."""
     whole, fraction = divmod(offset, 1)
     weights = np.expand_dims(fraction ** np.arange(4) @ _CUBIC, 1 - axis)
-    padded = cv2.copyMakeBorder(frame, 1, 0, 1, 0, cv2.BORDER_REPLICATE)
-    # The offset makes OpenCV round down, as Pillow does.
-    filtered = cv2.filter2D(padded, -1, weights, None, (axis, 1 - axis), -0.499, cv2.BORDER_REPLICATE)
-    return np.roll(filtered, -int(whole), axis)[1:, 1:].copy()
+    moved, whole, before = np.empty(frame.shape, np.uint8), int(whole), (slice(None),) * axis
+    # The pixels that stay in sight, from -1 on, and one more before and two more after them for the filter.
+    first, stop = max(whole, -1), frame.shape[axis] + min(whole, 0)
+    if first < stop:
+        part = frame[*before, max(first - 1, 0) : stop + 2]
+        part = cv2.copyMakeBorder(part, 1 - axis, 0, axis, 0, cv2.BORDER_REPLICATE)
+        # The offset makes OpenCV round down, as Pillow does.
+        filtered = cv2.filter2D(part, -1, weights, None, (axis, 1 - axis), -0.499, cv2.BORDER_REPLICATE)
+        moved[*before, first - whole : stop - whole] = filtered[*before, min(first + 1, 2) :][*before, : stop - first]
+    return moved
 
 
 def _slide_rows(frame: np.ndarray, slope: float, offset: float) -> np.ndarray:

@@ -121,8 +121,19 @@ static PyObject *lookup(PyObject *module, PyObject *args) {
     Py_buffer in, out, table;
     if (!PyArg_ParseTuple(args, "y*w*y*", &in, &out, &table)) return NULL;
     if (in.len == out.len && table.len == 256) look_up(in.buf, in.len, table.buf, out.buf);
-    else PyErr_SetString(PyExc_ValueError, "lookup needs two arrays of one size, and 256 bytes");
+    else if (in.len == out.len && table.len == 3 * 256) look_up_rgb(in.buf, in.len / 3, table.buf, out.buf);
+    else PyErr_SetString(PyExc_ValueError, "lookup needs two arrays of one size, and 256 bytes or 256 pixels");
     PyBuffer_Release(&table);
+    return give_back(&in, &out);
+}
+
+/* It takes a frame, its output and their width. */
+static PyObject *smooth(PyObject *module, PyObject *args) {
+    Py_buffer in, out;
+    ssize width;
+    if (!PyArg_ParseTuple(args, "y*w*n", &in, &out, &width)) return NULL;
+    if (in.len == out.len && width > 0 && width <= in.len) smooth_inside(in.buf, in.len / 3 / width, width, out.buf);
+    else PyErr_SetString(PyExc_ValueError, "smooth needs two frames of one size, and their width");
     return give_back(&in, &out);
 }
 
@@ -154,8 +165,12 @@ static PyObject *slide(PyObject *module, PyObject *args) {
 
 #define FUNCTION(name) {#name, name, METH_VARARGS}
 static PyMethodDef functions[] = {FUNCTION(resize), FUNCTION(decode), FUNCTION(normalize), FUNCTION(lookup),
-                                  FUNCTION(blend),  FUNCTION(slide),  {NULL}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "native", .m_methods = functions};
+                                  FUNCTION(smooth), FUNCTION(blend),  FUNCTION(slide),     {NULL}};
+
+static int name_vectors(PyObject *module) { return PyModule_AddStringMacro(module, VECTORS); }
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, name_vectors}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "native", .m_methods = functions, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit_native(void) {
     if (HAS_VECTORS) return PyModuleDef_Init(&definition);

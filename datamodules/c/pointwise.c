@@ -1,4 +1,4 @@
-/* Loops in which a value depends on few others: normalising, tables, blending and shearing. */
+/* Loops in which a value depends on few others: normalising, tables, smoothing, blending and shearing. */
 
 #include "native.h"
 
@@ -42,6 +42,27 @@ WIDE void look_up(const uint8_t *in, ssize count, const uint8_t *table, uint8_t 
         store(out + at, found);
     }
     for (; at < count; at++) out[at] = table[in[at]];
+}
+
+/* The table has three bytes for each level, one for each channel. */
+void look_up_rgb(const uint8_t *restrict in, ssize count, const uint8_t *restrict table, uint8_t *restrict out) {
+    uint32_t placed[3][256]; /* each in its own byte, so that one write stores a pixel and a byte of the next */
+    for (int n = 0; n < 3 * 256; n++) placed[n % 3][n / 3] = table[n] << n % 3 * 8;
+    for (; count > 1; count--, in += 3, out += 3) {
+        uint32_t pixel = placed[0][in[0]] | placed[1][in[1]] | placed[2][in[2]];
+        memcpy(out, &pixel, sizeof pixel);
+    }
+    for (int c = 0; c < 3 * count; c++) out[c] = table[3 * in[c] + c];
+}
+
+/* Pillow's SMOOTH for the inside of an RGB frame: five parts of a pixel, and one of each neighbour. */
+WIDE void smooth_inside(const uint8_t *restrict in, ssize height, ssize width, uint8_t *restrict out) {
+    for (ssize row = 1, step = 3 * width; row < height - 1; row++)
+        for (ssize at = row * step + 3; at < (row + 1) * step - 3; at++) {
+            uint16_t sum = 4 * in[at] + 13 / 2;
+            for (int y = -1; y <= 1; y++) sum += in[at + y * step - 3] + in[at + y * step] + in[at + y * step + 3];
+            out[at] = sum / 13;
+        }
 }
 
 /* Each takes that share of the other. As in torch.lerp, a blend starts from its nearer end. */

@@ -18,6 +18,8 @@
     (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi") &&               \
      __builtin_cpu_supports("bmi2"))
 
+#define VECTORS "AVX2"
+
 typedef __m256i Vector;
 
 #define BINARY(name, x86, type, arm)                                                                                   \
@@ -44,6 +46,7 @@ INLINE void store_scaled(float *at, Vector a, const float *scale, const float *s
 
 #define WIDE
 #define HAS_VECTORS 1
+#define VECTORS "NEON"
 
 typedef struct {
     uint8x16_t low, high;

@@ -21,18 +21,20 @@ from datamodules.settings import check_number
 from datamodules.tasks.base import DataModule
 from datamodules.world import usable_cores
 
+_TOGETHER = "decode and resize, in C"
 # A stage is the time under calls from one function, or from any, to another.
 _STAGES = {
     ("_opened", "open"): "read",
     ("_opened", "result"): "read",
     ("place", "frames"): "decode",
+    (None, "place_jpegs"): _TOGETHER,
     (None, "resize_into"): "resize",
     (None, "training_view"): "augment",
     (None, "apply"): "augment",
     (None, "transformed"): "your transform",
     (None, "stack_clips"): "stack, normalise and mix",
 }
-_WORTH_A_WORKER = 1.05
+_WORTH_A_WORKER, _NEGLIGIBLE = 1.05, 0.002
 
 
 def run(config: DictConfig) -> None:
@@ -73,7 +75,8 @@ def run(config: DictConfig) -> None:
         if "not attached to a `Trainer`" not in str(error):
             raise
         print(f"\nThe training step of {name} needs a Trainer, so it is not timed.")
-    if waiting > 0.1 and dm.cache is None and stages["read"] + stages["decode"] > sum(stages.values()) / 2:
+    avoidable = sum(stages.get(name, 0) for name in ("read", "decode", _TOGETHER))
+    if waiting > 0.1 and dm.cache is None and avoidable > sum(stages.values()) / 2:
         print("Most loading time is reading and decoding, which datamodule.cache=raw or compact saves.")
     print(f"Best: datamodule.num_workers={dm.num_workers} datamodule.prefetch={dm.prefetch}")
 
@@ -93,7 +96,7 @@ def stage_times(dm: DataModule, seconds: float) -> dict[str, float]:
         if total > seconds:
             break
     torch.set_num_threads(threads)
-    spent: dict[str, float] = defaultdict(float, dict.fromkeys(("read", "decode"), 0.0))
+    spent: dict[str, float] = defaultdict(float)
     calls = pstats.Stats(profile).stats  # type: ignore[attr-defined]
     for (caller, callee), stage in _STAGES.items():
         spent[stage] += sum(
@@ -104,7 +107,7 @@ def stage_times(dm: DataModule, seconds: float) -> dict[str, float]:
             if caller in (None, by[2])
         )
     spent["other"] = max(total - sum(spent.values()), 0)
-    return {name: value / samples for name, value in spent.items() if name != "your transform" or dm.transform}
+    return {name: value / samples for name, value in spent.items() if value > total * _NEGLIGIBLE}
 
 
 def _training_step(config: DictConfig, dm: DataModule) -> Callable[[Batch], None]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from datamodules import compiled
 from datamodules.errors import DataModulesError, redact, some
 from datamodules.loading.position import Course
 from datamodules.samplers.base import Sampler
@@ -70,4 +71,5 @@ def of_training(sampler: Sampler, make_course: Callable[[], Course], devices: in
 
 def of_loading(size: Size, workers: int, cache: str | None, *, tuned: bool) -> Rows:
     cached = f", {cache} cache" if cache else ""
-    return [("loading", f"{size[0]} x {size[1]} pixels, num_workers={workers} a device{' (auto)' * tuned}{cached}")]
+    loading = f"{size[0]} x {size[1]} pixels, num_workers={workers} a device{' (auto)' * tuned}{cached}"
+    return [("loading", loading), ("JPEGs", compiled.describe())]

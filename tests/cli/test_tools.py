@@ -10,6 +10,7 @@ from PIL import Image
 
 import datamodules as d
 import kit
+from datamodules import compiled
 
 
 def test_check_finds_faults_and_writes_exclusions(run, images):
@@ -89,8 +90,9 @@ def test_bench_prints_overrides_that_work(run, images):
         "model.name=test_resnet",
         "seconds=0.05",
     )
-    stages = dict(re.findall(r"  (read|decode|resize|augment|stack, normalise and mix) +([\d.]+)", output))
-    assert len(stages) == 5 and all(float(time) > 0 for time in stages.values()) and "waiting for data" in output
+    stages = dict(re.findall(r"  (read|decode|augment|stack, normalise and mix)\D+([\d.]+)", output))
+    assert len(stages) == 4 and all(float(time) > 0 for time in stages.values()) and "waiting for data" in output
+    assert ("our C decoder" in output) == ("decode and resize, in C" in output) == (compiled.native is not None)
     assert float(re.search(r"main process spends ([\d.]+) ms", output)[1]) > 0
     assert d.from_config(["datamodule.data=x", *output.partition("Best: ")[2].split()]).num_workers >= 1
 

@@ -5,16 +5,16 @@ OUT ?= build/native
 SECONDS ?= 3600
 LOOPS := $(filter-out %/module.c,$(wildcard datamodules/c/*.c))
 SOURCES := $(wildcard datamodules/c/*) tests/native/cases.h
-FLAGS := -Wall -ffp-contract=off
+FLAGS := -Wall -ffp-contract=off -fno-trapping-math
 
-.PHONY: fuzz processors
+.PHONY: fuzz test-processors
 
 fuzz: $(OUT)/fuzz $(OUT)/inputs
 	$(OUT)/fuzz -max_total_time=$(SECONDS) -max_len=32768 -timeout=60 -print_final_stats=1 -artifact_prefix=$(OUT)/ \
 		$(OUT)/inputs
 
 # The inputs include whatever the fuzzer has found.
-processors: $(OUT)/replay-x86 $(OUT)/replay-arm $(OUT)/inputs
+test-processors: $(OUT)/replay-x86 $(OUT)/replay-arm $(OUT)/inputs
 	$(OUT)/replay-x86 $(OUT)/inputs/* > $(OUT)/x86.txt
 	qemu-aarch64 $(OUT)/replay-arm $(OUT)/inputs/* > $(OUT)/arm.txt
 	cmp $(OUT)/x86.txt $(OUT)/arm.txt && tail -1 $(OUT)/arm.txt
