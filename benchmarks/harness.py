@@ -1,5 +1,6 @@
-"""Times two loaders against each other, and measures memory."""
+"""Times loaders against each other, and measures memory."""
 
+import functools
 import itertools
 import json
 import os
@@ -61,23 +62,51 @@ def warm(folder):
                 pass
 
 
-def compare(ours, peer, folder):
-    """Alternate the two after an epoch of each that is not counted. All their files are in `folder`."""
-    kinds = {(tuple(inputs.shape[1:]), inputs.dtype) for epoch in (ours, peer) for inputs in epoch()}
-    assert len(kinds) == 1, f"The two loaders give different outputs: {kinds}"
-    rounds = [[] for _ in range(ROUNDS)]
-    for times, epoch in itertools.product(rounds, (ours, peer)):
+def first_epoch(epoch):
+    """The kinds of output in an epoch that is not counted, and the workers that it started."""
+    before = set(psutil.Process().children())
+    kinds = {(tuple(inputs.shape[1:]), inputs.dtype) for inputs in epoch()}
+    return kinds, [worker.pid for worker in set(psutil.Process().children()) - before]
+
+
+def _private_mb(workers):
+    return round(max((psutil.Process(pid).memory_full_info().uss for pid in workers), default=0) / 1e6)
+
+
+def _ratios(ours, theirs):
+    ratios = [other[0] / own[0] for own, other in zip(ours, theirs)]
+    return {"ratio": round(statistics.median(ratios), 2), "range": [round(min(ratios), 2), round(max(ratios), 2)]}
+
+
+def compare(ours, peers, folder, rounds=ROUNDS, earlier=None):
+    """Alternate the loaders after an epoch of each that is not counted. All their files are in `folder`.
+
+    `peers` is one, or a list of which the quickest counts. `earlier` is our loader in an `Earlier` release.
+    """
+    (kinds, workers), trials = first_epoch(ours), []
+    for peer in peers if isinstance(peers, list) else [peers]:
+        inputs = iter(peer())
+        kinds.add((tuple((first := next(inputs)).shape[1:]), first.dtype))
+        trials.append((time_epoch(lambda rest=inputs: rest)[0], peer))
+    timers = [functools.partial(time_epoch, each) for each in (ours, min(trials, key=lambda trial: trial[0])[1])]
+    if earlier:
+        earlier_kinds, earlier_workers = earlier.ask("first_epoch")
+        kinds, timers = kinds | earlier_kinds, [*timers, functools.partial(earlier.ask, "time_epoch")]
+    assert len(kinds) == 1, f"The loaders give different outputs: {kinds}"
+    times = [[] for _ in timers]
+    for _, (own, timer) in itertools.product(range(rounds), zip(times, timers)):
         warm(folder)
-        times += time_epoch(epoch)
-    ratios = [peer_wall / wall for wall, _, _, peer_wall, _, _ in rounds]
-    wall, cpu, own, peer_wall, peer_cpu, _ = map(statistics.median, zip(*rounds))
-    return {
-        "ratio": round(statistics.median(ratios), 2),
-        "range": [round(min(ratios), 2), round(max(ratios), 2)],
+        own.append(timer())
+    (wall, cpu, main), (peer_wall, peer_cpu, _) = (map(statistics.median, zip(*each)) for each in times[:2])
+    result = _ratios(*times[:2]) | {
         "items_per_second": [round(1000 / wall), round(1000 / peer_wall)],
         "cpu_ms": [float(f"{each:.3g}") for each in (cpu, peer_cpu)],
-        "cap": int(float(f"{1000 / own:.2g}")),
+        "cap": int(float(f"{1000 / main:.2g}")),
     }
+    if earlier:
+        result["earlier"] = _ratios(times[0], times[2])
+        result["worker_mb"] = [_private_mb(each) for each in (workers, earlier_workers)]
+    return result
 
 
 def _status_mb(field):

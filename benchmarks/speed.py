@@ -1,9 +1,11 @@
 """Every speed target, beside the real peers. `docs/performance.md` gives the method."""
 
 import argparse
-import functools
+import contextlib
 import itertools
 import json
+import multiprocessing
+import os
 import tempfile
 from pathlib import Path
 
@@ -11,20 +13,23 @@ import numpy as np
 import torch
 from PIL import Image
 
-import datamodules as d
 import harness
+import loaders
 import operations
 import peers
 import starts
+from datamodules import compiled
 
 TARGETS = {
-    "recipe": ("Full recipe, JPEG folder", "timm", 3.2),
-    "evaluation": ("Evaluation, JPEG folder", "timm", 2.9),
-    "crop": ("Crop and flip, JPEG folder", "DALI on the CPU", 1.8),
+    "recipe": ("Full recipe, JPEG folder", "timm", 4.7),
+    "evaluation": ("Evaluation, JPEG folder", "timm", 4.2),
+    "recipe_flowers": ("Full recipe, small JPEGs", "timm", 4.7),
+    "evaluation_flowers": ("Evaluation, small JPEGs", "timm", 4.2),
+    "crop": ("Crop and flip, JPEG folder", "DALI on the CPU", 3),
     "chunks": ("Crop and flip, JPEG folder", "litData, local chunks", 1),
     "crop_raw": ("Crop and flip, raw cache", "FFCV, raw", 2.7),
     "crop_compact": ("Crop and flip, compact cache", "FFCV, JPEG 90", 2.5),
-    "recipe_raw": ("Full recipe, raw cache", "timm", 8),
+    "recipe_raw": ("Full recipe, raw cache", "timm", 9),
     "small_training": ("32 px arrays, padded crop and flip", "torchvision", 6),
     "small_evaluation": ("32 px arrays, evaluation", "torchvision", 6),
     "small_transform": ("32 px arrays, your own transform", "torchvision", 0.9),
@@ -37,15 +42,14 @@ TARGETS = {
     "start_shards": ("Second start, 1,000 tar shards", "our first start", 10),
     "start_first": ("First start, a million-row list", "the first release", 3),
 }
+EARLIER = "d001a9b"
+"""The release that no row may be slower than."""
+GAINS = {"recipe": 1.4, "evaluation": 1.4}
+HEADLINES = "recipe", "evaluation", "recipe_raw"
 COUNTED = {"cpu": "Full recipe", "device": 'Full recipe, `decode="device"`'}
-RECIPE = {"augment": d.Augment(auto_augment=peers.POLICY, erase_prob=peers.ERASE), "mixup": d.Mixup(**peers.MIXUP)}
+RECIPE = {"augment": {"auto_augment": peers.POLICY, "erase_prob": peers.ERASE}, "mixup": peers.MIXUP}
 UINT8 = {"normalize": False, "channels_last": True}  # as DALI and FFCV lay it out
-
-
-def ours(folder, split="train", task=d.ClassificationDataModule, **settings):
-    dm = task({split: folder}, **{"batch_size": peers.BATCH, "num_workers": peers.WORKERS} | settings)
-    loader = getattr(dm, f"{split}_dataloader")()
-    return lambda: (batch.inputs for batch in loader)
+ours = loaders.Ours
 
 
 def large_photos(photos, folder, count=8):
@@ -59,20 +63,19 @@ def large_photos(photos, folder, count=8):
     return folder.glob("*.jpg")
 
 
-def faster_timm(folder, training):
+def timm_loaders(folder, training):
     """timm finishes batches either in its workers or in its prefetcher. It gets whichever is quicker here."""
-    epochs = [peers.timm_loader(folder, training, prefetcher) for prefetcher in (False, True)]
-    return min(epochs, key=lambda epoch: min(harness.time_epoch(epoch)[0] for _ in range(2)))
+    return [peers.timm_loader(folder, training, prefetcher) for prefetcher in (False, True)]
 
 
-def small(row, photos):
+def small(row, photos, compare):
     images = np.stack([Image.open(path).convert("RGB").resize((32, 32)) for path in sorted(photos)])
     images = np.resize(images, (50 * peers.SMALL_BATCH, 32, 32, 3))
     labels, training = np.arange(len(images)) % 10, row != "small_evaluation"
     own = row == "small_transform"
-    how = {"transform": peers.small_transform(True)} if own else {"augment": d.Augment(crop="padded"), "image_size": 32}
-    epoch = ours((images, labels), "train" if training else "val", batch_size=peers.SMALL_BATCH, **how)
-    return epoch, peers.small(images, labels, training)
+    how = {"transform": peers.small_transform(True)} if own else {"augment": {"crop": "padded"}, "image_size": 32}
+    peer = peers.small(images, labels, training)
+    return compare(peer, (images, labels), "train" if training else "val", batch_size=peers.SMALL_BATCH, **how)
 
 
 def count_operations(data):
@@ -80,45 +83,90 @@ def count_operations(data):
     with tempfile.TemporaryDirectory() as scratch:
         folder = harness.linked((data / "imagenet-sample").glob("*.JPEG"), 256, Path(scratch, "data"))
         for (decode, work), size in itertools.product(COUNTED.items(), (64, 256)):
-            dm = d.ClassificationDataModule(folder, batch_size=size, decode=decode, cache_dir=scratch, **RECIPE)
+            dm = loaders.build(folder, batch_size=size, decode=decode, cache_dir=scratch, **RECIPE)
             print(f"| {work} | {size} | {' | '.join(map(str, operations.count(dm).values()))} |")
 
 
-def measure(row, data, scratch):
-    kind, _, cache = row.partition("_")
-    cached = {"cache": cache or None, "cache_dir": scratch / "cache"}
-    compare = functools.partial(harness.compare, folder=scratch)
-    photos = list((data / "imagenet-sample").glob("*.JPEG"))
+def measure(row, data, scratch, earlier, rounds):
+    def compare(peer, *arguments, **settings):
+        earlier.ask("open", arguments, settings | {"cache_dir": scratch / "earlier-cache"})
+        own = ours(*arguments, **settings, cache_dir=scratch / "cache")
+        result = harness.compare(own, peer, scratch, rounds, earlier)
+        own.loader.close(), earlier.ask("close")
+        return result
+
+    kind, _, variant = row.partition("_")
+    cache = variant if variant in ("raw", "compact") else None
+    photos = list(data.glob("flowers/*/*.jpg" if variant == "flowers" else "imagenet-sample/*.JPEG"))
     if kind == "start":
-        return starts.measure(row, scratch)
+        first = variant == "first" and loaders.check_out(starts.FIRST_RELEASE, scratch / "release")
+        return starts.measure(row, scratch, max(rounds // 3, 1), first)
     if kind == "small":
-        return compare(*small(row, photos))
+        return small(row, photos, compare)
     if kind in ("ucf101", "h264"):
         source, decode = ("ucf101", peers.by_decord) if kind == "ucf101" else ("kinetics-style", peers.by_torchcodec)
-        folder = harness.linked(
-            (data / "video" / source).glob("*/*"), 160 if kind == "ucf101" else 40, scratch / "data"
-        )
+        folder = harness.linked((data / "video" / source).glob("*/*"), 80 if kind == "ucf101" else 40, scratch / "data")
         clip = {"num_frames": peers.FRAMES, "frame_stride": peers.STRIDE, "batch_size": peers.CLIP_BATCH}
-        return compare(ours(folder, task=d.VideoDataModule, **clip, **cached), peers.clips(folder, decode))
+        return compare(peers.clips(folder, decode), folder, task="VideoDataModule", cache=cache, **clip)
     if kind == "large":
         folder = harness.linked(large_photos(photos, scratch), 128, scratch / "data")
-        return compare(ours(folder, decode="reduced", **RECIPE), faster_timm(folder, True))
+        return compare(timm_loaders(folder, True), folder, decode="reduced", **RECIPE)
     if kind == "dino":
-        folder = harness.linked(photos, 6 * peers.BATCH, scratch / "data")
-        views = ours(folder, views="dino")
-        return compare(lambda: (inputs[-1] for inputs in views()), peers.dino(folder))
+        folder = harness.linked(photos, 2 * peers.BATCH, scratch / "data")
+        return compare(peers.dino(folder), folder, views="dino")
     folder = harness.linked(photos, 24 * peers.BATCH, scratch / "data")
     if kind == "recipe":
-        return compare(ours(folder, **RECIPE, **cached), faster_timm(folder, True))
+        return compare(timm_loaders(folder, True), folder, cache=cache, **RECIPE)
     if kind == "evaluation":
-        return compare(ours(folder, "val"), faster_timm(folder, False))
+        return compare(timm_loaders(folder, False), folder, "val")
     if kind == "chunks":
-        return compare(ours(folder, **UINT8), peers.litdata(folder, scratch / "chunks"))
+        return compare(peers.litdata(folder, scratch / "chunks"), folder, **UINT8)
     if not cache:
-        return compare(ours(folder, **UINT8), peers.dali(folder))
+        return compare(peers.dali(folder), folder, **UINT8)
     peer, payload = peers.ffcv(folder, scratch / "data.beton", "raw" if cache == "raw" else "jpg")
-    result = compare(ours(folder, **UINT8, **cached), peer)
+    result = compare(peer, folder, cache=cache, **UINT8)
     return result | {"disk_mb": [round(size / 1e6, 1) for size in (harness.disk_bytes(scratch / "cache"), payload)]}
+
+
+def measure_apart(row, data, earlier, rounds):
+    """In a forked process, so that no row inherits another's memory or threads. None if it fails."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "result.json")
+
+        def run():
+            os.dup2(2, 1)  # what the peers print stays out of the table
+            file.write_text(json.dumps(measure(row, data, Path(scratch), earlier, rounds)))
+
+        (child := multiprocessing.get_context("fork").Process(target=run)).start()
+        child.join()
+        return json.loads(file.read_text()) if file.exists() else None
+
+
+def table_row(row, result):
+    work, peer, _ = TARGETS[row]
+    work += " ({} / {} MB)".format(*result["disk_mb"]) if "disk_mb" in result else ""
+    work += " ({} / {} s)".format(*result["seconds"]) if "seconds" in result else ""
+    rates, cpu, memory = (
+        "{:,} / {:,}".format(*result[name]) if name in result else ""
+        for name in ("items_per_second", "cpu_ms", "worker_mb")
+    )
+    # DALI and FFCV work ahead inside the main process, where their time would count as ours.
+    cap = f"{result['cap']:,}" if "cap" in result and not row.startswith("crop") else ""
+    gain = "{}x ({} to {})".format(result["earlier"]["ratio"], *result["earlier"]["range"]) if memory else ""
+    cells = work, peer, f"**{result['ratio']}x**", "{} to {}".format(*result["range"]), rates, cpu, cap, gain, memory
+    return f"| {' | '.join(cells)} |"
+
+
+def misses(row, result):
+    if result is None:
+        yield f"{row} (it failed)"
+        return
+    if result["ratio"] < TARGETS[row][2]:
+        yield f"{row} (aim {TARGETS[row][2]}x)"
+    if "earlier" in result and result["earlier"]["ratio"] < (gain := GAINS.get(row.removesuffix("_flowers"), 1)):
+        yield f"{row} (aim {gain}x {EARLIER})"
+    if "earlier" in result and result["worker_mb"][0] > 1.1 * result["worker_mb"][1]:
+        yield f"{row} (a worker's memory)"
 
 
 def chart(results, path):
@@ -138,39 +186,39 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "data", type=Path, help="a folder with imagenet-sample/, video/ucf101/ and video/kinetics-style/"
-    )
+    parser.add_argument("data", type=Path, help="has imagenet-sample/, flowers/, video/ucf101/, video/kinetics-style/")
     parser.add_argument("--rows", nargs="+", choices=[*TARGETS, "operations"], default=[*TARGETS, "operations"])
+    parser.add_argument("--quick", action="store_true", help="three rounds for the headline rows, and two for the rest")
     parser.add_argument("--chart", help="a picture to write")
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.child:
-        torch.set_num_threads(1)  # the workers take both cores, and timm is slower without this
-        with tempfile.TemporaryDirectory() as scratch:
-            print(json.dumps(measure(arguments.rows[0], arguments.data, Path(scratch))))
-        return
-    print(f"{harness.machine()}. Pairs are ours / the peer's.\n")
-    print("| Work | Peer | Speed-up | Range | Items a second | CPU ms an item | Cap |\n|---|---|---|---|---|---|---|")
-    results = {}
-    for row in filter(TARGETS.get, arguments.rows):
-        results[row] = result = harness.in_own_process(arguments.data, "--child", "--rows", row)
-        work, peer, _ = TARGETS[row]
-        work += " ({} / {} MB)".format(*result["disk_mb"]) if "disk_mb" in result else ""
-        work += " ({} / {} s)".format(*result["seconds"]) if "seconds" in result else ""
-        rates = [
-            "{:,} / {:,}".format(*result[name]) if name in result else "" for name in ("items_per_second", "cpu_ms")
-        ]
-        # DALI and FFCV work ahead inside the main process, where their time would count as ours.
-        cap = f"{result['cap']:,}" if "cap" in result and not row.startswith("crop") else ""
-        cells = work, peer, f"**{result['ratio']}x**", "{} to {}".format(*result["range"]), *rates, cap
-        print(f"| {' | '.join(cells)} |", flush=True)
+    arguments, results = parser.parse_args(), {}
+    torch.set_num_threads(1)  # the workers take both cores, and timm is slower without this
+    print(f"{harness.machine()}; {compiled.describe()}. Pairs are ours / the peer's, or for memory / {EARLIER}'s.\n")
+    names = (
+        "Work",
+        "Peer",
+        "Speed-up",
+        "Range",
+        "Items a second",
+        "CPU ms an item",
+        "Cap",
+        f"Over {EARLIER}",
+        "Worker MB",
+    )
+    print(f"| {' | '.join(names)} |\n{'|---' * len(names)}|", flush=True)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.closing(loaders.Earlier(EARLIER, Path(scratch))) as earlier,
+    ):
+        for row in filter(TARGETS.get, arguments.rows):
+            rounds = (3 if row in HEADLINES else 2) if arguments.quick else harness.ROUNDS
+            results[row] = measure_apart(row, arguments.data, earlier, rounds)
+            if results[row]:
+                print(table_row(row, results[row]), flush=True)
     if "operations" in arguments.rows:
         count_operations(arguments.data)
-    missed = [f"{row} (aim {TARGETS[row][2]}x)" for row in results if results[row]["ratio"] < TARGETS[row][2]]
-    print(f"\nMissed: {', '.join(missed) or 'none'}")
+    print(f"\nMissed: {', '.join(each for item in results.items() for each in misses(*item)) or 'none'}")
     if arguments.chart:
-        chart(results, arguments.chart)
+        chart({row: result for row, result in results.items() if result}, arguments.chart)
 
 
 if __name__ == "__main__":

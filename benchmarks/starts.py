@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tarfile
 import time
-from pathlib import Path
 
 from PIL import Image
 
@@ -61,21 +60,14 @@ def seconds(data, cache, code=None):
     return float(subprocess.check_output([sys.executable, __file__, data, cache], env=environment))
 
 
-def first_release(folder):
-    archive = subprocess.check_output(["git", "-C", Path(__file__).parent.parent, "archive", FIRST_RELEASE])
-    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        tar.extractall(folder, filter="data")
-    return folder
-
-
-def measure(row, scratch, rounds=3):
-    """A second start against our first, or with "start_first" our first against the first release's."""
+def measure(row, scratch, rounds, release=None):
+    """A second start against our first, or our first against that of the code in `release`."""
     if row == "start_shards":
         data = make_shards(scratch / "shards")
     else:
         make_tree(scratch / "tree", ROWS)
         data = make_list(scratch / "list.csv", ROWS, ROWS)
-    release, cache, pairs = row == "start_first" and first_release(scratch / "release"), scratch / "cache", []
+    cache, pairs = scratch / "cache", []
     for _ in range(rounds):
         shutil.rmtree(cache, ignore_errors=True)
         first = seconds(data, cache)

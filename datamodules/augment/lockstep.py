@@ -18,7 +18,7 @@ def place_jpegs(jobs: Sequence[tuple[Media, Sequence[View], Any]], reduced: bool
     planned = [_planned(*job, reduced) if compiled.native else None for job in jobs]
     crops = [crop for plan in planned if plan for crop in plan[1]]
     done = iter(compiled.native.decode(*crops) if crops else ())
-    return [plan[0] if plan and all([next(done) for _ in plan[1]]) else None for plan in planned]
+    return [plan[0] if plan and sum(next(done) for _ in plan[1]) == len(plan[1]) else None for plan in planned]
 
 
 def _planned(media: Media, views: Sequence[View], room: Any, reduced: bool) -> tuple[list[np.ndarray], list] | None:

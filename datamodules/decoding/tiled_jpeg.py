@@ -43,7 +43,10 @@ def decode(jpeg: bytes, box: Box) -> np.ndarray:
 
 
 def cut(data: np.ndarray, size: Size, box: Box, *, whole_rows: bool = False) -> tuple[bytes, Box]:
-    """A JPEG of the tiles that the box touches, and the box in it. With `whole_rows`, each row of blocks is one tile."""
+    """The tiles that the box touches as a JPEG, and the box in it.
+
+    With `whole_rows`, each row of blocks is one tile.
+    """
     (height, width), tile = size, size[1] if whole_rows else BLOCK * _blocks_in_tile(size[1])
     rows, across = math.ceil(height / BLOCK), math.ceil(width / tile)
     table = data[: 4 * (rows * across + 2)].view("<u4").tolist()

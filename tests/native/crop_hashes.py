@@ -4,11 +4,10 @@ import hashlib
 import random
 import sys
 
-from jpegs import box_in, jpeg
-
 from datamodules import compiled
 from datamodules.decoding.jpeg import Jpeg, read_header
 from datamodules.decoding.media import Box
+from jpegs import box_in, jpeg
 
 assert sys.argv[1] == ("C" if compiled.native else "library")
 rng = random.Random(0)

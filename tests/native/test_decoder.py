@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import simplejpeg
 import torch
-from jpegs import box_in, jpeg, picture
 from PIL import Image
 
 import datamodules as d
@@ -20,6 +19,7 @@ from datamodules.decoding import jpeg_scans
 from datamodules.decoding.images import open_image
 from datamodules.decoding.media import Box
 from datamodules.errors import MediaError
+from jpegs import box_in, jpeg, picture
 
 pytestmark = pytest.mark.skipif(compiled.native is None, reason="the C loops are not built")
 
