@@ -1,5 +1,6 @@
 """From a list or table to its sources: one for each split that it names."""
 
+import contextlib
 import posixpath
 from collections import defaultdict
 from dataclasses import replace
@@ -56,9 +57,9 @@ def table_source(store: Store, key: str, request: Search) -> Source:
     return source | ({"under": posixpath.dirname(key)} if "/" in key and request.root is None else {})
 
 
-def draft_list(store: Store, key: str, request: Search, ignore: list[str] | None = None) -> Found:
-    """No path is taken for a file that fits `ignore`, unless it is written in full."""
-    source = table_source(store, key, request) | ({"ignore": ignore} if ignore else {})
+def draft_list(store: Store, key: str, request: Search, avoid: list[str] | None = None) -> Found:
+    """No path is taken for a file that fits `avoid`, unless it is written in full."""
+    source = table_source(store, key, request) | ({"avoid": avoid} if avoid else {})
     return draft_table(source, request, request.split or request.split_of_file(key))
 
 
@@ -161,7 +162,7 @@ def split_cells(table: Table, name: str | None, request: Search) -> dict[str | N
 
 
 def _with_files_found(draft: Draft, roles: Roles, request: Search, split: str | None) -> Draft:
-    """Files that a table names by URL may have been downloaded with it."""
+    """Files that a table names by URL may have been downloaded with it. A folder stands for its images."""
     paths = roles.table.text(roles.named["path"])
     if has_urls(paths):
         near = "table" in draft.source and request.reader.places.store(draft.source["root"]).lists_all
@@ -171,7 +172,13 @@ def _with_files_found(draft: Draft, roles: Roles, request: Search, split: str | 
             except MissingFilesError as error:
                 if request.root is not None or (error.files and matching(paths, "(?s).*://.*").all()):
                     raise
-    return unambiguous(draft, request, split)
+    try:
+        return unambiguous(draft, request, split)
+    except MissingFilesError as error:
+        if not error.files and not request.video and not request.is_media(paths[0].as_py()):  # none is a file
+            with contextlib.suppress(MissingFilesError):
+                return unambiguous(draft.but(folders=True), request, split)
+        raise
 
 
 def unambiguous(draft: Draft, request: Search, split: str | None) -> Draft:
@@ -189,7 +196,7 @@ def unambiguous(draft: Draft, request: Search, split: str | None) -> Draft:
                 name for name in sorted(apart) if split and request.split_in(name) == split and name not in preferred
             ]
             if masks and not all(is_for_companions("/".join(each)) for each in folders):
-                draft = draft.ignoring(masks)
+                draft = draft.but(avoid=[*as_list(draft.source.get("avoid")), *masks])
             elif own:
                 draft = draft.but(prefer=preferred + own)
             else:

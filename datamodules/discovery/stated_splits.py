@@ -72,7 +72,7 @@ def without_overlap(found: Found, request: Search) -> Found:
         for at, draft in enumerate(whole_files("train")[:1]):
             train = request.reader.rows(draft.source).files
             for held in (request.reader.rows(other.source).files for other in whole_files(split)[:1]):
-                both = held.take(np.asarray(pc.is_in(held.keys, train.keys)) & (held.stores == train.stores))
+                both = train.take(np.asarray(pc.is_in(train.keys, held.keys)) & (held.stores == train.stores))
                 if len(held.stores) == 1 and len(both := both.take(request.reader.wanted(both))):
                     text = (
                         f"{len(both):,} files, such as {both.path(0)}, are listed for both train and {split}. Correct "

@@ -50,7 +50,7 @@ def masks_by_name(images: Samples, store: Store, listing: Listing, rule: Mapping
         return tuple(name for name in posixpath.dirname(key).split("/") if name and name not in neutral)
 
     by_name: dict[object, list[str]] = defaultdict(list)
-    for key in sorted(patterns.keys_of(patterns.select(listing, as_list(rule["files"])))):
+    for key in sorted(patterns.keys_of(patterns.select(listing, as_list(rule.get("files", "**"))))):
         by_name[name := plain_name(key, rule.get("mask_affix"))].append(key)
         by_name[name, folders(key)].append(key)
     found = []
@@ -88,6 +88,7 @@ def linked_masks(
             f"{len(missing):,} of {len(images):,} images have no mask of their name in {store.root}: "
             f"{some(missing, 10)}. Add the masks, give their folder as `masks`, or name the images in `exclude`. "
             + NO_MASK
+            * any(masks)
         )
         error.files = dict.fromkeys(missing if any(masks) else (), "it has no mask")
         raise offering(error, "no_mask", "background") if any(masks) else error

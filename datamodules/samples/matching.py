@@ -76,7 +76,9 @@ class Finder:
             return samples
         index: dict[str, list[str]] = {}
         with contextlib.suppress(*unlistable):
-            index = self._index(store, as_list(source.get("ignore"))) if listed else {}
+            index = (
+                self._index(store, as_list(source.get("avoid")), folders=source.get("folders", False)) if listed else {}
+            )
         keys, missing = [os.fsdecode(key) for key in iter_keys(samples.keys)], {}
         root, search, under = self._parts(store.root), len(absent) == len(samples), source.get("under")
         for row in absent.tolist():
@@ -136,16 +138,16 @@ class Finder:
         wanted = hash_keys(iter_keys(samples.keys))
         return present.take(np.searchsorted(present, wanted), mode="clip") == wanted
 
-    def _index(self, store: Store, ignored: Sequence[str]) -> dict[str, list[str]]:
-        """The store's samples by their plain names."""
-        if (asked := (store.root, *ignored)) not in self._by_name:
+    def _index(self, store: Store, avoided: Sequence[str], *, folders: bool) -> dict[str, list[str]]:
+        """The store's samples, or the `folders` that hold them, by their plain names."""
+        if (asked := (store.root, folders, *avoided)) not in self._by_name:
             index = defaultdict(list)
-            for folder, files in patterns.without(self.places.listing(store), ignored).items():
+            for folder, files in patterns.without(self.places.listing(store), avoided).items():
                 keys = [posixpath.join(folder, name) for name in files if self.request.is_media(name)]
                 only_gifs = all(suffix(key) == "gif" for key in keys)  # which may be frames as well as videos
                 if self.request.video and folder and only_gifs and any(suffix(n) in IMAGE_SUFFIXES for n in files):
                     keys = [*keys, folder]
-                for key in keys:
+                for key in [folder] * bool(keys) if folders else keys:
                     index[self._parts(key)[-1]].append(key)
             self._by_name[asked] = index
         return self._by_name[asked]

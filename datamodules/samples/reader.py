@@ -3,6 +3,7 @@
 import functools
 import itertools
 import posixpath
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ from datamodules.samples.schema import FIELDS, LOCATION, Source, as_list, from_p
 from datamodules.sources.datasets import read_dataset
 from datamodules.sources.names import IMAGE_SUFFIXES, suffix
 from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples, from_names, passed_over
+from datamodules.sources.samples import Samples, from_names, pack_keys, passed_over
 from datamodules.sources.stores import FileSystem, Store
 from datamodules.tables.cells import as_text, filled, whole
 from datamodules.tables.reading import read_table
@@ -142,14 +143,29 @@ class Reader:
             listing = self.places.listing(self.places.store(source["root"]))
             paths = times.cut_clips(paths, spans, listing, self.request)
         files = listed_files(paths, next(iter(names), "path"), table, source, self._finder).with_columns(**spans)
-        if source.get("missing") != "skip" or (found := filled(whole(files.keys))).all():
-            return Rows(table, files)
+        rows = Rows(table, files)
+        if source.get("missing") == "skip":
+            rows = self._present(rows, paths, source)
+        return _within(self._inside(rows, source) if source.get("folders") else rows, source)
+
+    def _present(self, rows: Rows, paths: Any, source: Source) -> Rows:
+        table, files = rows.table, rows.files
+        if (found := filled(whole(files.keys))).all():
+            return rows
         absent = paths.filter(~found).unique().to_pylist()
         text = (
             f"Leaving out {len(absent):,} {self.request.noun} of {table.where} that are not in {source['root']}: "
             f"{some(absent)}. Scores then differ from published ones. Add them, or set `root` to a folder with all."
         )
         return Rows(table, files.noting(passed_over(text))).take(found)
+
+    def _inside(self, folders: Rows, source: Source) -> Rows:
+        """Each row once for each file of its folder."""
+        media = patterns.without(self.media(folders.files.stores[0]), as_list(source.get("avoid")))
+        names = map(folders.files.key, range(len(folders.files)))
+        files = [patterns.keys_of({name: sorted(media.get(name, ()))}) for name in names]
+        rows = folders.take(np.arange(len(files)).repeat(list(map(len, files))))
+        return Rows(rows.table, replace(rows.files, keys=pack_keys([key for keys in files for key in keys])))
 
     def _listed(self, source: Source) -> Rows:
         store = self.places.store(source["root"])
@@ -200,14 +216,14 @@ class Reader:
     def _linked(self, source: Source, rows: Rows) -> dict[str, Samples]:
         """Masks, and the other files that a task's fields ask for."""
         table, others = rows.table, tuple(name for name in self.request.linked if name != MASK)
-        files = functools.partial(listed_files, source=source | {"ignore": None}, finder=self._finder)
+        files = functools.partial(listed_files, source=source | {"avoid": None}, finder=self._finder)
         named = fields.further_columns(source, rows, others)
         check_lengths(table, list(named.values()), "path")
         linked = {name: files(table.columns[column], column, table) for name, column in named.items()}
         if MASK not in source or MASK not in self.request.linked or masks.is_run_lengths(source):
             return linked
         rule = rules.steps_of(source[MASK])
-        if "files" in rule:
+        if rule.keys() & {"files", "root"}:
             store = self.places.store(rule.get("root", source["root"]))
             found = masks.masks_by_name(
                 rows.files, store, masks.mask_files(self.places.listing(store), self.request), rule
@@ -227,6 +243,18 @@ class Reader:
 
 def _alone(files: Samples) -> Rows:
     return Rows(Table(files.stores[0].root, {}, np.arange(1, len(files) + 1, dtype=np.int32)), files)
+
+
+def _within(rows: Rows, source: Source) -> Rows:
+    """The rows of a table whose files fit the source's patterns."""
+    if not source.keys() & {"files", "ignore"}:
+        return rows
+    keys, listing = [rows.files.key(row) for row in range(len(rows.files))], defaultdict(list)
+    for folder, name in map(posixpath.split, keys):
+        listing[folder].append(name)
+    chosen = patterns.select(listing, as_list(source["files"])) if "files" in source else listing
+    kept = set(patterns.keys_of(patterns.without(chosen, as_list(source.get("ignore")))))
+    return rows.take(np.array([key in kept for key in keys], bool))
 
 
 def _joined(table: Table, other: Table, by: str | None) -> Table:

@@ -62,7 +62,10 @@ def labelled(source: Source, reader: Reader) -> Samples:
         labels = read_labels(cells_of(samples), from_plain(Target, source.get("target")))
         samples = replace(samples, written=None, labels=labels.codes, names=list(labels.names), naming=labels.naming)
         samples = replace(samples, values=labels.values, value_names=tuple(labels.value_names))
-    if samples.labels.ndim == 2 and (lacking := min(source.get("most_labels", 0), 10_000) - samples.labels.shape[1]) > 0:
+    if (
+        samples.labels.ndim == 2
+        and (lacking := min(source.get("most_labels", 0), 10_000) - samples.labels.shape[1]) > 0
+    ):
         samples = replace(samples, labels=np.pad(samples.labels, ((0, 0), (0, lacking)), constant_values=UNLABELLED))
     if "classes" in source and samples.values is None and reader.request.target != "none":
         return read_classes(source["classes"], reader.places).ordered(samples)

@@ -7,6 +7,8 @@ from datamodules.discovery import data as discovery
 from datamodules.sources.samples import Paths
 from datamodules.tasks import catalog_reader, finding
 
+READ_ONCE = ("test_indexes", "test_listings", "test_servers", "test_storage", "test_windows")
+"""They count requests or open files, or sign their URLs."""
 DESCRIBING = {"columns": {}, "mask_folders": {}} | dict.fromkeys(
     ("layout", "label_separator", "time_unit", "camera_pattern")
 )
@@ -46,11 +48,5 @@ def manifests_read_back(monkeypatch, tmp_path_factory, request):
             assert again.manifest.text(path.parent) == path.read_text()
         return found
 
-    # Those count their requests, or sign them.
-    if request.module.__name__.rpartition(".")[2] not in (
-        "test_indexes",
-        "test_listings",
-        "test_servers",
-        "test_storage",
-    ):
+    if request.path.stem not in READ_ONCE:
         monkeypatch.setattr(catalog_reader, "find", find)

@@ -130,8 +130,7 @@ def test_class_folders_that_link_to_each_other_keep_their_own_files(real, below)
         real == "data" or os.symlink(f"../{real}/{name}", f"data/{name}")
         for other in names:
             os.symlink(os.path.abspath(f"{real}/{other}"), f"{real}/{name}{below}/to_{other}")
-    with pytest.warns(d.DataWarning, match=f"Not reading a{below}/to_b{below} .which is b{below}"):
-        assert kit.listed(make("data", layout="folders"), "train") == [(f"data/{n}{below}/0.jpg", n) for n in names]
+    assert kit.listed(make("data", layout="folders"), "train") == [(f"data/{n}{below}/0.jpg", n) for n in names]
 
 
 def test_two_classes_that_are_one_folder_are_refused():
@@ -218,7 +217,7 @@ TOO_MUCH = {
     r"The path 'xxx.*limit": lambda huge: make(huge),
     r"The path 'yxx.*limit": lambda huge: make([f"y{huge}.jpg"]),
     r"`classes` has the label": lambda huge: make(["a.jpg"], classes=[huge]),
-    r"a.tar has the label": lambda huge: make(shard("a", huge)),
+    r"a.tar, row 1: the label": lambda huge: make(shard("a", huge)),
     r"a.tar has the member": lambda huge: make(shard(huge, "0")),
     r"a.json, line 1: .*nested too deeply": lambda _: make(write("a.json", "[" * 10**6)),
     r"a.jsonl.* nested too deeply": lambda _: make(write("a.jsonl", f'{{"path": "a.jpg", "label": {DEEP}}}')),
@@ -269,8 +268,9 @@ def test_eval_is_the_validation_split():
 def test_eval_beside_val_is_not_guessed():
     files = [f"data/{split}/{name}/0.jpg" for split in ("train", "val", "eval") for name in ("ant", "bee")]
     save(*files)
-    with pytest.warns(d.DataWarning, match="Not reading eval"):
-        assert [path for path, _ in kit.listed(make("data"), "val")] == files[2:4]
+    with pytest.raises(d.DataError, match="has eval beside its splits"):
+        make("data").paths("val")
+    assert [path for path, _ in kit.listed(make("data", exclude=["eval"]), "val")] == files[2:4]
     table = write("all.csv", "path,label,split\n" + "".join(f"{path},ant,{path.split('/')[1]}\n" for path in files))
     archives = [shutil.make_archive(split, "tar", f"data/{split}") for split in ("train", "val", "eval")]
     for data in (table, archives, {"val": "data/val", "eval": "data/eval"}):

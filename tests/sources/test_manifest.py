@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
@@ -41,6 +42,13 @@ def test_a_manifest_holds_rules_and_moves_with_its_data():
     assert sizes(C(d.Manifest.load("second/about/data.yaml"))) == {"train": 6, "val": 7}
 
 
+def test_a_manifest_in_object_storage():
+    files = fsspec.filesystem("memory")
+    files.pipe({f"/manifests/{path}": b"" for path in IN_SPLITS})
+    files.pipe("/manifests/about/a.yaml", b"version: 1\nsplits: {val: {root: ../photos/val, label: {folder: 1}}}")
+    assert C("memory://manifests/about/a.yaml").paths("val")[0] == "memory://manifests/photos/val/cat/cat0.jpg"
+
+
 def test_many_shards_are_one_line():
     for number in range(12):
         shard(f"shards/train-{number:02}.tar", {f"{number}.jpg": "", f"{number}.cls": str(number % 2)})
@@ -59,6 +67,7 @@ def test_a_manifest_by_hand():
     )
     assert values(C(name)).tolist() == [0.5, 2.5, 4.5] and np.isnan(values(C(name), "val")).all()
     assert column(C(name, extras=["site"], exclude=["images/0.jpg"]), "site") == ["000"] * 2
+    assert sizes(C(manifest("table: labels.csv", "path: file", "splits: {val: {ignore: '**/3.*'}}"))) == {"val": 5}
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,14 @@ def test_split_lists_count_in_every_task():
     assert sizes(d.SegmentationDataModule(".")) == sizes(C(".", target="none")) == {"train": 4, "val": 2}
 
 
+def test_a_listed_folder_stands_for_its_images():
+    touch(f"frames/{name}/{n}.jpg" for name in ("bear", "boat", "camel") for n in (2, 1))
+    listed = kit.listed(C(write("list.csv", ["path,label", "camel,dry", "bear,wet"])), "train")
+    assert listed == [
+        (f"frames/{name}/{n}.jpg", label) for name, label in (("camel", "dry"), ("bear", "wet")) for n in (1, 2)
+    ]
+
+
 def test_splits_in_the_names_of_all_files():
     touch(
         f"{name}/{split}_{n}.jpg" for name in ("cat", "dog") for split, n in (("Train", 1), ("train", 2), ("test", 1))

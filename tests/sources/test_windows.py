@@ -48,6 +48,7 @@ def make(**options):
 
 def test_an_index_that_is_in_use_is_not_replaced_and_not_trusted(open_files_stay, monkeypatch):
     monkeypatch.setattr(indexes, "LARGE_ROWS", 0)
+    monkeypatch.setattr("datamodules.cache.mapping.COPIED_BYTES", 0)  # Windows maps the file itself
     kit.save("data/ant/0.jpg")
     before = make().paths("val")
     (index,) = indexes.stored_indexes(Path("cache"))

@@ -24,7 +24,7 @@ def _segments(store: Store, key: str, ids: str, request: Search, split: str | No
     flows = sorted(
         {n for folder in request.listing(request.root or store) for n in folder.split("/") if "flow" in n.lower()}
     )
-    source |= {"ignore": [f"**/{patterns.escape(name)}/**" for name in flows]} if flows else {}
+    source |= {"avoid": [f"**/{patterns.escape(name)}/**" for name in flows]} if flows else {}
     source |= {"path": {"text": f"{prefix}{{{ids}}}"}} if prefix else {}
     return {name or split: drafts for name, drafts in draft_table(source, request).items()}
 
