@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NEWEST ?= python3.14
 QUICK := tests/contract/test_guarantees.py tests/contract/test_formats.py tests/decoding tests/tasks/test_video.py \
-	tests/loading/test_stand_in.py tests/trainer/test_launchers.py
+	tests/loading/test_stand_in.py tests/lightning/test_launchers.py
 TOOLS := hypothesis psutil pydicom pytest pytest-timeout pytest-xdist
 UV := UV_COMPILE_BYTECODE=1 $(BIN)/uv --quiet --native-tls
 
@@ -35,8 +35,8 @@ test-oldest: $(BIN)/uv
 	$(UV) venv --clear --python $(PYTHON) .venv-oldest
 	$(UV) pip install --python .venv-oldest --resolution lowest-direct -r pyproject.toml --extra lightning --extra tiff
 	$(UV) pip install --python .venv-oldest $(TOOLS) "setuptools<81"
-	$(call test-wheel,.venv-oldest,$(QUICK) tests/contract/test_answers.py tests/trainer/test_resume.py tests/pixels/test_fast_paths.py \
-		tests/trainer/test_agreement.py tests/trainer/test_wraps.py tests/loading/test_processes.py::test_pinning_workers_leave_no_open_files)
+	$(call test-wheel,.venv-oldest,$(QUICK) tests/contract/test_answers.py tests/lightning/test_resume.py tests/augment/test_fast_paths.py \
+		tests/lightning/test_agreement.py tests/lightning/test_wraps.py tests/workers/test_processes.py::test_pinning_workers_leave_no_open_files)
 
 test-newest: $(BIN)/uv
 	$(UV) venv --clear --python $(NEWEST) .venv-newest

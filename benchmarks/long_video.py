@@ -25,8 +25,8 @@ import psutil
 
 import harness
 from datamodules.cache import videos
-from datamodules.sources.archives import Archive
-from datamodules.sources.opening import open_files
+from datamodules.storage.archives import Archive
+from datamodules.storage.opening import open_files
 
 RATE, STRETCH, HOUR, GROUP = 30, 300, 3600, 60
 FRAMES, STRIDE = 16, 4

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from datamodules.pixels import device_rendering
+from datamodules.augment import device_rendering
 
 
 class Counter(TorchDispatchMode):

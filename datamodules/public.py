@@ -3,7 +3,10 @@
 import sys
 
 from datamodules import metrics, search
-from datamodules.answers.table import PredictionTable
+from datamodules.augment.masking import Masking
+from datamodules.augment.mixup import Mixup
+from datamodules.augment.options import Augment
+from datamodules.augment.views import View
 from datamodules.batch import Batch
 from datamodules.decoding.pixels import Pixels
 from datamodules.errors import (
@@ -18,10 +21,7 @@ from datamodules.errors import (
 )
 from datamodules.fields.base import Field
 from datamodules.loading.standalone import Loader
-from datamodules.pixels.augment import Augment
-from datamodules.pixels.masks import Masking
-from datamodules.pixels.mixup import Mixup
-from datamodules.pixels.views import View
+from datamodules.prediction.table import PredictionTable
 from datamodules.samplers.balanced import BalancedSampler
 from datamodules.samplers.base import Sampler, ShuffleSampler
 from datamodules.samplers.chain import ChainSampler
@@ -31,8 +31,8 @@ from datamodules.samplers.repeated import RepeatedSampler
 from datamodules.samplers.scales import MultiScaleSampler, VariableSequenceSampler
 from datamodules.samplers.weighted import WeightedSampler
 from datamodules.samples.manifest import Manifest
-from datamodules.sources.registry import register_dataset
-from datamodules.sources.windows import Windows
+from datamodules.samples.registry import register_dataset
+from datamodules.samples.windows import Windows
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.classification import ClassificationDataModule
 from datamodules.tasks.retrieval import RetrievalDataModule

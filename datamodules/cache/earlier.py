@@ -8,8 +8,8 @@ import PIL.Image
 
 from datamodules.cache.entry import Entry
 from datamodules.cache.stamps import Origin
-from datamodules.sources.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix
-from datamodules.sources.stores import Store
+from datamodules.storage.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix
+from datamodules.storage.stores import Store
 
 
 def has_todays_pixels(entry: Entry, origin: Origin) -> bool:

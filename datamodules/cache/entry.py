@@ -13,11 +13,11 @@ from typing import IO
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
+from datamodules.augment.resizing import as_rgb, resize, resize_floats
 from datamodules.cache.files import Record
 from datamodules.decoding import tiled_jpeg
 from datamodules.decoding.media import Box, Loss, Media
 from datamodules.decoding.pixels import like
-from datamodules.pixels.resizing import as_rgb, resize, resize_floats
 from datamodules.settings import Size
 
 VERSION = 3

@@ -25,8 +25,8 @@ from datamodules.cache.slots import Slots
 from datamodules.cache.stamps import Origin
 from datamodules.decoding.media import Media
 from datamodules.errors import MediaError, StorageError
-from datamodules.exhaustion import check_machine
-from datamodules.sources.stores import Store
+from datamodules.out_of_resources import check_machine
+from datamodules.storage.stores import Store
 
 VERSION = 2
 """Of the folder. Each entry has a version of its own."""

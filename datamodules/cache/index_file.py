@@ -16,11 +16,11 @@ import pyarrow.parquet
 import xxhash
 
 from datamodules.cache.mapping import mapped
-from datamodules.sources.archives import Archive
-from datamodules.sources.network import NetworkFiles
-from datamodules.sources.opening import open_files
-from datamodules.sources.samples import Note, Samples
-from datamodules.sources.stores import LocalFiles
+from datamodules.samples.table import Note, Samples
+from datamodules.storage.archives import Archive
+from datamodules.storage.network import NetworkFiles
+from datamodules.storage.opening import open_files
+from datamodules.storage.stores import LocalFiles
 from datamodules.tables.cells import whole
 from datamodules.tables.parquet import ParquetImages
 

@@ -19,9 +19,9 @@ from datamodules.cache.index_folder import stored_indexes as stored_indexes
 from datamodules.cache.locks import turn
 from datamodules.cache.permissions import Readers, common, narrow, usable
 from datamodules.errors import DataModulesError
-from datamodules.sources import waiting, witnesses
-from datamodules.sources.opening import open_files
-from datamodules.sources.samples import Splits
+from datamodules.samples.table import Splits
+from datamodules.storage import index_validity, parallel
+from datamodules.storage.opening import open_files
 
 LARGE_ROWS = 50_000
 SLOW_SECONDS = 2.0
@@ -53,7 +53,7 @@ def indexed(
         if (splits := _load(path, options) if not first else None) is not None:
             return splits
         began = time.perf_counter()
-        with witnesses.watching() as answers:
+        with index_validity.watching() as answers:
             splits = make()
         rows = sum(len(table) for sets in splits_in(splits).values() for table in sets.values())
         if (rows >= LARGE_ROWS or time.perf_counter() - began >= SLOW_SECONDS) and None not in answers.values():
@@ -87,7 +87,7 @@ def _load(path: Path, options: Mapping[str, Any]) -> Splits | None:
     with contextlib.suppress(OSError, ValueError, DataModulesError):
         file = IndexFile(path)
         narrow(path, _readers(path.parents[1], file.about, options))
-        if all(waiting.each(holds, file.about, "Checking the index")):
+        if all(parallel.each(holds, file.about, "Checking the index")):
             with contextlib.suppress(OSError):
                 os.utime(path)
             return file.read(options)

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable
 from pathlib import Path
 
-from datamodules.sources.stores import Store
+from datamodules.storage.stores import Store
 
 EVERYONE, OWNER = -1, -2
 """Readers are one of these, or the number of a group."""

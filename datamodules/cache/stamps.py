@@ -10,8 +10,8 @@ from typing import NamedTuple
 import xxhash
 
 from datamodules.cache.slots import Slots
-from datamodules.sources.stores import Store
-from datamodules.sources.witnesses import without_inode
+from datamodules.storage.index_validity import without_inode
+from datamodules.storage.stores import Store
 
 _ANSWER = struct.Struct("<dQ")
 """When a server was asked, and the stamp that its answer gave."""

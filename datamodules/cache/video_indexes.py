@@ -20,9 +20,9 @@ from datamodules.cache.permissions import Readers, narrow, usable
 from datamodules.decoding.decoder import Index
 from datamodules.decoding.picture import Picture
 from datamodules.decoding.timeline import LONG, Timeline
-from datamodules.sources.names import suffix
-from datamodules.sources.stores import Store
-from datamodules.sources.witnesses import without_inode
+from datamodules.storage.index_validity import without_inode
+from datamodules.storage.names import suffix
+from datamodules.storage.stores import Store
 
 VERSION = 1
 _LARGE_BYTES = 2**26

@@ -14,7 +14,7 @@ from datamodules.decoding.decoder import Decoder, Index
 from datamodules.decoding.media import Media
 from datamodules.decoding.timeline import LONG
 from datamodules.decoding.video import Segment, Video
-from datamodules.sources.stores import Extent, Store
+from datamodules.storage.stores import Extent, Store
 
 REMEMBERED_BYTES = 2**26
 _LONGEST_STRETCH = 30

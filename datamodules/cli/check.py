@@ -9,19 +9,19 @@ import numpy as np
 import xxhash
 from omegaconf import DictConfig
 
-from datamodules.answers.files import writing
+from datamodules.augment.resizing import as_rgb
 from datamodules.cli.config import build_datamodule
 from datamodules.cli.outputs import output_path
-from datamodules.cli.visiting import distinct_splits, visit
+from datamodules.cli.scan import distinct_splits, visit
 from datamodules.decoding.media import Loss, Media
 from datamodules.decoding.pixels import LOSSES
 from datamodules.decoding.watchdog import progress
 from datamodules.errors import MissingFilesError, some
 from datamodules.fields.base import Sample
 from datamodules.loading.pipeline import Pipeline
-from datamodules.pixels.resizing import as_rgb
-from datamodules.sources.exclusions import as_line, read_names
+from datamodules.samples.exclusions import as_line, read_names
 from datamodules.tasks.base import DataModule
+from datamodules.writing.files import writing
 
 _MOST_LINES = 50
 

@@ -8,13 +8,13 @@ from typing import Any
 from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from datamodules.answers.plain import redacted
 from datamodules.cli.config import build_datamodule, is_secret, packaged, plain, typed_keys
 from datamodules.cli.models import Reference, Regressor, Segmenter, build_model, count_outputs
 from datamodules.cli.own_models import FROM_DATA, arguments_of, chosen_keys, constructor_of, set_pretrained
 from datamodules.errors import DataError, SettingError, redact
+from datamodules.lightning.checkpoints import read_checkpoint
+from datamodules.lightning.plain_values import redacted
 from datamodules.tasks.base import DataModule
-from datamodules.trainer.checkpoints import read_checkpoint
 
 KEY = "datamodules_command"
 VERSION = 1

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from datamodules.cli.keys import check_keys
 from datamodules.errors import DataModulesError, SettingError, redact, suggest
-from datamodules.sources.names import words
+from datamodules.storage.names import words
 from datamodules.tasks.base import DataModule
 
 CONFIG_MODULE = "datamodules.conf"

@@ -9,8 +9,8 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
-from datamodules.answers.files import writing
-from datamodules.trainer.namespaces import Callback
+from datamodules.lightning.namespaces import Callback
+from datamodules.writing.files import writing
 
 CURVES = "logs/metrics.csv"
 

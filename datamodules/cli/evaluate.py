@@ -11,8 +11,6 @@ from pytorch_lightning.utilities import rank_zero_info
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from datamodules import collectives
-from datamodules.answers.files import write_csv
-from datamodules.answers.table import SUFFIXES, PredictionTable
 from datamodules.cli.checkpoints import restore
 from datamodules.cli.models import Classifier, Embedder, OwnEmbedder, Reference, Segmenter
 from datamodules.cli.outputs import check_run_folder, output_path, run_folder
@@ -20,15 +18,17 @@ from datamodules.cli.reports import REPORTS, write_confusion, write_reports
 from datamodules.cli.scores import NOTED_FILE, SCORES_FILE, Scores
 from datamodules.cli.trainers import build_trainer, package_of
 from datamodules.errors import SettingError
+from datamodules.lightning.namespaces import Callback
 from datamodules.metrics import Predictions
 from datamodules.metrics.overlap import PixelConfusion
+from datamodules.prediction.table import SUFFIXES, PredictionTable
 from datamodules.search.refining import as_steps
 from datamodules.settings import check_choice
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.predictions import describe_maker, make_table
 from datamodules.tasks.retrieval import RetrievalDataModule
 from datamodules.tasks.segmentation import SegmentationDataModule
-from datamodules.trainer.namespaces import Callback
+from datamodules.writing.files import write_csv
 
 
 def run(config: DictConfig) -> None:

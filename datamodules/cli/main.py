@@ -18,13 +18,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from datamodules.answers.guard import INPUTS
 from datamodules.cli import bench, caching, check, describe, evaluate, folders, predict, preview, search, slurm, train
 from datamodules.cli.config import CONFIG_MODULE, is_secret, packaged, plain
 from datamodules.cli.keys import all_keys, check_keys, nearest
 from datamodules.cli.scores import SCORES_FILE
 from datamodules.errors import DataModulesError, DataWarning, redact, suggest
-from datamodules.sources.network import SECRET_NAMES
+from datamodules.storage.network import SECRET_NAMES
+from datamodules.writing.guard import INPUTS
 
 COMMANDS: dict[str, Callable[[DictConfig], float | None]] = {
     "train": train.run,

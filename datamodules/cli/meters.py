@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
-from datamodules.answers import scores
 from datamodules.batch import Batch
 from datamodules.metrics import Predictions
+from datamodules.prediction import scores
 
 
 class _Pairs(Predictions):

@@ -11,8 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
+from datamodules.augment.model_configs import model_config
 from datamodules.errors import SettingError, suggest
-from datamodules.pixels.model_configs import model_config
 from datamodules.samplers.nesting import changes_size
 from datamodules.settings import Size, as_size
 from datamodules.tasks.base import DataModule

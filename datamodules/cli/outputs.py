@@ -5,8 +5,8 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from datamodules.answers.guard import check_output
 from datamodules.errors import SettingError
+from datamodules.writing.guard import check_output
 
 
 def run_folder() -> Path:

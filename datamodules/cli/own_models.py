@@ -20,7 +20,7 @@ from datamodules.cli.config import (
 )
 from datamodules.cli.keys import unread
 from datamodules.errors import SettingError
-from datamodules.trainer.namespaces import NAMESPACES
+from datamodules.lightning.namespaces import NAMESPACES
 
 FROM_DATA = ("num_classes", "num_channels")
 """Arguments that the data supplies, where the constructor names them and the config does not."""

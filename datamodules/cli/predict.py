@@ -9,13 +9,13 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning.utilities import rank_zero_info
 
-from datamodules.answers.progress import remove_progress
-from datamodules.answers.table import SUFFIXES, PredictionTable
 from datamodules.cli.checkpoints import restore
 from datamodules.cli.models import Classifier, Segmenter, SimMIM
 from datamodules.cli.outputs import output_path
 from datamodules.cli.trainers import build_trainer
 from datamodules.errors import DataModulesError, DataNotFoundError, SettingError, redact
+from datamodules.prediction.progress import remove_progress
+from datamodules.prediction.table import SUFFIXES, PredictionTable
 from datamodules.settings import check_choice
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.catalog_reader import lacks_labels

@@ -6,13 +6,13 @@ import torch
 from matplotlib.figure import Figure
 from omegaconf import DictConfig
 
-from datamodules.answers.files import writing
 from datamodules.cli.checkpoints import recall, recalled_data, restore
 from datamodules.cli.outputs import output_path
 from datamodules.errors import SettingError
 from datamodules.search.refining import as_steps
 from datamodules.settings import check_choice
 from datamodules.tasks.retrieval import RetrievalDataModule
+from datamodules.writing.files import writing
 
 
 def run(config: DictConfig) -> None:

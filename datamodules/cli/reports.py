@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from datamodules.answers import scores
-from datamodules.answers.files import write_csv, writing
-from datamodules.answers.table import PredictionTable
+from datamodules.prediction import scores
+from datamodules.prediction.table import PredictionTable
 from datamodules.tasks.base import DataModule
+from datamodules.writing.files import write_csv, writing
 
 REPORTS = "classes.csv", "confusion.csv", "confusion.png", "mistakes.png"
 _LISTED, MOST_CLASSES = 1000, 5000

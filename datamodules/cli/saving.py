@@ -8,13 +8,13 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from datamodules.answers.files import writing
 from datamodules.cli.checkpoints import KEY
 from datamodules.cli.curves import CURVES
 from datamodules.cli.scores import NOTED_FILE, SCORES_FILE, Scores
 from datamodules.errors import DataError, warn
-from datamodules.trainer.checkpoints import read_checkpoint
-from datamodules.trainer.namespaces import NAMESPACES
+from datamodules.lightning.checkpoints import read_checkpoint
+from datamodules.lightning.namespaces import NAMESPACES
+from datamodules.writing.files import writing
 
 LAST, BEST = "checkpoints/last.ckpt", "checkpoints/best.ckpt"
 RECORDS = "config.yaml", CURVES, SCORES_FILE, NOTED_FILE

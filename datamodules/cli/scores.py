@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from datamodules import collectives
-from datamodules.answers.files import writing
 from datamodules.batch import Batch
 from datamodules.errors import SettingError, suggest
+from datamodules.lightning.namespaces import Callback
 from datamodules.settings import check_choice
-from datamodules.trainer.namespaces import Callback
 from datamodules.world import World, strategy_world
+from datamodules.writing.files import writing
 
 SCORES_FILE, NOTED_FILE = "scores.json", "scores.txt"
 NAN_ROWS = "rows with NaN"

@@ -10,7 +10,6 @@ import pyarrow as pa
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from datamodules.answers.files import write_csv, writing
 from datamodules.cli.checkpoints import restore
 from datamodules.cli.outputs import check_run_folder, output_path, run_folder
 from datamodules.cli.trainers import build_trainer
@@ -22,6 +21,7 @@ from datamodules.search.saved import Saved, read_saved
 from datamodules.settings import check_count
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.predictions import describe_maker, forward_step
+from datamodules.writing.files import write_csv, writing
 
 _PICTURES = (".png", ".jpg", ".pdf", ".svg")
 _SHOWN_QUERIES, _SHOWN_RESULTS = 8, 10

@@ -15,15 +15,15 @@ from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, read_write
 from pytorch_lightning.utilities import rank_zero_info
 
-from datamodules.answers.files import writing
 from datamodules.cli.checkpoints import KEY
 from datamodules.cli.config import plain
 from datamodules.cli.folders import Folders
 from datamodules.cli.outputs import run_folder
 from datamodules.cli.saving import LAST, Saver
 from datamodules.errors import warn
-from datamodules.trainer.checkpoints import read_checkpoint
-from datamodules.trainer.namespaces import Callback
+from datamodules.lightning.checkpoints import read_checkpoint
+from datamodules.lightning.namespaces import Callback
+from datamodules.writing.files import writing
 
 REQUEUED = 75
 """The exit status, EX_TEMPFAIL. With 0, the job's script would take the training for finished."""

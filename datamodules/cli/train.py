@@ -8,7 +8,6 @@ from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning import seed_everything
 from pytorch_lightning.utilities import rank_zero_info
 
-from datamodules.answers.files import writing
 from datamodules.cli import slurm
 from datamodules.cli.checkpoints import load_weights, make_entry, recall, recalled_data
 from datamodules.cli.config import as_yaml, if_known
@@ -19,9 +18,10 @@ from datamodules.cli.saving import RECORDS, Saver, make_room, run_of
 from datamodules.cli.scores import Scores
 from datamodules.cli.trainers import build_trainer
 from datamodules.errors import SettingError
+from datamodules.samples.datasets import Items
 from datamodules.settings import check_count
-from datamodules.sources.datasets import Items
 from datamodules.tasks.base import DataModule
+from datamodules.writing.files import writing
 
 _FIX = "Give the files only as test, and hold training data out with datamodule.val_split=0.1."
 

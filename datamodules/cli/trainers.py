@@ -10,7 +10,7 @@ from datamodules.cli.config import as_config, build, check_arguments, plain
 from datamodules.cli.curves import Rewinding
 from datamodules.cli.outputs import run_folder
 from datamodules.errors import SettingError
-from datamodules.trainer.namespaces import NAMESPACES
+from datamodules.lightning.namespaces import NAMESPACES
 
 
 def package_of(model: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from datamodules.decoding.jpeg import TURNS
 from datamodules.decoding.media import MAX_PIXELS, check_pixels
 from datamodules.errors import MediaError
-from datamodules.exhaustion import check_machine
+from datamodules.out_of_resources import check_machine
 
 MAX_VALUES = 4 * MAX_PIXELS
 MAX_BANDS = 4096

@@ -4,7 +4,7 @@ import os
 
 from datamodules.decoding.watchdog import progress
 from datamodules.errors import MediaError
-from datamodules.sources.stores import Extent
+from datamodules.storage.stores import Extent
 
 SMALL_BYTES = 2**21
 """A file up to this size is read whole."""

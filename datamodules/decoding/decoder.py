@@ -16,8 +16,8 @@ from datamodules.decoding.packets import Packets, TablePackets
 from datamodules.decoding.picture import Picture, measure
 from datamodules.decoding.timeline import LONG, Timeline, field_ticks, from_avi_index, scan, scan_stretch
 from datamodules.errors import MediaError
-from datamodules.exhaustion import check_machine
-from datamodules.sources.stores import Extent
+from datamodules.out_of_resources import check_machine
+from datamodules.storage.stores import Extent
 
 KEPT_BYTES = 2**28
 _DECODING_BYTES = 2**28

@@ -12,8 +12,8 @@ from datamodules.decoding.images import open_image
 from datamodules.decoding.media import Box, Media
 from datamodules.errors import MediaError
 from datamodules.settings import Size
-from datamodules.sources.names import IMAGE_SUFFIXES, suffix
-from datamodules.sources.stores import Store
+from datamodules.storage.names import IMAGE_SUFFIXES, suffix
+from datamodules.storage.stores import Store
 
 
 class Numbered(Sequence[str]):

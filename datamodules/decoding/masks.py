@@ -11,8 +11,8 @@ from datamodules.decoding.bands import is_npy, read_bands
 from datamodules.decoding.media import DECODING_BYTES, check_pixels
 from datamodules.decoding.tiff import Tiff, is_tiff
 from datamodules.errors import MediaError
-from datamodules.exhaustion import check_machine
-from datamodules.sources.samples import COLOUR, pack
+from datamodules.out_of_resources import check_machine
+from datamodules.samples.table import COLOUR, pack
 
 
 def spell(value: int) -> str:

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 from datamodules.decoding.grounds import on_ground
 from datamodules.decoding.media import DECODING_BYTES, check_pixels
 from datamodules.errors import MediaError
-from datamodules.exhaustion import check_machine
+from datamodules.out_of_resources import check_machine
 
 # Formats are named because Pillow hands others, such as EPS, to outside programs.
 _AVIF = ("AVIF",) if importlib.util.find_spec("PIL._avif") else ()

@@ -16,9 +16,9 @@ from datamodules.decoding.images import as_bands, as_pixels, bands_lost, open_im
 from datamodules.decoding.media import Box, Decoded, Loss, Media
 from datamodules.decoding.pillow import upright
 from datamodules.errors import DataModulesError, MediaError, SettingError
-from datamodules.exhaustion import check_machine
+from datamodules.out_of_resources import check_machine
 from datamodules.settings import Size, settings
-from datamodules.sources.names import IMAGE_SUFFIXES
+from datamodules.storage.names import IMAGE_SUFFIXES
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _FOR_READERS = "dcm dicom ima nii nii.gz mha nrrd fits fit npz h5 hdf5 exr jp2 pfm dng cr2 nef arw raw bin".split()  # noqa: SIM905

@@ -14,7 +14,7 @@ from datamodules.decoding.decoder import Decoder
 from datamodules.decoding.media import Box, Media
 from datamodules.errors import MediaError
 from datamodules.settings import Size
-from datamodules.sources.stores import LocalFiles
+from datamodules.storage.stores import LocalFiles
 
 Segment = tuple[float, float]
 _waiting: dict[int, Decoder] = {}

@@ -6,8 +6,8 @@ from typing import Any
 
 from datamodules.samples.classes import COLOUR, cells_of, class_lines
 from datamodules.samples.places import Places
-from datamodules.sources.names import normal, suffix, words
-from datamodules.sources.stores import Store
+from datamodules.storage.names import normal, suffix, words
+from datamodules.storage.stores import Store
 
 _NUMBER = r"-?\d{1,9}"
 _NAME_WORDS = {"name", "class", "label", "category", "key", "classes", "labels"}

@@ -8,7 +8,7 @@ from typing import Any
 import platformdirs
 from filelock import FileLock
 
-from datamodules.discovery.arranging import Given, arranged, with_targets
+from datamodules.discovery.across_sources import Given, arranged, with_targets
 from datamodules.discovery.drafts import Draft, Found, Search, each, merge
 from datamodules.discovery.locations import by_names, draft_location
 from datamodules.discovery.name_patterns import with_cameras
@@ -18,11 +18,11 @@ from datamodules.errors import SettingError, suggest
 from datamodules.samples.fields import takes_cells
 from datamodules.samples.manifest import Manifest, is_manifest
 from datamodules.samples.places import open_root
+from datamodules.samples.registry import is_registered, provider_of, providers
+from datamodules.samples.request import Request
 from datamodules.samples.schema import Source
-from datamodules.sources.addresses import split_query
-from datamodules.sources.registry import is_registered, provider_of, providers
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Note
+from datamodules.samples.table import Note
+from datamodules.storage.addresses import split_query
 
 PathLike = str | os.PathLike
 Root = PathLike | Mapping[str, PathLike] | None

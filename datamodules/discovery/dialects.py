@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
-from datamodules.sources.names import MEDIA_ENDING, MEDIA_SUFFIXES, may_name_files, normal, suffix
-from datamodules.sources.stores import Store
+from datamodules.storage.names import MEDIA_ENDING, MEDIA_SUFFIXES, may_name_files, normal, suffix
+from datamodules.storage.stores import Store
 from datamodules.tables.cells import TEXT, all_match, matching
 from datamodules.tables.delimited import (
     WITH_SUFFIX,

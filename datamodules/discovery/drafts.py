@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from datamodules.errors import DataError, DataModulesError, some
 from datamodules.samples.manifest import Choice, Manifest
 from datamodules.samples.reader import Reader
+from datamodules.samples.request import Request
 from datamodules.samples.schema import Source, as_list
-from datamodules.sources.names import stem, words
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Note, Samples
-from datamodules.sources.stores import Store
+from datamodules.samples.table import Note, Samples
+from datamodules.storage.names import stem, words
+from datamodules.storage.stores import Store
 
 # These count only where other names around them are splits too.
 _SHORT_NAMES = {"dev": "val", "pred": "predict", "trainval": "train", "probe": "query", "trn": "train", "tst": "test"}

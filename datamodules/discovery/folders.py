@@ -8,9 +8,9 @@ from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, rem
 from datamodules.errors import DataError, some
 from datamodules.samples.patterns import escape
 from datamodules.samples.places import Listing
-from datamodules.sources.names import is_container, normal, words
-from datamodules.sources.samples import Note, Samples
-from datamodules.sources.stores import Store
+from datamodules.samples.table import Note, Samples
+from datamodules.storage.names import is_container, normal, words
+from datamodules.storage.stores import Store
 
 _STRAY = 20
 """One file in so many, such as a cover picture, may lie outside the class folders."""

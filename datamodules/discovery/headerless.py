@@ -9,7 +9,7 @@ from datamodules.discovery.drafts import Search
 from datamodules.discovery.times import has_actions
 from datamodules.errors import SettingError
 from datamodules.samples.schema import Source
-from datamodules.sources.names import MEDIA_ENDING, stem, words
+from datamodules.storage.names import MEDIA_ENDING, stem, words
 from datamodules.tables.cells import NUMBER, SEVERAL, all_match, filled, matching, shown
 from datamodules.tables.table import REST, Table
 

@@ -18,13 +18,13 @@ from datamodules.discovery.lists import draft_list
 from datamodules.discovery.stated_splits import by_folder_names
 from datamodules.discovery.unused_files import as_patterns, speaks_of_splits
 from datamodules.errors import DataError, DataModulesError, MediaError, StorageError, some
-from datamodules.exhaustion import check_machine
+from datamodules.out_of_resources import check_machine
 from datamodules.samples import patterns
 from datamodules.samples.schema import FIELDS, LOCATION
 from datamodules.samples.splits import cells_of
-from datamodules.sources.names import MEDIA_ENDING, is_about_the_data, normal, stem, suffix, words
-from datamodules.sources.samples import Note, Samples, concatenate, pack_keys
-from datamodules.sources.stores import FileSystem, Store, by_folder
+from datamodules.samples.table import Note, Samples, concatenate, pack_keys
+from datamodules.storage.names import MEDIA_ENDING, is_about_the_data, normal, stem, suffix, words
+from datamodules.storage.stores import FileSystem, Store, by_folder
 from datamodules.tables.reading import SUFFIXES
 
 _DEEPEST = 3

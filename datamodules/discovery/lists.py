@@ -21,10 +21,10 @@ from datamodules.samples.masks import MASK, RUNS, is_run_lengths
 from datamodules.samples.matching import AmbiguousPathError
 from datamodules.samples.patterns import escape
 from datamodules.samples.schema import Rule, Source, as_list, plain
+from datamodules.samples.table import iter_keys
 from datamodules.samples.urls import has_urls
-from datamodules.sources.names import MEDIA_ENDING, is_container, is_for_companions, normal, words
-from datamodules.sources.samples import iter_keys
-from datamodules.sources.stores import Store, hash_keys
+from datamodules.storage.names import MEDIA_ENDING, is_container, is_for_companions, normal, words
+from datamodules.storage.stores import Store, hash_keys
 from datamodules.tables.cells import (
     MAX_LABEL,
     SEVERAL,

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from datamodules.discovery.companions import companions
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, each, merge, remarking, unused
 from datamodules.discovery.folders import draft_folders, has_classes
 from datamodules.discovery.label_files import unlisted, with_label_files
@@ -14,18 +13,19 @@ from datamodules.discovery.lists import draft_list
 from datamodules.discovery.masks import masks_among
 from datamodules.discovery.members import with_members
 from datamodules.discovery.name_patterns import with_cameras
+from datamodules.discovery.side_images import companions
 from datamodules.discovery.unused_files import are_frames, as_patterns, other_formats, unread_tables
 from datamodules.errors import DataError, DataNotFoundError, NoLabelsError, some, suggest
 from datamodules.samples import patterns
 from datamodules.samples.masks import MASK
 from datamodules.samples.places import Listing, by_pattern, check_link
-from datamodules.sources import archives, waiting
-from datamodules.sources.archives import Archive
-from datamodules.sources.names import is_about_the_data, is_container, stem, suffix
-from datamodules.sources.opening import open_files, open_parent
-from datamodules.sources.registry import providers
-from datamodules.sources.samples import Note
-from datamodules.sources.stores import FileSystem, Store
+from datamodules.samples.registry import providers
+from datamodules.samples.table import Note
+from datamodules.storage import archives, parallel
+from datamodules.storage.archives import Archive
+from datamodules.storage.names import is_about_the_data, is_container, stem, suffix
+from datamodules.storage.opening import open_files, open_parent
+from datamodules.storage.stores import FileSystem, Store
 from datamodules.tables.reading import SUFFIXES
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -64,7 +64,7 @@ def by_names(parts: list[Found], keys: list[str], request: Search) -> list[Found
 
 
 def _draft_each(files: FileSystem, keys: list[str], request: Search) -> list[Found]:
-    parts = list(waiting.each(lambda key: _draft_file(files, key, request), keys, "Indexing files"))
+    parts = list(parallel.each(lambda key: _draft_file(files, key, request), keys, "Indexing files"))
     return [each(part, _named_for_its_class) for part in parts] if _are_classes(parts, keys, request) else parts
 
 

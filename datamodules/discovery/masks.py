@@ -12,20 +12,20 @@ import numpy as np
 from PIL import Image
 
 from datamodules.discovery.class_tables import class_rule
-from datamodules.discovery.companions import LAST_WORD, MARK
 from datamodules.discovery.drafts import Draft, Search, doubt
 from datamodules.discovery.folders import one_or_all
+from datamodules.discovery.side_images import LAST_WORD, MARK
 from datamodules.discovery.unused_files import as_patterns
 from datamodules.errors import DataError, MediaError, SettingError, some
-from datamodules.exhaustion import check_machine
+from datamodules.out_of_resources import check_machine
 from datamodules.samples import patterns
 from datamodules.samples.classes import read_classes, read_mask_values
 from datamodules.samples.masks import MASK, mask_files, masks_by_name, plain_name
 from datamodules.samples.places import Listing, open_root
-from datamodules.sources.names import is_container, is_for_companions, stem, suffix
-from datamodules.sources.opening import open_files
-from datamodules.sources.samples import Samples, pack
-from datamodules.sources.stores import Store, by_folder
+from datamodules.samples.table import Samples, pack
+from datamodules.storage.names import is_container, is_for_companions, stem, suffix
+from datamodules.storage.opening import open_files
+from datamodules.storage.stores import Store, by_folder
 
 _SHORT_FOLDER = re.compile(r"(?:^|/)(?:train|val|test)?_?(?:anns?|annots?)(?:_dir)?(?:/|$)", re.I)
 _OTHER_KINDS = re.compile("depth|disparity|thumb", re.I)

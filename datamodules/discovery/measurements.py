@@ -12,7 +12,7 @@ from datamodules.discovery.separators import is_plural
 from datamodules.discovery.spellings import MARK
 from datamodules.errors import DataError
 from datamodules.samples.targets import GAP, MAX_CLASS_INDEX, WHOLE, Cells, Target
-from datamodules.sources.names import words
+from datamodules.storage.names import words
 from datamodules.tables.cells import MISSING, NUMBER, TEXT, all_match, as_numbers, matching, plainly, shown
 
 _FEW = 12

@@ -9,8 +9,8 @@ from datamodules.errors import DataError, some
 from datamodules.samples import patterns
 from datamodules.samples.formats import companions_of, member_table
 from datamodules.samples.places import Listing
-from datamodules.sources.names import suffix
-from datamodules.sources.stores import Store
+from datamodules.storage.names import suffix
+from datamodules.storage.stores import Store
 from datamodules.tables.cells import filled
 
 _LABELS = ("cls", "label", "class")

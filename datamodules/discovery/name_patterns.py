@@ -9,7 +9,7 @@ import numpy as np
 from datamodules.discovery.drafts import Draft, Search, doubt
 from datamodules.errors import DataError, SettingError, some
 from datamodules.samples import rules
-from datamodules.sources.samples import Samples
+from datamodules.samples.table import Samples
 
 PERSON_AND_CAMERA = r"(?i)(?:^|/)(?P<person>-?\d+)_c(?P<camera>\d{1,9})[^/]*$"
 CAMERAS = {

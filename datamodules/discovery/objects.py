@@ -13,11 +13,11 @@ from torch import Tensor
 from datamodules.discovery.drafts import Draft, Found, Search
 from datamodules.discovery.lists import draft_table
 from datamodules.errors import DataError, SettingError
+from datamodules.samples.datasets import INPUT_FIELDS, Arrays, check_lengths, read_dataset
 from datamodules.samples.schema import Source
-from datamodules.sources.addresses import is_web, split_query
-from datamodules.sources.datasets import INPUT_FIELDS, Arrays, check_lengths, read_dataset
-from datamodules.sources.names import MEDIA_SUFFIXES, suffix
-from datamodules.sources.stores import LocalFiles
+from datamodules.storage.addresses import is_web, split_query
+from datamodules.storage.names import MEDIA_SUFFIXES, suffix
+from datamodules.storage.stores import LocalFiles
 from datamodules.tables.cells import from_objects
 from datamodules.tables.documents import from_records
 from datamodules.tables.frames import is_frame, read_frame

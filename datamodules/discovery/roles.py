@@ -13,7 +13,7 @@ from datamodules.errors import DataError, NoLabelsError, SettingError, some, sug
 from datamodules.samples.formats import BOX
 from datamodules.samples.masks import MASK
 from datamodules.samples.targets import YES_OR_NO
-from datamodules.sources.names import MEDIA_ENDING, is_for_companions, may_name_files, normal, words
+from datamodules.storage.names import MEDIA_ENDING, is_for_companions, may_name_files, normal, words
 from datamodules.tables.cells import FLAGS, NUMBER, all_match, filled, matching, shown
 from datamodules.tables.table import Table
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from datamodules.errors import DataError
 from datamodules.samples.targets import BRACKETS, is_bracketed
-from datamodules.sources.names import normal
+from datamodules.storage.names import normal
 from datamodules.tables.cells import MISSING, shown
 
 _MANY = 50

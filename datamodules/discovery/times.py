@@ -12,7 +12,7 @@ from datamodules.discovery.drafts import Doubt, Search, doubt
 from datamodules.errors import DataError
 from datamodules.samples.schema import Source
 from datamodules.samples.times import CLOCK, RANGE, as_seconds
-from datamodules.sources.names import normal, words
+from datamodules.storage.names import normal, words
 from datamodules.tables.cells import NUMBER, BadCell, all_match, filled, matching, shown
 from datamodules.tables.table import Table
 

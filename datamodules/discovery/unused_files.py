@@ -17,9 +17,9 @@ from datamodules.samples import patterns
 from datamodules.samples.patterns import escape
 from datamodules.samples.places import Listing
 from datamodules.samples.schema import as_list
-from datamodules.sources.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_about_the_data, stem, suffix, words
-from datamodules.sources.samples import Note
-from datamodules.sources.stores import Store, by_folder
+from datamodules.samples.table import Note
+from datamodules.storage.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_about_the_data, stem, suffix, words
+from datamodules.storage.stores import Store, by_folder
 from datamodules.tables.reading import SUFFIXES
 
 _IMAGES = re.compile(

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from datamodules.augment.mixup import Mix
+from datamodules.augment.recipe import Recipe
+from datamodules.augment.views import View
 from datamodules.batch import Original
 from datamodules.errors import DataError, MediaError, SettingError
 from datamodules.fields.collate import collate
 from datamodules.fields.seeding import seeded
-from datamodules.pixels.mixup import Mix
-from datamodules.pixels.recipe import Recipe
-from datamodules.pixels.views import View
 from datamodules.samplers.plan import Shape
+from datamodules.samples.datasets import Items
+from datamodules.samples.request import Request
+from datamodules.samples.table import Samples, Splits
 from datamodules.settings import Size
-from datamodules.sources.datasets import Items
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples, Splits
 
 
 @dataclass(slots=True)

@@ -12,6 +12,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from datamodules.augment.clips import ClipSampling
+from datamodules.augment.flips import Flips
+from datamodules.augment.multiview import Views
+from datamodules.augment.recipe import Recipe
+from datamodules.augment.views import View
 from datamodules.cache.videos import open_video
 from datamodules.decoding.frames import FrameFolder, Numbered, frame_names, frames_between
 from datamodules.decoding.media import Box, Media
@@ -20,14 +25,9 @@ from datamodules.errors import MediaError, SettingError
 from datamodules.fields.base import Sample
 from datamodules.fields.image import Image, Source
 from datamodules.fields.timing import is_folder
-from datamodules.pixels.clips import ClipSampling
-from datamodules.pixels.flips import Flips
-from datamodules.pixels.multiview import Views
-from datamodules.pixels.recipe import Recipe
-from datamodules.pixels.views import View
-from datamodules.sources.names import VIDEO_SUFFIXES
-from datamodules.sources.samples import Samples
-from datamodules.sources.stores import Store
+from datamodules.samples.table import Samples
+from datamodules.storage.names import VIDEO_SUFFIXES
+from datamodules.storage.stores import Store
 
 _MOST_LATER = 64
 _LONG_FOLDER = 500

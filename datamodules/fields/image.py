@@ -8,33 +8,33 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from datamodules.augment import drawing
+from datamodules.augment.array_rendering import render_together, three_channels
+from datamodules.augment.device_rendering import Encoded
+from datamodules.augment.finish import Finish
+from datamodules.augment.flips import Flips
+from datamodules.augment.generators import Caller
+from datamodules.augment.multiview import Views
+from datamodules.augment.options import Augment
+from datamodules.augment.recipe import Recipe
+from datamodules.augment.rendering import Rendered, place, render
+from datamodules.augment.transform_check import check_counterpart
+from datamodules.augment.user_steps import as_clip
+from datamodules.augment.view_steps import ViewSteps, bgr_statistics
+from datamodules.augment.views import View
 from datamodules.decoding.images import bands_lost
 from datamodules.decoding.media import Box, Decoded, Loss, Media
 from datamodules.decoding.pixels import LOSSES
 from datamodules.errors import MediaError, SettingError
 from datamodules.fields.base import Field, Sample, Share
-from datamodules.fields.losses import Losses
+from datamodules.fields.lost_content import Losses
 from datamodules.fields.stacking import Axes, Room, Stack, Stacker
 from datamodules.fields.user_code import UserCode
-from datamodules.pixels import drawing
-from datamodules.pixels.augment import Augment
-from datamodules.pixels.device_rendering import Encoded
-from datamodules.pixels.finish import Finish
-from datamodules.pixels.flips import Flips
-from datamodules.pixels.foreign import as_clip
-from datamodules.pixels.gathering import render_together, three_channels
-from datamodules.pixels.generators import Caller
-from datamodules.pixels.matching import check_counterpart
-from datamodules.pixels.multiview import Views
-from datamodules.pixels.recipe import Recipe
-from datamodules.pixels.rendering import Rendered, place, render
-from datamodules.pixels.view_steps import ViewSteps, bgr_statistics
-from datamodules.pixels.views import View
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
+from datamodules.samples.table import Samples
 from datamodules.settings import Size
-from datamodules.sources.samples import Samples
-from datamodules.sources.stores import Store
+from datamodules.storage.stores import Store
 
 Source = tuple[Callable[[], Media], list[str], str]
 """How to open a sample, the files that hold it, and which part of them it is."""

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules.augment.masking import Masking
+from datamodules.augment.mixup import Mix
+from datamodules.augment.recipe import Recipe
 from datamodules.batch import NO_LABEL
 from datamodules.errors import DataError, SettingError
 from datamodules.fields.base import Field, Sample, Share
 from datamodules.fields.numbers import Value
-from datamodules.pixels.masks import Masking
-from datamodules.pixels.mixup import Mix
-from datamodules.pixels.recipe import Recipe
+from datamodules.samples.table import Samples
 from datamodules.seeds import derive
-from datamodules.sources.samples import Samples
 
 
 class Label(Field):

@@ -12,25 +12,25 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from datamodules.augment.mixup import Mix
+from datamodules.augment.recipe import Recipe
+from datamodules.augment.views import View
 from datamodules.batch import Original
 from datamodules.decoding.images import encoded
 from datamodules.decoding.masks import palette_of, spell, stored_values
 from datamodules.discovery.layouts.segmentation import LAYOUTS
 from datamodules.errors import DataError, MediaError, NoLabelsError, SettingError, some
-from datamodules.exhaustion import check_machine
 from datamodules.fields import mask_codes
 from datamodules.fields.base import Field, Sample
 from datamodules.fields.mask_codes import UNKNOWN, Lookup
-from datamodules.pixels.mixup import Mix
-from datamodules.pixels.recipe import Recipe
-from datamodules.pixels.views import View
+from datamodules.out_of_resources import check_machine
+from datamodules.samples.datasets import Items
 from datamodules.samples.masks import MASK, from_run_lengths
+from datamodules.samples.request import Request
+from datamodules.samples.table import UNLABELLED, Note, Samples, Splits
 from datamodules.seeds import kept_globals
-from datamodules.sources.datasets import Items
-from datamodules.sources.names import suffix
-from datamodules.sources.request import Request
-from datamodules.sources.samples import UNLABELLED, Note, Samples, Splits
-from datamodules.sources.stores import LocalFiles
+from datamodules.storage.names import suffix
+from datamodules.storage.stores import LocalFiles
 
 SURVEYED = 1000
 """The most masks that are read to count the classes."""

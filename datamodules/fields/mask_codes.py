@@ -9,7 +9,7 @@ import numpy as np
 
 from datamodules.decoding.masks import spell
 from datamodules.errors import DataError, SettingError, some
-from datamodules.sources.samples import COLOUR, Codes, pack
+from datamodules.samples.table import COLOUR, Codes, pack
 
 UNKNOWN = -(2**15)
 MOST_CLASSES = 2**15 - 1

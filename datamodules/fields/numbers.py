@@ -4,12 +4,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from datamodules.augment.mixup import Mix
 from datamodules.errors import DataError
 from datamodules.fields.base import Field, Sample
-from datamodules.pixels.mixup import Mix
-from datamodules.sources.datasets import Items
-from datamodules.sources.names import words
-from datamodules.sources.samples import Samples
+from datamodules.samples.datasets import Items
+from datamodules.samples.table import Samples
+from datamodules.storage.names import words
 
 
 def _blend(value: Any, other: Any, mix: Mix) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from datamodules.pixels import generators
+from datamodules.augment import generators
 from datamodules.seeds import derive, kept_globals, seed_globals
 
 _NOTHING = contextlib.nullcontext()

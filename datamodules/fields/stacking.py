@@ -13,17 +13,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import get_worker_info
 
+from datamodules.augment import device_rendering
+from datamodules.augment.device_finish import Orders, carry_out, make_orders
+from datamodules.augment.device_rendering import Decoding, Encoded, make_decoding
+from datamodules.augment.finish import Clips, Finish
+from datamodules.augment.mixup import mix_rows
+from datamodules.augment.recipe import Recipe
+from datamodules.augment.rendering import Rendered
 from datamodules.batch import upload
 from datamodules.errors import SettingError
 from datamodules.fields.base import Share
 from datamodules.fields.collate import collate
-from datamodules.pixels import device_rendering
-from datamodules.pixels.device_finish import Orders, carry_out, make_orders
-from datamodules.pixels.device_rendering import Decoding, Encoded, make_decoding
-from datamodules.pixels.finish import Clips, Finish
-from datamodules.pixels.mixup import mix_rows
-from datamodules.pixels.recipe import Recipe
-from datamodules.pixels.rendering import Rendered
 from datamodules.settings import Size
 from datamodules.workers.buffers import Buffers, Lease
 

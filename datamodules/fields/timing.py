@@ -11,12 +11,12 @@ from datamodules.cache.videos import open_video, video_length
 from datamodules.decoding.frames import frame_names
 from datamodules.errors import DataError, MediaError, SettingError, warn
 from datamodules.fields.base import Field, Sample
-from datamodules.sources import waiting
-from datamodules.sources.datasets import Items
-from datamodules.sources.names import VIDEO_SUFFIXES, suffix
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Note, Samples, Splits, no_labels
-from datamodules.sources.windows import Windows, rows_by_video, with_window_classes
+from datamodules.samples.datasets import Items
+from datamodules.samples.request import Request
+from datamodules.samples.table import Note, Samples, Splits, no_labels
+from datamodules.samples.windows import Windows, rows_by_video, with_window_classes
+from datamodules.storage import parallel
+from datamodules.storage.names import VIDEO_SUFFIXES, suffix
 
 CHECKED_VIDEOS = 1000
 """Without windows, nothing else needs a video's length before it is read, so only this many are measured."""
@@ -100,10 +100,10 @@ class Times(Field):
             return math.nan, math.nan
 
         def make() -> Splits:
-            found = np.array(list(waiting.each(length, range(len(videos)), "Measuring videos")), float)
+            found = np.array(list(parallel.each(length, range(len(videos)), "Measuring videos")), float)
             return {"": {"": Samples((), None, no_labels(len(videos)), columns={"lengths": found})}}
 
-        versions = list(waiting.each(version, range(len(videos)), "Finding videos"))
+        versions = list(parallel.each(version, range(len(videos)), "Finding videos"))
         about = repr(("lengths", count_frames, [videos.path(row) for row in range(len(videos))], versions))
         found = make() if None in versions else indexed(self.root, request.storage_options, about, make)
         return found[""][""].columns["lengths"]

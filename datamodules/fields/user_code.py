@@ -10,16 +10,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from datamodules.augment import user_steps
+from datamodules.augment.generators import Caller, name_of
+from datamodules.augment.movement_check import moves_pixels, size_of
+from datamodules.augment.recipe import Recipe
+from datamodules.augment.rendering import Rendered
+from datamodules.augment.timm_backend import check_timm_can_resize, timm_transform
+from datamodules.augment.user_steps import Hook
 from datamodules.errors import SettingError
 from datamodules.fields.base import Sample
 from datamodules.fields.stacking import Stacker
-from datamodules.pixels import foreign
-from datamodules.pixels.foreign import Hook
-from datamodules.pixels.generators import Caller, name_of
-from datamodules.pixels.movement import moves_pixels, size_of
-from datamodules.pixels.recipe import Recipe
-from datamodules.pixels.rendering import Rendered
-from datamodules.pixels.timm_backend import check_timm_can_resize, timm_transform
 from datamodules.seeds import seed_globals
 
 
@@ -49,8 +49,8 @@ class UserCode:
 
     def hooked(self, stage: str, clip: np.ndarray) -> np.ndarray:
         for hook in self.hooks(stage):
-            result = self._call(hook, foreign.offer(clip, video=self._video))
-            pixels = foreign.as_clip(result, video=self._video, like=clip)
+            result = self._call(hook, user_steps.offer(clip, video=self._video))
+            pixels = user_steps.as_clip(result, video=self._video, like=clip)
             if pixels is None:
                 kind = getattr(result, "dtype", type(result).__name__)
                 wanted = (
@@ -71,16 +71,16 @@ class UserCode:
         values = []
         for clip in clips:
             if self._recipe.draws_from_torch_alone:
-                result = self.transform(offered := foreign.offer(clip, video=self._video))  # type: ignore[misc]
+                result = self.transform(offered := user_steps.offer(clip, video=self._video))  # type: ignore[misc]
                 if type(result) is Tensor and result.ndim == 3:
                     values.append(result)
                     continue
             else:
-                offered = foreign.offer(self.hooked("decoded", clip), video=self._video)
+                offered = user_steps.offer(self.hooked("decoded", clip), video=self._video)
                 result = self._run(self.transform, offered, self.rng.getrandbits(32))
             if result is None:
                 raise SettingError("`transform` returned None. Let it return the image.")
-            values += [foreign.in_order(view, offered) for view in foreign.as_views(result, video=self._video)]
+            values += [user_steps.in_order(view, offered) for view in user_steps.as_views(result, video=self._video)]
         if not self._caller.has_seen_output:
             self._caller.has_seen_output = True
             self._check_scale(values[0])
@@ -92,7 +92,7 @@ class UserCode:
         if not (isinstance(output, Tensor) and output.is_floating_point() and output.numel()):
             return
         expected = recipe.normalize and not self.hooks("normalized") and (floats or recipe.augment.given("mean"))
-        if floats and foreign.divides_by_255(self.transform):
+        if floats and user_steps.divides_by_255(self.transform):
             raise SettingError(
                 "Albumentations' Normalize divides by 255, but with `pixels` a transform gets floats from 0 to 1, so "
                 "every image comes out almost flat. Give it max_pixel_value=1."
@@ -114,7 +114,7 @@ class UserCode:
         transform = self._recipe.transform
         if transform is None:
             return self._take([value])
-        return self._take(foreign.as_views(self._run(transform, value, self._sample.seed), video=self._video))
+        return self._take(user_steps.as_views(self._run(transform, value, self._sample.seed), video=self._video))
 
     def normalized(self, outputs: list[Rendered]) -> list[Any]:
         """Without a step that needs them, normalising is left for the whole batch."""
@@ -125,7 +125,7 @@ class UserCode:
     def _take(self, values: list[Any]) -> list[Any]:
         """A tensor is final. Pillow images and uint8 arrays still get normalised."""
         clips: list[Any] = [
-            None if isinstance(v, Tensor | list) else foreign.as_clip(v, video=self._video) for v in values
+            None if isinstance(v, Tensor | list) else user_steps.as_clip(v, video=self._video) for v in values
         ]
         if any(clip is None for clip in clips):
             if any(isinstance(value, Image.Image) for value in values) and self._recipe.collate is None:
@@ -162,7 +162,7 @@ class UserCode:
         return result
 
     def _run(self, function: Any, value: Any, seed: int) -> Any:
-        return self._caller(function, foreign.call, (value, seed), seed)
+        return self._caller(function, user_steps.call, (value, seed), seed)
 
 
 def _unfollowed(hook: Hook, fault: str) -> SettingError:

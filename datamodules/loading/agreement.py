@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
-from datamodules import trainer
+from datamodules import lightning
 from datamodules.collectives import gather
 from datamodules.errors import DataError
 from datamodules.loading.identity import Identity, differences
@@ -95,7 +95,7 @@ def _soon(condition: Callable[[], Any]) -> bool:
 
 def agree_on_seed(owner: Sharer, split: str) -> Identity | None:
     """The n-th seed that a rank has for some data becomes rank 0's n-th, or if that is late, the earliest rank's."""
-    if trainer.current(owner) or (identity := _shared(owner, split)) is None:  # a Trainer's ranks agree together
+    if lightning.current(owner) or (identity := _shared(owner, split)) is None:  # a Trainer's ranks agree together
         return None
     (topic, notes), own = _topic(owner, split), owner.find_seed()
     seeds = notes.seeds.setdefault(identity["samples"], {})

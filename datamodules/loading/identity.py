@@ -7,9 +7,9 @@ from typing import Any
 import xxhash
 
 from datamodules.errors import DataModulesError
-from datamodules.sources import waiting
-from datamodules.sources.samples import Samples
-from datamodules.sources.stores import Inside
+from datamodules.samples.table import Samples
+from datamodules.storage import parallel
+from datamodules.storage.stores import Inside
 
 Identity = Mapping[str, Any]
 _SHARDS = "digest of their shards"
@@ -31,7 +31,7 @@ def of_shards(table: Samples) -> dict[str, str]:
     """An entry for the archives and Parquet files that hold the samples, whose names repeat from shard to shard."""
     shards = [store for store in table.stores if isinstance(store, Inside)]
     try:
-        marks = b"".join(waiting.each(_mark, shards, "Identifying shards"))
+        marks = b"".join(parallel.each(_mark, shards, "Identifying shards"))
     except DataModulesError:  # a checkpoint has to be written even while the storage is down
         return {}
     return {_SHARDS: xxhash.xxh3_64_hexdigest(marks)} if shards else {}

@@ -11,8 +11,8 @@ import torch
 from datamodules.errors import DataError
 from datamodules.loading.pipeline import Parcel
 from datamodules.samplers.feeds import Feed, Work
+from datamodules.samples.epochs import Epochs, listeners, tell
 from datamodules.seeds import derive, derive_each, kept_globals, seed_globals
-from datamodules.sources.epochs import Epochs, listeners, tell
 from datamodules.workers.pool import PoolOptions
 
 _SHARDING = "num_replicas", "world_size", "rank"

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from lightning_fabric.utilities import move_data_to_device
 
-from datamodules import trainer
+from datamodules import lightning
 from datamodules.collectives import count_ranks
 from datamodules.errors import SettingError, warn
+from datamodules.lightning import Run
+from datamodules.lightning.fabric import SelfSharding
 from datamodules.loading import agreement
 from datamodules.loading.indices import IndexBatches, Indices
 from datamodules.loading.pipeline import Parcel
 from datamodules.loading.position import State, fit_cursor
 from datamodules.samplers.feeds import Feed, Work
 from datamodules.samplers.nesting import gives_whole_batches
-from datamodules.sources.datasets import is_stream
-from datamodules.sources.epochs import ChosenEpoch, listeners
-from datamodules.trainer import Run
-from datamodules.trainer.fabric import SelfSharding
+from datamodules.samples.datasets import is_stream
+from datamodules.samples.epochs import ChosenEpoch, listeners
 from datamodules.workers import shared_memory
 from datamodules.workers.pool import Pool, PoolOptions, attempt
 from datamodules.world import is_distributed
@@ -65,7 +65,7 @@ class BaseLoader(SelfSharding):
 
     def _joined(self) -> Run | None:
         """The Trainer that is asking. It asks on every rank, so the first time the ranks compare their data."""
-        run = trainer.asker(self._owner)
+        run = lightning.asker(self._owner)
         if run and self._split not in run.agreed.setdefault(self._owner, set()):
             run.agreed[self._owner].add(self._split)
             agreement.agree_together(self._owner, self._split)
@@ -84,7 +84,7 @@ class BaseLoader(SelfSharding):
     @property
     def dataset(self) -> Any:
         """What it draws from: the paths, or the dataset of a stream or a `Loader`."""
-        run, dataset = trainer.current(self._owner), self._owner.dataset_of(self._split, self._name)
+        run, dataset = lightning.current(self._owner), self._owner.dataset_of(self._split, self._name)
         # Lightning's batch-size tuner stops at the dataset's length, even where it should step back. And Lightning
         # warns that the workers will each repeat a stream, which ours do not.
         return None if run is not None and (run.trial_failed or (run.asking and is_stream(dataset))) else dataset
@@ -175,7 +175,7 @@ class BaseLoader(SelfSharding):
             )
 
     def _run(self, feed: Feed, epoch: int, step: int, *, training: bool) -> Generator[tuple[Parcel, Any], None, None]:
-        run, device = trainer.asker(self._owner), self.device
+        run, device = lightning.asker(self._owner), self.device
         with self._pool(feed, training=training) as (pipeline, pool):
             deliveries = pipeline.deliver(pool.run(self._works(feed, epoch, step)))
             if feed.uneven and is_distributed():
@@ -262,7 +262,7 @@ class EvaluationLoader(BaseLoader):
 
     @property
     def batch_sampler(self) -> Any:
-        run = trainer.current(self._owner)
+        run = lightning.current(self._owner)
         if run is None or not run.trainer.predicting:
             return super().batch_sampler
         if self._record is None or self._record[0] is not run:
@@ -312,7 +312,7 @@ class TrainingLoader(BaseLoader):
         self._owner.shared_seed = broadcast(self._owner.find_seed())
 
     def _fitter(self) -> Run | None:
-        run = trainer.asker(self._owner)
+        run = lightning.asker(self._owner)
         return run if run is not None and run.trainer.training else None
 
     def _feed(self) -> Feed:
@@ -359,7 +359,7 @@ class TrainingLoader(BaseLoader):
             cursor.end()
 
     def _is_fitted(self) -> bool:
-        run = trainer.current(self._owner)
+        run = lightning.current(self._owner)
         return run is not None and self._owner in run.cursors
 
     def state_dict(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from datamodules.augment.recipe import Recipe
 from datamodules.batch import Batch, Original, Unread, upload
 from datamodules.decoding.media import Box
 from datamodules.errors import MediaError, warn
@@ -20,13 +21,12 @@ from datamodules.fields.seeding import seeded
 from datamodules.loading import block
 from datamodules.loading.device import one_ahead
 from datamodules.loading.reading import PADDING, Reader
-from datamodules.pixels.recipe import Recipe
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
+from datamodules.samples.arrays import images_of
+from datamodules.samples.epochs import Epochs
 from datamodules.seeds import derive, kept_globals, seed_globals
 from datamodules.settings import Size
-from datamodules.sources.arrays import images_of
-from datamodules.sources.epochs import Epochs
 from datamodules.workers.pool import PoolOptions, attempt
 
 EXTRA = "extras."

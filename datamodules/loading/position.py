@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from datamodules.errors import DataError, warn
+from datamodules.lightning import Run
+from datamodules.lightning.checkpoints import Point
 from datamodules.loading.agreement import Sharer, agree_on_seed
 from datamodules.loading.identity import differences, is_same_kind
 from datamodules.samplers.feeds import ResumableFeed
 from datamodules.samplers.plan import Place
 from datamodules.seeds import derive
-from datamodules.trainer import Run
-from datamodules.trainer.checkpoints import Point
 
 VERSION = 2
 """Of a saved position. Version 1 has the same layout."""

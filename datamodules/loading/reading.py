@@ -23,18 +23,18 @@ from datamodules.decoding.jpeg import Jpeg
 from datamodules.decoding.media import Decoded, Media
 from datamodules.decoding.watchdog import progress, watchdog
 from datamodules.errors import DataModulesError, MediaError, SettingError
-from datamodules.exhaustion import checking_machine
 from datamodules.fields.base import Field, Sample
 from datamodules.fields.image import Image, Source
 from datamodules.fields.seeding import is_users, seeded
 from datamodules.loading.failures import MOST_FAILURES, check_most
+from datamodules.out_of_resources import checking_machine
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
+from datamodules.samples.datasets import Items
+from datamodules.samples.table import UNLABELLED, Samples
 from datamodules.seeds import derive, kept_globals, seed_globals
-from datamodules.sources.datasets import Items
-from datamodules.sources.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix
-from datamodules.sources.samples import UNLABELLED, Samples
-from datamodules.sources.stores import LocalFiles, Store
+from datamodules.storage.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix
+from datamodules.storage.stores import LocalFiles, Store
 
 CONCURRENT_READS = 16
 PADDING = -1

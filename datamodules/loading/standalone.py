@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules import trainer
+from datamodules import lightning
 from datamodules.errors import DataError, SettingError
 from datamodules.fields.collate import collate as default_collate
 from datamodules.loading.failures import Failures
@@ -21,10 +21,10 @@ from datamodules.loading.streams import StreamFeed
 from datamodules.samplers.base import ShuffleSampler
 from datamodules.samplers.feeds import Feed, ResumableFeed, TrainingFeed, Work
 from datamodules.samplers.plan import Job, Shape
+from datamodules.samples.datasets import is_stream
+from datamodules.samples.epochs import Epochs, listeners
 from datamodules.seeds import default_seed, derive, kept_globals, seed_globals
 from datamodules.settings import check_count
-from datamodules.sources.datasets import is_stream
-from datamodules.sources.epochs import Epochs, listeners
 from datamodules.workers.pool import PoolOptions
 from datamodules.workers.tuning import AUTO, Choice, Tuning, check_workers, default_workers
 from datamodules.world import World
@@ -127,7 +127,7 @@ class Loader(TrainingLoader):
         if self._items.sharing_world().devices == 1:
             return feed.works(epoch, step)
         # Under a Trainer, training keeps the batches of one device, and evaluation repeats nothing.
-        run = trainer.asker(self._items)
+        run = lightning.asker(self._items)
         fits = run is not None and run.trainer.training
         return evened(feed, epoch, step, lends=not fits, repeats=fits or run is None)
 
@@ -183,11 +183,11 @@ class _Items:
         return self.shared_seed
 
     def find_world(self) -> World:
-        return trainer.find_world(self)
+        return lightning.find_world(self)
 
     def sharing_world(self) -> World:
         """The ranks that divide the batches among them."""
-        run = trainer.current(self)
+        run = lightning.current(self)
         if self.keys and (self.keys.own_rank is not None or (run is not None and not run.shards_samplers)):
             return World()
         return self.find_world() if self.shard else World()

@@ -15,8 +15,8 @@ from datamodules.samplers.feeds import ResumableFeed, Work, sliced
 from datamodules.samplers.nesting import samplers_in
 from datamodules.samplers.placement import FullBatchSampler
 from datamodules.samplers.plan import Place, Shape, Step
+from datamodules.samples.epochs import listeners, tell
 from datamodules.seeds import derive, kept_globals, seed_globals
-from datamodules.sources.epochs import listeners, tell
 from datamodules.world import World
 
 

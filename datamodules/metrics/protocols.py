@@ -6,8 +6,8 @@ from collections import defaultdict
 import numpy as np
 
 from datamodules.errors import DataError, SettingError, some
-from datamodules.sources.names import stem
-from datamodules.sources.samples import Paths, Samples
+from datamodules.samples.table import Paths, Samples
+from datamodules.storage.names import stem
 
 _GRADES = {
     "oxford": (("good", "ok", "easy", "hard"), ("junk",)),

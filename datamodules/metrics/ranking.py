@@ -10,10 +10,10 @@ from torch import Tensor
 
 from datamodules.errors import DataError, warn
 from datamodules.metrics.protocols import PROTOCOLS, REVISITED, Among, Protocol, camera_remark, choose_protocol
+from datamodules.samples.table import Samples
 from datamodules.search.embeddings import as_embeddings, parts, unanswered
 from datamodules.search.exact import Comparison, Exact
 from datamodules.search.refining import compare, compare_with_more
-from datamodules.sources.samples import Samples
 
 MEASURES = ("mAP", "recall", "MAP@R", "mINP", "mP")
 AVERAGES = ("mean", "trapezoid")

@@ -10,8 +10,8 @@ from datamodules.errors import SettingError
 from datamodules.previews.drawing import AS_TEXT, NotebookFigure
 from datamodules.samplers.feeds import Feed, TrainingFeed
 from datamodules.samplers.plan import Plan
+from datamodules.samples.table import Samples
 from datamodules.settings import check_count
-from datamodules.sources.samples import Samples
 
 _MOST_NAMED = 40
 

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from matplotlib.figure import Figure
 
-from datamodules.answers import scores
-from datamodules.answers.table import PredictionTable
 from datamodules.errors import SettingError
 from datamodules.loading.pipeline import Pipeline
+from datamodules.prediction import scores
+from datamodules.prediction.table import PredictionTable
 from datamodules.previews.batches import visible
 from datamodules.previews.drawing import AS_TEXT, NotebookFigure, caption, tiles
 from datamodules.samplers.feeds import Work

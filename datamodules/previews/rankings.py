@@ -15,7 +15,7 @@ from datamodules.previews.drawing import HIT, MISS, NEUTRAL, caption, tiles
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
 from datamodules.settings import check_count
-from datamodules.sources.names import stem
+from datamodules.storage.names import stem
 
 
 class Tile(NamedTuple):

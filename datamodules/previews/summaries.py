@@ -9,9 +9,9 @@ from datamodules.errors import DataModulesError, redact, some
 from datamodules.loading.position import Course
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.nesting import changes_size
+from datamodules.samples.catalog import Catalog
+from datamodules.samples.request import Request
 from datamodules.settings import Size
-from datamodules.sources.catalog import Catalog
-from datamodules.sources.request import Request
 
 Rows = list[tuple[str, str]]
 

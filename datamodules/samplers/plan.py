@@ -9,9 +9,9 @@ import numpy as np
 
 from datamodules.errors import SettingError
 from datamodules.samplers.streams import Stream
+from datamodules.samples.table import Samples
 from datamodules.seeds import generator
 from datamodules.settings import Size
-from datamodules.sources.samples import Samples
 
 MOST_BATCH = 2**20
 

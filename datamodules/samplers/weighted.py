@@ -8,9 +8,9 @@ from datamodules.errors import DataError, SettingError, some
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.plan import Job
 from datamodules.samplers.streams import Stream
+from datamodules.samples.table import Samples
 from datamodules.seeds import derive
 from datamodules.settings import check_number, settings
-from datamodules.sources.samples import Samples
 
 
 @settings

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from datamodules.errors import DataError, some, suggest
+from datamodules.samples.exclusions import from_line
 from datamodules.samples.places import Places
 from datamodules.samples.published import MASK_VALUES
-from datamodules.sources.exclusions import from_line
-from datamodules.sources.names import suffix
-from datamodules.sources.samples import Codes, Samples, pack
-from datamodules.sources.stores import Store
+from datamodules.samples.table import Codes, Samples, pack
+from datamodules.storage.names import suffix
+from datamodules.storage.stores import Store
 from datamodules.tables.text import parse_json, read_lines, read_text
 
 COLUMNS = ("name", "index", "code", "colour", "red", "green", "blue", "unused", "rest")

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.samples.formats import BOX
-from datamodules.sources.samples import Paths, Samples
+from datamodules.samples.table import Paths, Samples
 from datamodules.tables.cells import TEXT
 
 _FACTS = {"start": "start", "end": "end", "camera": "camera", "group": "group_id", "fold": "fold"}

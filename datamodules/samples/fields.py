@@ -14,13 +14,13 @@ from datamodules.samples import rules
 from datamodules.samples.files import check_lengths
 from datamodules.samples.formats import BOX
 from datamodules.samples.masks import MASK
+from datamodules.samples.request import Request
 from datamodules.samples.rules import Rows
 from datamodules.samples.schema import Rule, Source
+from datamodules.samples.table import Note, Samples, iter_keys, passed_over
 from datamodules.samples.times import KEYS
 from datamodules.seeds import derive
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Note, Samples, iter_keys, passed_over
-from datamodules.sources.stores import hash_keys
+from datamodules.storage.stores import hash_keys
 from datamodules.tables.cells import MAX_LABEL, MISSING, as_flag, as_numbers, as_text, each_value, matching, text
 
 

@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 from datamodules.errors import DataError, DataNotFoundError, some
 from datamodules.samples import rules
 from datamodules.samples.matching import Finder, as_keys
+from datamodules.samples.request import Request
 from datamodules.samples.schema import Source
+from datamodules.samples.table import Note, Samples, concatenate, from_names, no_labels
 from datamodules.samples.urls import has_urls, remote_files, unsigned
-from datamodules.sources.addresses import MAX_PATH, check_length, is_url, with_slashes
-from datamodules.sources.opening import open_files
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Note, Samples, concatenate, from_names, no_labels
-from datamodules.sources.stores import Store
+from datamodules.storage.addresses import MAX_PATH, check_length, is_url, with_slashes
+from datamodules.storage.opening import open_files
+from datamodules.storage.stores import Store
 from datamodules.tables.cells import as_text, filled, is_list, is_text
 from datamodules.tables.parquet import read_parquet
 from datamodules.tables.table import Table

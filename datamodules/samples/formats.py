@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from datamodules.errors import DataError, DataNotFoundError, MediaError
-from datamodules.sources.names import stem, suffix
-from datamodules.sources.stores import Store
+from datamodules.storage.names import stem, suffix
+from datamodules.storage.stores import Store
 from datamodules.tables.cells import TEXT
 from datamodules.tables.documents import from_records
 from datamodules.tables.table import Table, numbered

@@ -14,8 +14,8 @@ import yaml
 from datamodules.errors import DataNotFoundError, SettingError, StorageError, redact
 from datamodules.samples.schema import OPEN, SOURCE, VERSION, Source, as_list, parse
 from datamodules.settings import KINDS
-from datamodules.sources.addresses import absolute, is_url, split_query, with_slashes
-from datamodules.sources.opening import open_parent
+from datamodules.storage.addresses import absolute, is_url, split_query, with_slashes
+from datamodules.storage.opening import open_parent
 from datamodules.tables.text import read_text
 
 _PLACES = ("root", "table", "file")

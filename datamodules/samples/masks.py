@@ -15,11 +15,11 @@ from datamodules.errors import DataError, MediaError, MissingFilesError, some
 from datamodules.samples import patterns, rules
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.places import Listing
+from datamodules.samples.request import Request
 from datamodules.samples.schema import Source, as_list, offering
-from datamodules.sources.names import stem
-from datamodules.sources.request import Request
-from datamodules.sources.samples import COLOUR, Samples, Splits, from_names
-from datamodules.sources.stores import Store
+from datamodules.samples.table import COLOUR, Samples, Splits, from_names
+from datamodules.storage.names import stem
+from datamodules.storage.stores import Store
 from datamodules.tables.cells import as_text, matching
 from datamodules.tables.table import Table
 

@@ -17,15 +17,15 @@ import pyarrow.compute as pc
 
 from datamodules.errors import AccessError, DataError, MissingFilesError, some
 from datamodules.samples import patterns
+from datamodules.samples.exclusions import clean_path
 from datamodules.samples.places import Places
+from datamodules.samples.request import Request
 from datamodules.samples.schema import Source, as_list
-from datamodules.sources import waiting
-from datamodules.sources.addresses import has_drives
-from datamodules.sources.exclusions import clean_path
-from datamodules.sources.names import IMAGE_SUFFIXES, MEDIA_SUFFIXES, suffix
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples, iter_keys, pack_keys
-from datamodules.sources.stores import FileSystem, Store, hash_keys
+from datamodules.samples.table import Samples, iter_keys, pack_keys
+from datamodules.storage import parallel
+from datamodules.storage.addresses import has_drives
+from datamodules.storage.names import IMAGE_SUFFIXES, MEDIA_SUFFIXES, suffix
+from datamodules.storage.stores import FileSystem, Store, hash_keys
 from datamodules.tables.cells import TEXT, text
 from datamodules.tables.table import Table
 
@@ -115,7 +115,7 @@ class Finder:
             return False
         keys = map(samples.key, rows[:: -(-len(rows) // _ASKED)])
         wanted = [key for key in keys if not self.request.excludes(store, key)]
-        return "file" in list(waiting.each(store.kind, wanted, "Finding files"))
+        return "file" in list(parallel.each(store.kind, wanted, "Finding files"))
 
     def _exist(self, samples: Samples, store: Store) -> np.ndarray:
         """One listing a folder costs far less than one look-up a file, above all over a network."""

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from braceexpand import braceexpand
 
 from datamodules.errors import DataNotFoundError, some
-from datamodules.sources import archives, waiting
-from datamodules.sources.addresses import is_url, is_web, split_query, with_slashes
-from datamodules.sources.archives import Archive
-from datamodules.sources.opening import open_files, open_parent
-from datamodules.sources.stores import FileSystem, Store
+from datamodules.storage import archives, parallel
+from datamodules.storage.addresses import is_url, is_web, split_query, with_slashes
+from datamodules.storage.archives import Archive
+from datamodules.storage.opening import open_files, open_parent
+from datamodules.storage.stores import FileSystem, Store
 
 Listing = dict[str, list[str]]
 """The names of files, by their folder."""
@@ -86,7 +86,7 @@ def _exists(location: str, options: Mapping[str, Any]) -> bool:
 
 def fitting(files: FileSystem, pattern: str) -> list[str]:
     keys = [key for each in braceexpand(pattern) for key in (files.glob(each) if "*" in each else [each])]
-    if absent := [key for key, kind in zip(keys, waiting.each(files.kind, keys, "Finding files")) if kind != "file"]:
+    if absent := [key for key, kind in zip(keys, parallel.each(files.kind, keys, "Finding files")) if kind != "file"]:
         raise DataNotFoundError(
             f"{files.locate(pattern)} names {some(absent)}, which is not a file. Correct the pattern."
         )

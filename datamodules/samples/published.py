@@ -1,6 +1,6 @@
 """What the masks of published datasets store, with the mappings that papers use."""
 
-from datamodules.sources.samples import Codes
+from datamodules.samples.table import Codes
 
 
 def _names(text: str) -> list[str]:

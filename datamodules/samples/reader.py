@@ -15,17 +15,17 @@ import pyarrow.compute as pc
 from datamodules.errors import DataError, DataNotFoundError, some
 from datamodules.samples import fields, formats, masks, patterns, rules, times
 from datamodules.samples.classes import read_mask_values
+from datamodules.samples.datasets import read_dataset
 from datamodules.samples.files import check_lengths, listed_files, loose_files
 from datamodules.samples.masks import MASK
 from datamodules.samples.matching import Finder
 from datamodules.samples.places import Listing, Places, fitting
+from datamodules.samples.request import Request
 from datamodules.samples.rules import Rows
 from datamodules.samples.schema import FIELDS, LOCATION, Source, as_list, from_plain, offering
-from datamodules.sources.datasets import read_dataset
-from datamodules.sources.names import IMAGE_SUFFIXES, suffix
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples, from_names, pack_keys, passed_over
-from datamodules.sources.stores import FileSystem, Store
+from datamodules.samples.table import Samples, from_names, pack_keys, passed_over
+from datamodules.storage.names import IMAGE_SUFFIXES, suffix
+from datamodules.storage.stores import FileSystem, Store
 from datamodules.tables.cells import as_text, filled, whole
 from datamodules.tables.reading import read_table
 from datamodules.tables.table import REST, Dialect, Table

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError, suggest
 from datamodules.samples.schema import Rule, as_list
-from datamodules.sources.samples import Samples
+from datamodules.samples.table import Samples
 from datamodules.tables.cells import TEXT, as_numbers, as_text, whole
 from datamodules.tables.table import Table
 

@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError, DataNotFoundError, SettingError
 from datamodules.samples.classes import ClassTable, read_classes
+from datamodules.samples.datasets import Items
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.masks import MASK
 from datamodules.samples.reader import Reader
+from datamodules.samples.request import Request
 from datamodules.samples.schema import Source, as_list, from_plain
+from datamodules.samples.table import UNLABELLED, Samples, Splits, concatenate
 from datamodules.samples.targets import Cells, Target, read_labels
-from datamodules.sources.datasets import Items
-from datamodules.sources.request import Request
-from datamodules.sources.samples import UNLABELLED, Samples, Splits, concatenate
 from datamodules.tables.cells import matching, whole, with_one_type
 
 

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from datamodules.errors import DataError
 from datamodules.samples import rules
 from datamodules.samples.places import Listing
+from datamodules.samples.request import Request
 from datamodules.samples.schema import Source
-from datamodules.sources.request import Request
 from datamodules.tables.cells import NUMBER, SEVERAL, TEXT, BadCell, as_numbers, as_text, filled, matching
 from datamodules.tables.table import Table
 

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.samples.matching import Finder, as_keys
-from datamodules.sources.addresses import is_web
-from datamodules.sources.opening import open_files
-from datamodules.sources.samples import Samples, no_labels
-from datamodules.sources.stores import ByKey, hash_keys
-from datamodules.sources.web import WebFiles
+from datamodules.samples.table import Samples, no_labels
+from datamodules.storage.addresses import is_web
+from datamodules.storage.opening import open_files
+from datamodules.storage.stores import ByKey, hash_keys
+from datamodules.storage.web import WebFiles
 from datamodules.tables.cells import matching, shown
 from datamodules.tables.table import Table
 

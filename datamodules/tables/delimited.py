@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from datamodules.errors import DataError
-from datamodules.sources.names import MEDIA_ENDING
+from datamodules.storage.names import MEDIA_ENDING
 from datamodules.tables.cells import TEXT, all_match, as_numbers, as_text, filled, whole
 from datamodules.tables.table import REST, Dialect, Table
 

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from datamodules.errors import DataError
-from datamodules.sources.names import MEDIA_ENDING
+from datamodules.storage.names import MEDIA_ENDING
 from datamodules.tables.cells import from_objects
 from datamodules.tables.parquet import Embedded, holds_files, row_keys, typed_table
 from datamodules.tables.table import Table

@@ -15,8 +15,8 @@ import pyarrow.parquet
 import xxhash
 
 from datamodules.errors import DataError, MediaError
-from datamodules.exhaustion import check_machine
-from datamodules.sources.stores import MAX_FILE_BYTES, FileSystem, Inside, Listing, Store
+from datamodules.out_of_resources import check_machine
+from datamodules.storage.stores import MAX_FILE_BYTES, FileSystem, Inside, Listing, Store
 from datamodules.tables.cells import TEXT, as_text, text, whole
 from datamodules.tables.table import Dialect, Table, numbered
 

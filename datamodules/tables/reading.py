@@ -1,6 +1,6 @@
 """A file as a table."""
 
-from datamodules.sources.stores import Store
+from datamodules.storage.stores import Store
 from datamodules.tables.delimited import read_delimited
 from datamodules.tables.documents import read_document, read_json_lines
 from datamodules.tables.parquet import read_parquet

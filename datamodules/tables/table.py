@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from datamodules.errors import DataError
-from datamodules.sources.stores import Store
+from datamodules.storage.stores import Store
 from datamodules.tables.cells import BadCell, as_text, shown
 
 REST = "rest of the line"

@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from datamodules.errors import DataError, MediaError
-from datamodules.exhaustion import check_machine
-from datamodules.sources.stores import Store
+from datamodules.out_of_resources import check_machine
+from datamodules.storage.stores import Store
 
 
 def read_text(store: Store, key: str) -> str:

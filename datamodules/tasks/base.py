@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import pyarrow as pa
 from pytorch_lightning.utilities import rank_zero_info
 
-from datamodules import trainer
-from datamodules.answers.memory import Memory
-from datamodules.answers.plain import redacted
-from datamodules.answers.table import PredictionTable
+from datamodules import lightning
+from datamodules.augment.options import Augment
+from datamodules.augment.user_steps import STAGES, Hook
 from datamodules.batch import Batch
 from datamodules.decoding.pixels import Pixels
 from datamodules.discovery.data import downloaders
@@ -28,35 +27,36 @@ from datamodules.errors import (
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import Label, SoftLabel
+from datamodules.lightning.checkpoints import read_checkpoint
+from datamodules.lightning.memory import Memory
+from datamodules.lightning.plain_values import redacted
 from datamodules.loading.loader import BaseLoader, EvaluationLoader, TrainingLoader
 from datamodules.loading.position import check_version
 from datamodules.loading.statistics import measure
-from datamodules.pixels.augment import Augment
-from datamodules.pixels.foreign import STAGES, Hook
+from datamodules.prediction.table import PredictionTable
 from datamodules.previews import summaries
 from datamodules.samplers.base import Sampler, ShuffleSampler
 from datamodules.samplers.nesting import weight_columns
 from datamodules.samplers.plan import Shape
+from datamodules.samples.catalog import Catalog
 from datamodules.samples.export import as_table
+from datamodules.samples.holding_out.division import Division
+from datamodules.samples.holding_out.grouping import as_column
 from datamodules.samples.manifest import Manifest
+from datamodules.samples.request import Request
+from datamodules.samples.table import Paths, Splits
 from datamodules.settings import as_size, check_choice, check_count, copied, snapshot
-from datamodules.sources.catalog import Catalog
-from datamodules.sources.grouping import as_column
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Paths, Splits
-from datamodules.sources.splitting import Division
 from datamodules.tasks import predictions
 from datamodules.tasks.catalog_reader import CatalogReader
 from datamodules.tasks.checkpoint_memory import CheckpointMemory
+from datamodules.tasks.from_checkpoint import is_lightnings_to_rebuild, rebuild
 from datamodules.tasks.options import Options, check_keys
 from datamodules.tasks.pipelines import views_of
 from datamodules.tasks.planner import Planner
-from datamodules.tasks.rebuilding import is_lightnings_to_rebuild, rebuild
 from datamodules.tasks.stored_settings import (
     OF_LIGHTNING_CLI,
     plain_settings,
 )
-from datamodules.trainer.checkpoints import read_checkpoint
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,7 +65,7 @@ _SIZES = {"batch_size": "global_batch_size", "global_batch_size": "batch_size"}
 _PARTS = {"catalog_reader": CatalogReader, "planner": Planner, "checkpoint_memory": CheckpointMemory}
 
 
-class DataModule(Options, trainer.LightningDataModule):
+class DataModule(Options, lightning.LightningDataModule):
     """The base of every task. A task of your own overrides `make_fields`, and gets everything else.
 
     A setting that is changed, by assignment or inside an object such as `augment`, is checked and applied whole at the
@@ -80,7 +80,7 @@ class DataModule(Options, trainer.LightningDataModule):
     _summarised = False
 
     def __post_init__(self) -> None:
-        trainer.LightningDataModule.__init__(self)
+        lightning.LightningDataModule.__init__(self)
         parts = {name: kind(self) for name, kind in _PARTS.items()}
         self.check_settings()
         self.added_steps: list[tuple[tuple[str, ...] | None, Hook]] = []
@@ -364,10 +364,10 @@ class DataModule(Options, trainer.LightningDataModule):
         memory.loaded, memory.loaded_position = Memory.of(state_dict), None
         memory.follow(memory.loaded)
         resuming = "place" in state_dict and "train" in self.read_catalog()
-        if resuming and not trainer.is_loading():
+        if resuming and not lightning.is_loading():
             self.planner.plain_cursor.restore(self.planner, state_dict)
         else:  # a Trainer hands over the position when it first asks for batches
-            self.catalog_reader.adopt_classes(list(state_dict["classes"]), resuming=resuming and trainer.is_fitting())
+            self.catalog_reader.adopt_classes(list(state_dict["classes"]), resuming=resuming and lightning.is_fitting())
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

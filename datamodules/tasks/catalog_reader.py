@@ -8,9 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
-from datamodules.answers.guard import INPUTS
-from datamodules.answers.memory import DIGEST
-from datamodules.answers.plain import place_to_plain
 from datamodules.cache.files import cache_root
 from datamodules.cache.indexes import indexed
 from datamodules.errors import (
@@ -19,17 +16,20 @@ from datamodules.errors import (
     SettingError,
     warn,
 )
-from datamodules.exhaustion import checking_machine
+from datamodules.lightning.memory import DIGEST
+from datamodules.lightning.plain_values import place_to_plain
+from datamodules.out_of_resources import checking_machine
+from datamodules.samples.catalog import Catalog
+from datamodules.samples.holding_out.division import Pool, divided, held_out
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.masks import MASK, with_mask_values
+from datamodules.samples.table import Samples, Splits, no_labels, pack_keys
 from datamodules.settings import outline
-from datamodules.sources.catalog import Catalog
-from datamodules.sources.samples import Samples, Splits, no_labels, pack_keys
-from datamodules.sources.splitting import Pool, divided, held_out
-from datamodules.sources.stores import LocalFiles
+from datamodules.storage.stores import LocalFiles
 from datamodules.tasks.checkpoint_split import CheckpointSplit
-from datamodules.tasks.finding import find
+from datamodules.tasks.data_lookup import find
 from datamodules.tasks.options import LOADING_SETTINGS
+from datamodules.writing.guard import INPUTS
 
 if TYPE_CHECKING:
     from datamodules.tasks.base import DataModule

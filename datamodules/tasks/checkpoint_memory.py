@@ -4,13 +4,14 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from datamodules.answers.memory import BY_SPLIT, Memory
-from datamodules.answers.plain import from_plain, spelt, vars_of, without_defaults
 from datamodules.errors import SettingError, some, warn
+from datamodules.lightning.checkpoints import data_state
+from datamodules.lightning.memory import BY_SPLIT, Memory
+from datamodules.lightning.plain_values import from_plain, spelt, vars_of, without_defaults
 from datamodules.loading.position import State
+from datamodules.samples.catalog import Catalog
+from datamodules.samples.holding_out.training_record import TrainingRecord
 from datamodules.settings import copied
-from datamodules.sources.catalog import Catalog
-from datamodules.sources.training_record import TrainingRecord
 from datamodules.tasks.checkpoint_split import CheckpointSplit
 from datamodules.tasks.stored_settings import (
     OF_CACHE,
@@ -23,7 +24,6 @@ from datamodules.tasks.stored_settings import (
     target_settings,
     without_credentials,
 )
-from datamodules.trainer.checkpoints import data_state
 
 if TYPE_CHECKING:
     from datamodules.tasks.base import DataModule

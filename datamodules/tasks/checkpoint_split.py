@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamodules.answers.memory import Memory
-from datamodules.answers.plain import place_to_plain, spelt, to_plain
 from datamodules.errors import DataError, DataModulesError, some
+from datamodules.lightning.memory import Memory
+from datamodules.lightning.plain_values import place_to_plain, spelt, to_plain
+from datamodules.samples.catalog import Catalog
+from datamodules.samples.holding_out import released_splits
+from datamodules.samples.holding_out.division import Pool
+from datamodules.samples.holding_out.training_record import TrainingRecord
 from datamodules.settings import outline
-from datamodules.sources import released_splits
-from datamodules.sources.catalog import Catalog
-from datamodules.sources.splitting import Pool
-from datamodules.sources.training_record import TrainingRecord
 
 if TYPE_CHECKING:
     from datamodules.tasks.base import DataModule

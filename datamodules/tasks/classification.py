@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from datamodules.augment.flips import Flips
+from datamodules.augment.masking import Masking
+from datamodules.augment.multiview import Views
+from datamodules.augment.options import Augment
+from datamodules.augment.view_steps import ViewSteps
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.labels import HiddenPatches
-from datamodules.pixels.augment import Augment
-from datamodules.pixels.flips import Flips
-from datamodules.pixels.masks import Masking
-from datamodules.pixels.multiview import Views
-from datamodules.pixels.view_steps import ViewSteps
 from datamodules.settings import check_type, settings, snapshot
 from datamodules.tasks.base import DataModule
 

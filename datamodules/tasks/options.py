@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any
 
+from datamodules.augment.mixup import Mixup
+from datamodules.augment.options import Augment
 from datamodules.decoding.pixels import Pixels
 from datamodules.errors import SettingError, suggest
-from datamodules.pixels.augment import Augment
-from datamodules.pixels.mixup import Mixup
 from datamodules.samplers.base import Sampler
+from datamodules.samples.holding_out.grouping import check_group_by
+from datamodules.samples.request import TARGETS
 from datamodules.settings import as_size, check_choice, check_count, check_number, check_type, settings, snapshot
-from datamodules.sources.grouping import check_group_by
-from datamodules.sources.request import TARGETS
 from datamodules.workers.tuning import check_workers
 
 DEFAULT_BATCH_SIZE = 32

@@ -7,6 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from datamodules.augment import user_steps
+from datamodules.augment.device_rendering import jpeg_decoder
+from datamodules.augment.multiview import Views
+from datamodules.augment.options import Augment
+from datamodules.augment.recipe import Recipe
 from datamodules.cache.checked import CheckedJpegs
 from datamodules.cache.entry import Codec
 from datamodules.cache.files import cache_root
@@ -15,16 +20,11 @@ from datamodules.errors import SettingError, some
 from datamodules.fields.image import Image
 from datamodules.fields.numbers import Extra
 from datamodules.loading.pipeline import EXTRA, Pipeline
-from datamodules.pixels import foreign
-from datamodules.pixels.augment import Augment
-from datamodules.pixels.device_rendering import jpeg_decoder
-from datamodules.pixels.multiview import Views
-from datamodules.pixels.recipe import Recipe
 from datamodules.samplers.nesting import changes_size
+from datamodules.samples.datasets import Items
+from datamodules.samples.epochs import Epochs
+from datamodules.samples.table import Samples
 from datamodules.settings import contents, snapshot
-from datamodules.sources.datasets import Items
-from datamodules.sources.epochs import Epochs
-from datamodules.sources.samples import Samples
 from datamodules.tasks.options import PerSplit, for_split
 from datamodules.workers.tuning import AUTO
 
@@ -74,8 +74,8 @@ def make_pipeline(
     source = table if cache is None else table.for_caching({})
     stored = cache and (cache.folder, dm.cache_gb, [store.edition for store in source.all_stores])
     key = table, contents((recipe, fields, stored, raises, dm.timeout, substitutes, dm.planner.find_seed())) or object()
-    hooks = [replace(hook, function=foreign.in_mode(hook.function, training=training)) for hook in hooks]
-    recipe = replace(recipe, transform=foreign.in_mode(transform, training=training), hooks=hooks)
+    hooks = [replace(hook, function=user_steps.in_mode(hook.function, training=training)) for hook in hooks]
+    recipe = replace(recipe, transform=user_steps.in_mode(transform, training=training), hooks=hooks)
     fields = {name: field.bound(recipe) for name, field in fields.items()}
     checked = CheckedJpegs(cache_root(dm.cache_dir)) if recipe.decode == "device" else None
     pool, epochs = dm.planner.make_pool_options(split, device), Epochs(datasets_of(source), dm.planner.find_seed())

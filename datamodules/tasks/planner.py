@@ -10,29 +10,29 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from datamodules.answers.gathering import Gatherer
-from datamodules.answers.memory import Memory
 from datamodules.errors import (
     DataError,
     SettingError,
     some,
 )
+from datamodules.lightning import Run, current, find_world
+from datamodules.lightning.memory import Memory
 from datamodules.loading.failures import Failures
 from datamodules.loading.identity import of_shards
 from datamodules.loading.pipeline import Pipeline
 from datamodules.loading.position import VERSION, Course, Cursor, State, differences
 from datamodules.loading.streams import StreamFeed, stream_choices
+from datamodules.prediction.gatherer import Gatherer
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.feeds import EvaluationFeed, Feed, ResumableFeed, TrainingFeed
 from datamodules.samplers.nesting import changes_size, gives_whole_batches, uses_labels
 from datamodules.samplers.plan import Job, Shape, check_batch_size
+from datamodules.samples.catalog import Catalog
+from datamodules.samples.epochs import listeners
+from datamodules.samples.table import Paths, Samples
 from datamodules.seeds import default_seed
 from datamodules.settings import contents, describe
-from datamodules.sources.catalog import Catalog
-from datamodules.sources.epochs import listeners
-from datamodules.sources.samples import Paths, Samples
 from datamodules.tasks.pipelines import datasets_of, make_pipeline
-from datamodules.trainer import Run, current, find_world
 from datamodules.workers.pool import PoolOptions
 from datamodules.workers.tuning import AUTO, Choice, Tuning, default_workers
 from datamodules.world import World, numa_cores

@@ -13,28 +13,28 @@ import torch
 import xxhash
 from torch import Tensor
 
-from datamodules.answers.assembling import assemble
-from datamodules.answers.gathering import Gatherer
-from datamodules.answers.identity import code_digests, weights_digest
-from datamodules.answers.meaning import OUTPUTS, Meaning
-from datamodules.answers.memory import BY_SPLIT, Memory
-from datamodules.answers.released_progress import has_released_pieces, released_job
-from datamodules.answers.serving import EvaluationTransform
-from datamodules.answers.signatures import unsigned_column
-from datamodules.answers.table import PredictionTable
 from datamodules.batch import Batch
 from datamodules.errors import (
     DataError,
     DataNotFoundError,
     SettingError,
 )
+from datamodules.lightning.memory import BY_SPLIT, Memory
+from datamodules.lightning.plain_models import as_module, predicts_itself, quiet_trainer, spawns
+from datamodules.lightning.trained_models import trained_with
 from datamodules.loading.loader import EvaluationLoader
+from datamodules.prediction.assembly import assemble
+from datamodules.prediction.digests import code_digests, weights_digest
+from datamodules.prediction.gatherer import Gatherer
+from datamodules.prediction.meaning import OUTPUTS, Meaning
+from datamodules.prediction.released_progress import has_released_pieces, released_job
+from datamodules.prediction.serving import EvaluationTransform
+from datamodules.prediction.table import PredictionTable
 from datamodules.settings import check_choice
 from datamodules.tasks.catalog_reader import Absent
 from datamodules.tasks.options import for_split
 from datamodules.tasks.stored_settings import preprocessing
-from datamodules.trainer.models import trained_with
-from datamodules.trainer.predicting import as_module, predicts_itself, quiet_trainer, spawns
+from datamodules.writing.signatures import unsigned_column
 
 if TYPE_CHECKING:
     from datamodules.tasks.base import DataModule

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules.augment.view_steps import ViewSteps
 from datamodules.batch import Batch
 from datamodules.discovery.layouts.retrieval import LAYOUTS
 from datamodules.discovery.name_patterns import check_camera_pattern
@@ -30,18 +31,17 @@ from datamodules.metrics.ranking import (
     usual_measures,
 )
 from datamodules.metrics.retrieval import RetrievalScores
-from datamodules.pixels.view_steps import ViewSteps
 from datamodules.previews.summaries import Rows
 from datamodules.samplers.balanced import BalancedSampler
 from datamodules.samplers.base import Sampler
+from datamodules.samples.distractors import check_distractors
+from datamodules.samples.holding_out.division import Division
+from datamodules.samples.queries import ROLES, scored_tables, split_by_flags
+from datamodules.samples.request import Request
+from datamodules.samples.table import Samples, Splits
 from datamodules.search.exact import DISTANCES
 from datamodules.search.refining import as_steps, compare, name_of
 from datamodules.settings import check_choice, check_count, check_number, settings
-from datamodules.sources.distractors import check_distractors
-from datamodules.sources.queries import ROLES, scored_tables, split_by_flags
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples, Splits
-from datamodules.sources.splitting import Division
 from datamodules.tasks import embedding
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.embedding import COMBINES, Model

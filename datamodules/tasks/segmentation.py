@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from datamodules.augment.options import Augment
 from datamodules.errors import SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.mask import Mask
-from datamodules.pixels.augment import Augment
 from datamodules.settings import check_count, check_number, settings
 from datamodules.tasks.base import DataModule
 

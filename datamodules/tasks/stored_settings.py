@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from datamodules.answers.memory import Memory
-from datamodules.answers.plain import place_to_plain, redacted, spelt, to_plain, vars_of
 from datamodules.errors import (
     SettingError,
 )
+from datamodules.lightning.memory import Memory
+from datamodules.lightning.plain_values import place_to_plain, redacted, spelt, to_plain, vars_of
 from datamodules.tasks.catalog_reader import Absent
 from datamodules.tasks.options import for_split
 

@@ -6,6 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from datamodules.augment.clips import ClipSampling
+from datamodules.augment.flips import Flips
+from datamodules.augment.masking import Masking
+from datamodules.augment.multiview import Views
+from datamodules.augment.options import Augment
 from datamodules.cache.files import cache_root
 from datamodules.discovery.headerless import RAWFRAME_LAYOUTS
 from datamodules.discovery.layouts.video import LAYOUTS
@@ -14,18 +19,13 @@ from datamodules.fields.base import Field
 from datamodules.fields.clip import Clip
 from datamodules.fields.labels import HiddenTubes
 from datamodules.fields.timing import Times
-from datamodules.pixels.augment import Augment
-from datamodules.pixels.clips import ClipSampling
-from datamodules.pixels.flips import Flips
-from datamodules.pixels.masks import Masking
-from datamodules.pixels.multiview import Views
 from datamodules.samplers.plan import Shape
+from datamodules.samples.holding_out.division import Division
+from datamodules.samples.request import Request
 from datamodules.samples.schema import TIME_UNITS
+from datamodules.samples.table import Samples, Splits
+from datamodules.samples.windows import Windows, cut
 from datamodules.settings import check_choice, check_count, check_number, check_type, describe, settings, snapshot
-from datamodules.sources.request import Request
-from datamodules.sources.samples import Samples, Splits
-from datamodules.sources.splitting import Division
-from datamodules.sources.windows import Windows, cut
 from datamodules.tasks.base import DataModule
 
 _UCF101_GROUP = r"v_[A-Za-z]+_g\d\d(?=_c\d\d)"

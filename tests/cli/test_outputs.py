@@ -12,9 +12,9 @@ from omegaconf import OmegaConf
 import cases
 import datamodules as d
 import kit
-from datamodules.answers.files import writing
-from datamodules.answers.formats import has_our_format
 from datamodules.cli.folders import Folders, tidying
+from datamodules.writing.files import writing
+from datamodules.writing.formats import has_our_format
 
 OWN = "model._target_=commands.Own"
 

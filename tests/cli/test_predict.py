@@ -10,7 +10,7 @@ from commands import QUICK
 
 import datamodules as d
 import kit
-from datamodules.answers.gathering import Gatherer
+from datamodules.prediction.gatherer import Gatherer
 from datamodules.synthetic import write_video
 
 TINY = ("datamodule.batch_size=4", "trainer.max_steps=2")

@@ -13,7 +13,7 @@ from PIL import Image
 import cases
 import datamodules as d
 import kit
-from datamodules.answers.plain import from_plain, to_plain
+from datamodules.lightning.plain_values import from_plain, to_plain
 from datamodules.settings import KINDS, describe
 from datamodules.tasks.stored_settings import preprocessing
 

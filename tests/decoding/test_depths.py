@@ -13,8 +13,8 @@ from torchvision.transforms import v2
 
 import datamodules as d
 import kit
+from datamodules.augment import kernels, policies
 from datamodules.callables import fingerprint
-from datamodules.pixels import kernels, policies
 from datamodules.previews.batches import visible
 
 SIZE = 20, 24

@@ -19,9 +19,9 @@ from datamodules.cache.folder import stored_caches
 from datamodules.cache.videos import open_video, video_length
 from datamodules.decoding import decoder, packets
 from datamodules.errors import MediaError, StorageError
-from datamodules.sources import copies, stores
-from datamodules.sources.archives import Archive
-from datamodules.sources.opening import open_files
+from datamodules.storage import downloads, stores
+from datamodules.storage.archives import Archive
+from datamodules.storage.opening import open_files
 
 COUNT = 3300
 STAMPS = np.cumsum([0, *np.random.default_rng(0).choice([20, 40, 40, 120], COUNT - 1)])
@@ -161,7 +161,7 @@ def test_remote_files_are_read_in_ranges_through_faults(folder, read, monkeypatc
                 monkeypatch.setattr(stores, "MAX_FILE_BYTES", limit)
                 read.clear()
                 assert numbers(taken(open_video(store, name, 9, 10))) == between(name, 9, 10)
-                assert any(server.url in address for address, _ in copies.copies) == (limit < 2**30)
+                assert any(server.url in address for address, _ in downloads.copies) == (limit < 2**30)
 
 
 @pytest.fixture

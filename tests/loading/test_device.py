@@ -13,9 +13,9 @@ import cases
 import datamodules as d
 import kit
 import operations
+from datamodules.augment import device_rendering
 from datamodules.fields.stacking import Stacker
 from datamodules.loading import block
-from datamodules.pixels import device_rendering
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]

@@ -11,7 +11,7 @@ from torchvision.models.video import MViT_V2_S_Weights, R3D_18_Weights
 
 import datamodules as d
 import kit
-from datamodules.pixels.flips import Flips
+from datamodules.augment.flips import Flips
 
 SOMETHING = [
     "Pulling something from left to right",

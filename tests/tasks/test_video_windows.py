@@ -14,9 +14,9 @@ import datamodules as d
 import kit
 from datamodules import Windows
 from datamodules.decoding.decoder import Decoder
-from datamodules.sources.samples import from_names
-from datamodules.sources.stores import LocalFiles
-from datamodules.sources.windows import bounds, cut
+from datamodules.samples.table import from_names
+from datamodules.samples.windows import bounds, cut
+from datamodules.storage.stores import LocalFiles
 
 ROWS = "path,label,start,end\na.mp4,sit,0,2.2\na.mp4,run,3,3.3\n"
 

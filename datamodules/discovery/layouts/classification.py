@@ -2,7 +2,7 @@
 
 from datamodules.discovery.drafts import Draft, Found, Search
 from datamodules.discovery.layouts.common import GAP, Layout, beside, files_beside, listed, names, table
-from datamodules.sources.stores import Store
+from datamodules.storage.stores import Store
 
 
 def birds(store: Store, key: str, request: Search, **more: str) -> Draft:

@@ -9,8 +9,8 @@ from typing import Any
 from datamodules.discovery.class_tables import class_rule
 from datamodules.discovery.drafts import Draft, Found, Search, each, remarking
 from datamodules.errors import DataError, DataNotFoundError, some
-from datamodules.sources.samples import Note
-from datamodules.sources.stores import Store
+from datamodules.samples.table import Note
+from datamodules.storage.stores import Store
 
 GAP = r"[\s,;]+"
 

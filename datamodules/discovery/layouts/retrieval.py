@@ -12,10 +12,10 @@ from datamodules.discovery.lists import draft_list
 from datamodules.discovery.name_patterns import PERSON_AND_CAMERA
 from datamodules.errors import DataError, DataNotFoundError, some
 from datamodules.samples import patterns, rules
+from datamodules.samples.exclusions import clean_path
 from datamodules.samples.formats import BOX
-from datamodules.sources.exclusions import clean_path
-from datamodules.sources.names import stem
-from datamodules.sources.stores import Store
+from datamodules.storage.names import stem
+from datamodules.storage.stores import Store
 from datamodules.tables.text import read_lines
 
 _CUB_TRAINING_CLASSES = 100

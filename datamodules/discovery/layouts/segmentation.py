@@ -11,8 +11,8 @@ from datamodules.discovery.layouts.common import Layout, classes_in, files_besid
 from datamodules.discovery.masks import fitted
 from datamodules.errors import DataError, DataNotFoundError, some
 from datamodules.samples.patterns import escape
-from datamodules.sources.names import stem
-from datamodules.sources.stores import Store
+from datamodules.storage.names import stem
+from datamodules.storage.stores import Store
 from datamodules.tables.text import read_lines
 
 _FIRST_NAME = r"(?:\S*/)?(?P<id>[^\s/]+?)(?:\.[A-Za-z]{3,4})?(?:\s.*)?"

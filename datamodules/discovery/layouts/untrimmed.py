@@ -9,8 +9,8 @@ from datamodules.discovery.layouts.common import Layout, classes_in, files_besid
 from datamodules.discovery.lists import draft_table, table_source
 from datamodules.errors import DataNotFoundError
 from datamodules.samples import patterns
-from datamodules.sources.names import normal, stem
-from datamodules.sources.stores import Store
+from datamodules.storage.names import normal, stem
+from datamodules.storage.stores import Store
 
 _CHARADES_RATE = 24
 # The frames of videos with a number of three digits were extracted at 50 a second, and the others at 60.

@@ -8,7 +8,7 @@ from datamodules.discovery.layouts import untrimmed
 from datamodules.discovery.layouts.common import GAP, Layout, beside, classes_in, files_beside, listed, names
 from datamodules.discovery.lists import table_source
 from datamodules.errors import DataError, DataNotFoundError
-from datamodules.sources.stores import Store
+from datamodules.storage.stores import Store
 
 
 def _one_fold(keys: list[str]) -> list[str]:

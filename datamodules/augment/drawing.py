@@ -1,0 +1,84 @@
+"""Draws one training view from an Augment's settings."""
+
+import random
+
+import numpy as np
+
+from datamodules.augment import crops, erasing, kernels, policies
+from datamodules.augment.options import Augment
+from datamodules.augment.views import Erasure, Op, View
+from datamodules.augment.warping import rotation
+from datamodules.decoding.media import Box
+from datamodules.settings import Size
+
+_QUARTER_TURNS = (), (("transpose",), ("vflip",)), (("hflip",), ("vflip",)), (("transpose",), ("hflip",))
+_SOLARIZED = np.minimum(np.arange(256), 255 - np.arange(256))
+
+
+def training_view(augment: Augment, box: Box, size: Size, rng: random.Random, *, may_flip: bool = True) -> View:
+    interpolation = (
+        rng.choice(("bilinear", "bicubic")) if augment.interpolation == "random" else str(augment.interpolation)
+    )
+    turns = rng.randrange(4) * may_flip if augment.quarter_turns else 0
+    view = _cropped(augment, box, size[::-1] if turns % 2 else size, interpolation, rng)
+    if rng.random() < (augment.hflip or 0) and may_flip:
+        view.moves += (("hflip",),)
+    if rng.random() < augment.vflip and may_flip:
+        view.moves += (("vflip",),)
+    view.moves += _QUARTER_TURNS[turns]
+    if augment.rotate:
+        view.ops = (
+            ("affine", rotation(rng.uniform(-augment.rotate, augment.rotate), size), interpolation, augment.fill),
+        )
+    view.ops += tuple(_colour_ops(augment, size, rng))
+    return view
+
+
+def _cropped(augment: Augment, box: Box, size: Size, interpolation: str, rng: random.Random) -> View:
+    if augment.crop == "resized":
+        inner = crops.random_box(box[2:], augment.scale, augment.ratio, rng)
+        return View(Box(box.top + inner.top, box.left + inner.left, *inner[2:]), size, interpolation)
+    if augment.crop == "padded":
+        top, left = rng.randint(-augment.padding, augment.padding), rng.randint(-augment.padding, augment.padding)
+        fill = (0, 0, 0) if augment.padding_mode == "black" else None
+        return View(box, size, interpolation, (("window", Box(top, left, *size), fill),))
+    if augment.crop == "letterbox":
+        return crops.evaluation_view(box, size, size, "border", interpolation, augment.fill)
+    if augment.crop == "center":
+        return augment.evaluation_view(box, size)
+    if augment.short_side:
+        scale = round(rng.uniform(*augment.short_side)) / min(box[2:])
+    else:
+        base = 1 if augment.crop_mode == "own" else max(size[0] / box.height, size[1] / box.width)
+        scale = base * rng.uniform(*augment.rescale)
+    return crops.rescaled_view(box, size, scale, interpolation, augment.fill, rng)
+
+
+def _colour_ops(augment: Augment, size: Size, rng: random.Random) -> list[Op]:
+    ops: list[Op] = []
+    if augment.auto_augment:
+        ops += policies.draw(
+            policies.parse(augment.auto_augment, size, augment.fill, str(augment.interpolation)), size, rng
+        )
+    if augment.jitter and rng.random() < augment.color_jitter_prob:
+        factors = [rng.uniform(max(1 - strength, 0), 1 + strength) for strength in augment.jitter[:3]]
+        jitter: list[Op] = [
+            ("lookup", kernels.blend_table(0, factors[0])),
+            ("contrast", factors[1]),
+            ("saturation", factors[2]),
+        ]
+        jitter += [("hue", rng.uniform(-turn, turn)) for turn in augment.jitter[3:] if turn]
+        ops += rng.sample(jitter, len(jitter))
+    if rng.random() < augment.grayscale_prob:
+        ops.append(("saturation", 0.0))
+    if rng.random() < augment.blur_prob:
+        ops.append(("blur", rng.uniform(0.1, 2.0)))
+    if augment.solarize_prob and rng.random() < augment.solarize_prob:
+        ops.append(("lookup", _SOLARIZED))
+    return ops
+
+
+def erasures(augment: Augment, size: Size, frames: int, rng: random.Random, channels: int = 3) -> list[Erasure]:
+    if rng.random() >= augment.erase_prob:
+        return []
+    return erasing.draw((frames, channels, *size), augment.erase_mode, augment.erase_count, rng)

@@ -1,0 +1,1 @@
+"""Which samples `val_split` and `folds` hold out, and what a checkpoint keeps of that."""

@@ -1,1 +1,0 @@
-"""Which samples exist: folders, lists, archives, datasets and benchmark layouts."""

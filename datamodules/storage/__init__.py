@@ -1,0 +1,1 @@
+"""Bytes from folders, archives and URLs."""

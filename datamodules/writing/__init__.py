@@ -1,0 +1,1 @@
+"""Writes outputs, and guards what they may replace."""

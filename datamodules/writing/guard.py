@@ -1,0 +1,92 @@
+"""Decides what an output may replace: only an earlier output, and none that is being read."""
+
+import contextlib
+import gc
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch.utils._pytree import tree_leaves
+
+from datamodules.errors import DataModulesError, SettingError
+from datamodules.samples.catalog import Catalog
+from datamodules.samples.table import iter_keys
+from datamodules.writing.formats import has_our_format
+
+INPUTS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""For each Catalog or command that is in use, the settings and the manifest's places that may name its files."""
+_ATTRIBUTE = "user.datamodules"
+_SEALS = ".datamodules"
+"""A folder beside the outputs, where the file system has no extended attributes."""
+
+
+def check_output(path: Path, fix: str = "Choose another name.") -> None:
+    """Raises unless `path` is free, or is an earlier output that may be replaced."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        path.stat()
+        if _is_input(path) and (gc.collect(), _is_input(path))[1]:  # a DataModule that was dropped reads nothing
+            raise SettingError(f"{path} is one of the data's own files, or another input, so it is not replaced. {fix}")
+        if not is_ours(path):
+            raise SettingError(
+                f"{path} already exists, and is not as datamodules wrote it, so it is not replaced. {fix} Or remove it."
+            )
+
+
+def is_ours(path: Path) -> bool:
+    """An empty file counts, as `tempfile` leaves one to be written."""
+    if not path.is_file():
+        return False
+    if not path.stat().st_size:
+        return True
+    return _digest(path) in seals if (seals := _seals(path.resolve())) else has_our_format(path)
+
+
+def seal(finished: Path, path: Path) -> None:
+    """Note the content of the file that is about to become `path`, so that an edit makes it the user's."""
+    digest = _digest(finished)
+    try:
+        os.setxattr(finished, _ATTRIBUTE, digest)
+    except (AttributeError, OSError):
+        (path.parent / _SEALS).mkdir(exist_ok=True)
+        with open(path.parent / _SEALS / path.name, "ab") as file:  # several ranks may write one output at once
+            file.write(digest + b"\n")
+
+
+def _seals(path: Path) -> list[bytes]:
+    with contextlib.suppress(AttributeError, OSError):
+        return [os.getxattr(path, _ATTRIBUTE)]
+    with contextlib.suppress(OSError):
+        return (path.parent / _SEALS / path.name).read_bytes().split()
+    return []
+
+
+def _digest(path: Path) -> bytes:
+    digest = xxhash.xxh3_128()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest().encode()
+
+
+def _is_input(path: Path) -> bool:
+    for user, settings in list(INPUTS.items()):
+        found = _files_of(user, path) if isinstance(user, Catalog) else ()
+        for name in (*tree_leaves(settings), *found):
+            with contextlib.suppress(OSError, ValueError):
+                if isinstance(name, str) and path.samefile(os.path.expanduser(name)):
+                    return True
+    return False
+
+
+def _files_of(catalog: Catalog, path: Path) -> Iterator[str]:
+    """The archives that are read, and the samples and masks that may be `path`."""
+    endings = tuple(os.fsencode(each.suffix) for each in (path, path.resolve()))
+    for split in catalog.splits():
+        with contextlib.suppress(DataModulesError):
+            table = catalog.table(split)
+            yield from (store.root for store in table.all_stores)
+            for files in (table, *table.linked.values()):
+                yield from (files.path(row) for row, key in enumerate(iter_keys(files.keys)) if key.endswith(endings))
