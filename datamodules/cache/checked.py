@@ -5,9 +5,9 @@ from pathlib import Path
 
 import xxhash
 
-from datamodules.cache.permissions import OWNER, narrow, usable
 from datamodules.cache.slots import Slots
 from datamodules.decoding.jpeg import Jpeg
+from datamodules.storage.permissions import OWNER, narrow, usable
 
 CHECKED = "checked-v2"
 

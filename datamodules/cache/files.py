@@ -1,27 +1,13 @@
-"""Files that many threads and processes read at once, and files that appear whole."""
+"""Files that many threads and processes read at once."""
 
-import contextlib
-import functools
 import io
 import os
-import sys
 import threading
-import time
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import platformdirs
 
-from datamodules.cache.permissions import copy_permissions
-
-if sys.platform != "win32":
-    import fcntl
-
-UNFINISHED = ".datamodules-unfinished"
-_QUIET_SECONDS = 600
-"""Some cluster file systems show a lock only on its own node."""
 _seeking = threading.Lock()
 
 
@@ -53,48 +39,3 @@ class Record(NamedTuple):
     def read(self, start: int, stop: int) -> bytes:
         """It may give less, if the file was cut short."""
         return self.file.read_at(self.start + start, stop - start) if 0 <= start <= stop <= self.size else b""
-
-
-@contextlib.contextmanager
-def replacing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
-    """A file that takes the place of `path` only once it is complete, and has its permissions from the start."""
-    name = os.fsencode(path.name)[:160].decode(errors="ignore")  # so that the rest fits in a name
-    unfinished = path.with_name(f".{name}.{uuid.uuid4().hex}{UNFINISHED}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _sweep_once(path.parent.absolute())
-    replaces = path.is_file()
-    opener = functools.partial(os.open, mode=0o600 if replaces else 0o666)
-    try:
-        with open(unfinished, mode, opener=opener, **options) as file:
-            _hold(file)
-            if replaces:
-                copy_permissions(path, unfinished)
-            yield file
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
-
-
-def _hold(file: IO[Any]) -> bool:
-    """A lock that ends with its process, however that ends. Windows needs none, as it deletes no open file."""
-    try:
-        if sys.platform != "win32":
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
-
-
-def is_abandoned(unfinished: Path) -> bool:
-    """Whether its writer is gone."""
-    with contextlib.suppress(OSError), open(unfinished, "r+b") as file:
-        return _hold(file)
-    return False
-
-
-@functools.cache
-def _sweep_once(folder: Path) -> None:
-    for path in folder.glob(f".*{UNFINISHED}"):
-        with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _QUIET_SECONDS and is_abandoned(path):
-                path.unlink()

@@ -18,14 +18,15 @@ import xxhash
 from datamodules.cache import entry as entries
 from datamodules.cache.earlier import Unmoved, has_todays_pixels
 from datamodules.cache.entry import Codec, Entry, Unstored
-from datamodules.cache.files import Record, SharedFile, replacing
+from datamodules.cache.files import Record, SharedFile
 from datamodules.cache.packs import Packs
-from datamodules.cache.permissions import OWNER, Readers, common, narrow, usable
 from datamodules.cache.slots import Slots
 from datamodules.cache.stamps import Origin
 from datamodules.decoding.media import Media
 from datamodules.errors import MediaError, StorageError
 from datamodules.out_of_resources import check_machine
+from datamodules.storage.atomic_files import replacing
+from datamodules.storage.permissions import OWNER, Readers, common, narrow, usable
 from datamodules.storage.stores import Store
 
 VERSION = 2

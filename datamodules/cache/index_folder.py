@@ -6,8 +6,8 @@ import re
 import time
 from pathlib import Path
 
-from datamodules.cache.files import UNFINISHED, is_abandoned
-from datamodules.cache.permissions import OWNER, narrow
+from datamodules.storage.atomic_files import UNFINISHED, is_abandoned
+from datamodules.storage.permissions import OWNER, narrow
 
 _UNUSED_SECONDS = 30 * 86_400
 _EARLIER = r"[0-9a-f]{32}\.index"

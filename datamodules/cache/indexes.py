@@ -12,16 +12,16 @@ from typing import Any
 import xxhash
 
 from datamodules.cache import index_file
-from datamodules.cache.files import replacing
 from datamodules.cache.index_file import IndexFile
 from datamodules.cache.index_folder import remove_unused, tidy
 from datamodules.cache.index_folder import stored_indexes as stored_indexes
 from datamodules.cache.locks import turn
-from datamodules.cache.permissions import Readers, common, narrow, usable
 from datamodules.errors import DataModulesError
 from datamodules.samples.table import Splits
 from datamodules.storage import index_validity, parallel
+from datamodules.storage.atomic_files import replacing
 from datamodules.storage.opening import open_files
+from datamodules.storage.permissions import Readers, common, narrow, usable
 
 LARGE_ROWS = 50_000
 SLOW_SECONDS = 2.0

@@ -13,15 +13,15 @@ import numpy as np
 import xxhash
 
 from datamodules.cache.earlier import Unmoved
-from datamodules.cache.files import replacing
 from datamodules.cache.index_folder import remove_unused
 from datamodules.cache.locks import turn
-from datamodules.cache.permissions import Readers, narrow, usable
 from datamodules.decoding.decoder import Index
 from datamodules.decoding.picture import Picture
 from datamodules.decoding.timeline import LONG, Timeline
+from datamodules.storage.atomic_files import replacing
 from datamodules.storage.index_validity import without_inode
 from datamodules.storage.names import suffix
+from datamodules.storage.permissions import Readers, narrow, usable
 from datamodules.storage.stores import Store
 
 VERSION = 1

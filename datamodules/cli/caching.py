@@ -11,12 +11,12 @@ from datamodules.cache.entry import Entry
 from datamodules.cache.files import cache_root
 from datamodules.cache.folder import files_of, name_for, stored_caches
 from datamodules.cache.index_folder import stored_indexes
-from datamodules.cache.permissions import usable
 from datamodules.cli.config import build_datamodule
 from datamodules.cli.scan import distinct_splits, visit
 from datamodules.errors import SettingError, StorageError, warn
 from datamodules.fields.base import Sample
 from datamodules.loading.pipeline import Pipeline
+from datamodules.storage.permissions import usable
 
 
 def fill(config: DictConfig) -> None:

@@ -1,7 +1,10 @@
 """All of a DataModule's splits, numbered by one class map."""
 
 import itertools
+import os
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from datamodules.samples.class_map import (
     encode,
     numbering_doubts,
 )
-from datamodules.samples.table import Note, Samples, Splits, concatenate, first_few, with_values_like
+from datamodules.samples.table import Note, Samples, Splits, concatenate, first_few, iter_keys, with_values_like
 
 
 class Catalog:
@@ -125,6 +128,14 @@ class Catalog:
         """What the roots of all splits have in common."""
         roots = [s.root.split("/") for sets in self._splits.values() for t in sets.values() for s in t.stores]
         return "/".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*roots)))
+
+    def files_like(self, path: Path) -> Iterator[str]:
+        """The archives that are read, and the samples and masks that may be `path`. No output replaces those."""
+        endings = tuple(os.fsencode(each.suffix) for each in (path, path.resolve()))
+        for table in self._all:
+            yield from (store.root for store in table.all_stores)
+            for files in (table, *table.linked.values()):
+                yield from (files.path(row) for row, key in enumerate(iter_keys(files.keys)) if key.endswith(endings))
 
     def understood(self) -> list[tuple[str, str]]:
         """Headings and texts: what was read, the kind of target, three samples, and what was left unused."""

@@ -4,19 +4,19 @@ import contextlib
 import os
 import posixpath
 import re
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 
-from datamodules.errors import DataNotFoundError, SettingError, StorageError, redact
+from datamodules.errors import DataNotFoundError, SettingError, redact
 from datamodules.samples.schema import OPEN, SOURCE, VERSION, Source, as_list, parse
 from datamodules.settings import KINDS
 from datamodules.storage.addresses import absolute, is_url, split_query, with_slashes
 from datamodules.storage.opening import open_parent
 from datamodules.tables.text import read_text
+from datamodules.writing.files import writing
 
 _PLACES = ("root", "table", "file")
 _FIRST = ("set", "root", "object", "table", "format", "dialect", "files", "ignore", "rows", "path", "label", "target")
@@ -59,7 +59,7 @@ class Manifest:
         return made
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes it as YAML, with paths that are relative to that file."""
+        """Writes it as YAML, with paths that are relative to that file. It replaces no file that was edited."""
         path = Path(absolute(os.fspath(path)))
         if not is_manifest(path):
             raise SettingError(f"{path} must end in .yaml or .yml, so that `data` takes it for a manifest.")
@@ -68,15 +68,8 @@ class Manifest:
                 f"A file cannot point at {next(iter(self.objects))}, which is in memory. Save the data as a table, "
                 "such as `dm.samples(split)`, and pass that file as `data`."
             )
-        unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            unfinished.write_text(self.text(path.parent), encoding="utf-8")
-            unfinished.replace(path)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                unfinished.unlink()
-            raise StorageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        with writing(path) as file:
+            file.write(self.text(path.parent))
 
     def text(self, folder: str | os.PathLike | None = ".") -> str:
         """As YAML whose paths are relative to `folder`, or with None, absolute."""

@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from datamodules.cache.files import replacing
 from datamodules.errors import StorageError
+from datamodules.storage.atomic_files import replacing
 from datamodules.writing.guard import check_output, seal
 
 _CELLS = 1_000_000

@@ -4,16 +4,13 @@ import contextlib
 import gc
 import os
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from torch.utils._pytree import tree_leaves
 
-from datamodules.errors import DataModulesError, SettingError
-from datamodules.samples.catalog import Catalog
-from datamodules.samples.table import iter_keys
+from datamodules.errors import SettingError
 from datamodules.writing.formats import has_our_format
 
 INPUTS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -73,20 +70,9 @@ def _digest(path: Path) -> bytes:
 
 def _is_input(path: Path) -> bool:
     for user, settings in list(INPUTS.items()):
-        found = _files_of(user, path) if isinstance(user, Catalog) else ()
+        found = user.files_like(path) if hasattr(user, "files_like") else ()
         for name in (*tree_leaves(settings), *found):
             with contextlib.suppress(OSError, ValueError):
                 if isinstance(name, str) and path.samefile(os.path.expanduser(name)):
                     return True
     return False
-
-
-def _files_of(catalog: Catalog, path: Path) -> Iterator[str]:
-    """The archives that are read, and the samples and masks that may be `path`."""
-    endings = tuple(os.fsencode(each.suffix) for each in (path, path.resolve()))
-    for split in catalog.splits():
-        with contextlib.suppress(DataModulesError):
-            table = catalog.table(split)
-            yield from (store.root for store in table.all_stores)
-            for files in (table, *table.linked.values()):
-                yield from (files.path(row) for row, key in enumerate(iter_keys(files.keys)) if key.endswith(endings))

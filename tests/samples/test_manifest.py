@@ -81,7 +81,7 @@ def test_a_manifest_by_hand():
         (["splits:", "  train: {label: {pattern: '('}}"], "line 3: .*not a regular expression"),
         (["splits:", "  train:", "    dialect: {format: cvs}"], "line 4: `format` is 'cvs'. Did you mean 'csv'"),
         (["splits:", "  train:", "    label: ???"], "line 4: `label` is still open"),
-        (["splits:", "  train: {root: !!python/object/apply:os.getcwd [{}]}"], "line 3: `root` must be one value"),
+        (["splits:", "  train: {root: !!python/object/apply:os.getcwd {a: b}}"], "line 3: `root` must be one value"),
         (["splits:", "  train: {files: nothing/**}"], "no images that fit nothing"),
         (["splits:", "  train: {table: labels.csv, label: lbl}"], "no column 'lbl'. Did you mean 'label'"),
         (["names: [a, b]"], "is not a manifest"),
@@ -99,6 +99,10 @@ def test_what_a_manifest_refuses():
         d.Manifest("version: 2\nsplits: {}")
     with pytest.raises(d.SettingError, match="`root` is set too"):
         sizes(C(C(".").manifest, root="."))
+    (dm := C(".")).manifest.save("data.yaml")
+    dm.manifest.save("data.yaml")
+    with pytest.raises(d.SettingError, match="already exists"):
+        dm.manifest.save(manifest("splits: {}  # edited"))
     in_memory = C((IN_FOLDERS, ANIMALS)).manifest
     assert labels(C(in_memory)) == ANIMALS
     with pytest.raises(d.SettingError, match=r"in memory.*dm\.samples"):

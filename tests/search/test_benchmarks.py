@@ -91,8 +91,7 @@ def test_cameras_that_go_unused_are_mentioned():
     rows = ["q.jpg,a,query,1", "g.jpg,a,gallery,2", "h.jpg,a,gallery,", "x.jpg,b,gallery,"]
     Path("list.csv").write_text("\n".join(["path,label,split,camera", *rows]))
     assert "1 queries and matches have no camera" in R("list.csv").describe_scores()
-    with pytest.warns(d.DataWarning, match="may give cameras"):
-        R("deep").paths("gallery")
+    assert R("deep").samples("gallery")["camera"].to_pylist() == [1, 2]
 
 
 def test_the_gallery_may_be_left_out_only_if_it_is_the_queries():

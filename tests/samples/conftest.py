@@ -1,0 +1,1 @@
+from read_back import manifests_read_back  # noqa: F401
