@@ -1,6 +1,6 @@
 """Each image's masks: none, one or several."""
 
-import posixpath
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,6 @@ from datamodules.samples.places import Listing
 from datamodules.samples.request import Request
 from datamodules.samples.schema import Source, as_list, offering
 from datamodules.samples.table import COLOUR, Samples, Splits, from_names
-from datamodules.storage.names import stem
 from datamodules.storage.stores import Store
 from datamodules.tables.cells import as_text, matching
 from datamodules.tables.table import Table
@@ -36,7 +35,9 @@ def mask_files(listing: Listing, request: Request) -> Listing:
 
 
 def plain_name(key: str, affix: str | None) -> str:
-    return re.sub(affix, "", stem(key).casefold()) if affix else stem(key).casefold()
+    name = key.rpartition("/")[2].casefold()
+    name = name.rpartition(".")[0] or name
+    return re.sub(affix, "", name) if affix else name
 
 
 def masks_by_name(images: Samples, store: Store, listing: Listing, rule: Mapping[str, Any]) -> list[list[str]]:
@@ -46,8 +47,12 @@ def masks_by_name(images: Samples, store: Store, listing: Listing, rule: Mapping
     """
     neutral = set(rule.get("neutral", ()))
 
+    @functools.cache
+    def telling(folder: str) -> tuple[str, ...]:
+        return tuple(name for name in folder.split("/") if name and name not in neutral)
+
     def folders(key: str) -> tuple[str, ...]:
-        return tuple(name for name in posixpath.dirname(key).split("/") if name and name not in neutral)
+        return telling(key.rpartition("/")[0])
 
     by_name: dict[object, list[str]] = defaultdict(list)
     for key in sorted(patterns.keys_of(patterns.select(listing, as_list(rule.get("files", "**"))))):
@@ -55,7 +60,7 @@ def masks_by_name(images: Samples, store: Store, listing: Listing, rule: Mapping
         by_name[name, folders(key)].append(key)
     found = []
     for row in range(len(images)):
-        name, own = plain_name(images.key(row), rule.get("image_affix")), folders(images.key(row))
+        name, own = plain_name(image := images.key(row), rule.get("image_affix")), folders(image)
         near = by_name.get((name, own)) or [
             key for key in by_name.get(name, ()) if not own or folders(key)[-1:] in (own[-1:], ())
         ]

@@ -18,10 +18,10 @@ from omegaconf import OmegaConf
 
 import datamodules as d
 import kit
-from datamodules.cache import files, indexes, locks, video_indexes, videos
+from datamodules.cache import indexes, locks, video_indexes, videos
 from datamodules.cache.folder import stored_caches
 from datamodules.cli import caching
-from datamodules.storage import index_validity
+from datamodules.storage import atomic_files, index_validity
 from datamodules.storage.opening import open_files
 from datamodules.synthetic import write_video
 
@@ -139,7 +139,7 @@ def test_a_replaced_file_has_its_permissions_from_the_first_byte(mode):
     (path := Path("answers.csv")).touch()
     share_with_one_user(path) if mode == "acl" else path.chmod(mode)
     before = path.stat().st_mode
-    with files.replacing(path) as file:
+    with atomic_files.replacing(path) as file:
         assert os.fstat(file.fileno()).st_mode == before
     assert path.stat().st_mode == before and (mode != "acl" or os.getxattr(path, "system.posix_acl_access"))
 
@@ -174,12 +174,12 @@ def test_clearing_takes_all_of_ours_and_nothing_else(damaged):
 
 
 def test_only_what_a_dead_writer_left_is_swept():
-    kit.touch(Path("out"), names := [f".{name}.{'0' * 32}{files.UNFINISHED}" for name in ("dead", "suspended")])
+    kit.touch(Path("out"), names := [f".{name}.{'0' * 32}{atomic_files.UNFINISHED}" for name in ("dead", "suspended")])
     for name in names:
         os.utime(Path("out", name), (0, 0))
     with open(Path("out", names[1])) as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        with files.replacing(Path("out", "n" * 250)):
+        with atomic_files.replacing(Path("out", "n" * 250)):
             pass
     assert sorted(os.listdir("out")) == [names[1], "n" * 250]
 

@@ -5,8 +5,8 @@ import kit
 
 LAYERS = """
     callables compiled errors out_of_resources seeds settings batch world collectives synthetic
-    storage writing tables samples discovery samplers decoding augment workers cache fields search metrics lightning loading
-    prediction previews tasks public cli __main__
+    storage writing tables samples discovery samplers decoding augment workers cache fields search metrics lightning
+    loading prediction previews tasks public cli __main__
 """.split()  # noqa: SIM905
 """Each may import those before it."""
 

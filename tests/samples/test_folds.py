@@ -112,6 +112,7 @@ def test_every_sample_is_validated_once_and_no_group_is_on_both_sides(frame, tas
 
 
 def test_a_rare_class_keeps_its_label_in_every_fold(frame):
+    frame = frame.drop(columns="patient")
     frame.loc[0, "label"] = "Rare"
     for fold in range(3):
         dm = d.ClassificationDataModule(frame, folds=3, fold=fold)
@@ -119,6 +120,7 @@ def test_a_rare_class_keeps_its_label_in_every_fold(frame):
 
 
 def test_values_and_rare_labels_are_stratified(frame):
+    frame = frame.drop(columns="patient")
     values, several = frame.assign(label=np.arange(36) ** 2 / 7), frame.assign(label=[["a", "z"]] * 3 + [["a"]] * 33)
     for fold in range(3):
         found = d.ClassificationDataModule(values, folds=3, fold=fold).read_catalog().table("val").values
