@@ -20,7 +20,7 @@ logger: null  # train: likewise, besides logs/metrics.csv
 split: null  # evaluate, predict and preview
 output: null  # evaluate, predict, search, preview and check: the file to write
 features: false  # predict: write pooled features in place of scores
-outputs: null  # evaluate and predict: "probabilities", if your own model gives those and not logits
+outputs: null  # evaluate and predict: "logits" or "probabilities", where your own model's outputs leave doubt
 embeddings: null  # search: the .npz file to search in, as `evaluate` writes it
 top: 10  # search: results for each image
 refine: []  # search, and evaluate for retrieval: such as [whitening:128,query_expansion]

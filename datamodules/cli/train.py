@@ -1,6 +1,7 @@
 """`datamodules train`."""
 
 import contextlib
+import os
 import warnings
 from typing import Any
 
@@ -19,6 +20,8 @@ from datamodules.cli.scores import Scores
 from datamodules.cli.trainers import build_trainer
 from datamodules.errors import SettingError
 from datamodules.samples.datasets import Items
+from datamodules.samples.holding_out.contents import PARTS
+from datamodules.samples.table import Paths, Samples
 from datamodules.settings import check_count
 from datamodules.tasks.base import DataModule
 from datamodules.writing.files import writing
@@ -74,13 +77,20 @@ def run(config: DictConfig) -> None:
 
 
 def _has_own_validation(dm: DataModule) -> bool:
-    """In retrieval, a validation split stands in for a test set that is missing."""
-    catalog = dm.read_catalog()
-    if "val" not in catalog or "test" not in catalog or dm.open_classes or catalog.is_stream("val"):
+    """In retrieval, a validation split stands in for a test set that is missing, and that does not count."""
+    catalog, pool = dm.read_catalog(), dm.catalog_reader.pool
+    has_test = "test" in catalog and (pool is None or not {"test", "query"}.isdisjoint(pool.stated))
+    if "val" not in catalog or not has_test or catalog.is_stream("val") or catalog.is_stream("test"):
         return "val" in catalog
-    val, test = dm.paths("val"), dm.paths("test")
-    in_memory = isinstance(catalog.table("val").stores[0], Items)  # where names tell nothing
-    return in_memory or catalog.digest("val") != catalog.digest("test") or val != test
+    if isinstance(catalog.table("val").stores[0], Items):  # where names tell nothing
+        return True
+    return _samples(catalog.table("val")) != _samples(catalog.table("test"))
+
+
+def _samples(table: Samples) -> set[tuple[Any, ...]]:
+    """In any order. A video's segments differ only by their start."""
+    starts = [table.columns[name].astype(str) for name in PARTS if name in table.columns]
+    return set(zip(map(os.path.abspath, Paths(table)), *starts))
 
 
 def _has_only_a_test_set(dm: DataModule) -> bool:

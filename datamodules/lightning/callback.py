@@ -216,7 +216,7 @@ class Run(Callback):
     def teardown(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         if self.trainer is trainer:
             _begun[:] = [run for run in _begun if run is not self]
-            self.means.end_pass()
+            self.means.end_pass(training=False)
             note_training(pl_module, self.trained)  # anew, as DDP writes to the weights even to evaluate
 
     on_exception = teardown
@@ -233,20 +233,20 @@ class Run(Callback):
                 vars(counters).update({name: count + shift for name, count in vars(counters).items()})
             self._batches.is_last_batch = self.resumed[1] is None
 
-    def on_validation_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
-        self.means.begin_step(trainer._results, batch)
-
-    def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, *_: Any, **__: Any
     ) -> None:
-        self.means.end_step(trainer._results, batch)
+        self.means.begin_step(trainer._results, batch, batch_idx, training=False)
+
+    def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self.means.end_step(trainer._results)
         if self._lengths and trainer.world_size > 1:
             self.means.keep_fractions(trainer._results)
         if self.has_whole_batches and trainer.world_size > 1 and is_distributed():
             count_once(self)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self.means.end_pass()
+        self.means.end_pass(training=trainer.training)
         if self._lengths:
             trainer.strategy.barrier()  # by which every rank has told of its bad files
 
@@ -254,9 +254,9 @@ class Run(Callback):
     on_train_batch_end = on_test_batch_end = on_validation_batch_end
     on_train_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self.resumed = None
-        self.means.begin_step(trainer._results, batch)
+        self.means.begin_step(trainer._results, batch, batch_idx, training=True)
         for epochs in (trainer.fit_loop.epoch_progress.current, self._epochs) if self.cursors else ():
             epochs.ready = epochs.started = epochs.processed + 1  # Lightning miscounts after some resumes
 

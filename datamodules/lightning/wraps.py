@@ -14,7 +14,7 @@ from datamodules.lightning.callback import following
 from datamodules.lightning.checkpoints import data_state
 from datamodules.lightning.fabric import SelfSharding, note_launch
 from datamodules.lightning.namespaces import NAMESPACES
-from datamodules.lightning.trained_models import note_training
+from datamodules.lightning.trained_models import note_training, trained_with
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -41,6 +41,23 @@ def _noting_weights(restore_model: Callable[..., None]) -> Callable[..., None]:
             run.trained = data_state(connector._loaded_checkpoint)
 
     return noting
+
+
+def _telling_ranks(launch: Callable[..., Any]) -> Callable[..., Any]:
+    """Spawned ranks get a copy of the model, which does not say what it was trained on."""
+
+    @functools.wraps(launch)
+    def telling(launcher: Any, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        if (model := trainer and trainer.lightning_module) is not None:
+            function = functools.partial(_in_rank, model, trained_with(model), function)
+        return launch(launcher, function, *args, trainer=trainer, **kwargs)
+
+    return telling
+
+
+def _in_rank(model: Any, state: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    note_training(model, state)
+    return function(*args, **kwargs)
 
 
 def _noting_launch(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,6 +124,7 @@ def _wraps() -> Iterator[tuple[Any, str, Wrap]]:
     for lightning, fabric in NAMESPACES:
         yield importlib.import_module(f"{lightning.__name__}.core.saving"), "_load_state", _noting_model
         yield lightning.trainer.connectors.checkpoint_connector._CheckpointConnector, "restore_model", _noting_weights
+        yield lightning.strategies.launchers._MultiProcessingLauncher, "launch", _telling_ranks
         yield fabric.Fabric, "_wrap_with_setup", _noting_launch
         yield fabric.Fabric, "setup_dataloaders", _accepting_ours
         for plugins in (lightning.plugins.precision, fabric.plugins.precision):

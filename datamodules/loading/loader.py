@@ -181,11 +181,11 @@ class BaseLoader(SelfSharding):
             if feed.uneven and is_distributed():
                 padding = None if training else lambda: next(pipeline.deliver([attempt(pipeline, feed.padding())]))
                 deliveries = _in_step(deliveries, padding)
-            for parcel, batch in self._reported(deliveries, feed, training=training):
+            for number, (parcel, batch) in enumerate(self._reported(deliveries, feed, training=training), step):
                 if run is not None:
-                    run.means.padded |= parcel.padded
-                    if not training and feed.length is not None:  # or Lightning would be reading ahead
-                        run.means.collated = parcel.facts.get("valid")
+                    run.means.collated[training].append(
+                        (number, parcel.facts["valid"].copy() if parcel.padded else None)
+                    )
                 elif parcel.collated is not None and device.type != "cpu":  # a Trainer moves it itself
                     batch = move_data_to_device(batch, device)
                 yield parcel, batch

@@ -51,7 +51,7 @@ from datamodules.tasks.catalog_reader import CatalogReader
 from datamodules.tasks.checkpoint_memory import CheckpointMemory
 from datamodules.tasks.from_checkpoint import is_lightnings_to_rebuild, rebuild
 from datamodules.tasks.options import Options, check_keys
-from datamodules.tasks.pipelines import views_of
+from datamodules.tasks.pipelines import make_pipeline, views_of
 from datamodules.tasks.planner import Planner
 from datamodules.tasks.stored_settings import (
     OF_LIGHTNING_CLI,
@@ -514,7 +514,7 @@ class DataModule(Options, lightning.LightningDataModule):
         catalog = self.read_catalog()
         split = split or ("train" if "train" in catalog else catalog.splits()[0])
         feed = self.planner.make_course().feed() if split == "train" else self.planner.make_evaluation_feed(split)
-        pipeline = self.planner.make_pipeline(split, training=split == "train", substitutes=feed.substitutes)
+        pipeline = make_pipeline(self, split, training=split == "train", substitutes=feed.substitutes, device=None)
         return draw_batch(pipeline, batch or pipeline.load(next(feed.works(0, 0))), limit)
 
     def plot_classes(self) -> "Figure":

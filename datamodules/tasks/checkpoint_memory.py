@@ -1,6 +1,7 @@
 """What a DataModule leaves in a checkpoint, and takes from one."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from datamodules.errors import SettingError, some, warn
 from datamodules.lightning.checkpoints import data_state
 from datamodules.lightning.memory import BY_SPLIT, Memory
 from datamodules.lightning.plain_values import from_plain, spelt, vars_of, without_defaults
+from datamodules.lightning.trained_models import trained_with
 from datamodules.loading.position import State
 from datamodules.samples.catalog import Catalog
 from datamodules.samples.holding_out.training_record import TrainingRecord
@@ -44,6 +46,8 @@ class CheckpointMemory:
         self._replaced: dict[str, Any] = {}
         self._record: tuple[Catalog, TrainingRecord] | None = None
         self._told = frozenset[str]()
+        self._embeds = False
+        self._last_served: Memory | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_record": None}
@@ -136,6 +140,22 @@ class CheckpointMemory:
             return None
         return self.loaded if run.trained is None else Memory.of(run.trained)
 
+    @contextlib.contextmanager
+    def serving(self, model: Any, *, embeds: bool) -> Iterator[None]:
+        """While a model that was handed to the DataModule runs. Any image may be embedded, as that gives no score."""
+        loaded, known = self.loaded, None if model is None else trained_with(model)
+        self.loaded, self._embeds = Memory.of(known) if known else loaded, embeds
+        try:
+            yield
+        finally:
+            self._last_served, self._embeds = self.of_model(), False
+            self.loaded = loaded if known else self.loaded
+
+    def check_embedded(self, split: str) -> None:
+        """Before the embeddings of the model that last ran are scored."""
+        if (own := self.dm.catalog_reader.checkpoint_split) is not None and own.memory == self._last_served:
+            own.check_held_out(self.dm, split)
+
     def suit_model(self) -> Memory | None:
         if (memory := self.of_model()) is None:
             return None
@@ -164,7 +184,8 @@ class CheckpointMemory:
     def check_evaluation(self, split: str) -> None:
         if (memory := self.suit_model()) is not None:
             self._compare(memory, split)
-            if split in ("val", "test") and (own := self.dm.catalog_reader.checkpoint_split) is not None:
+            own = self.dm.catalog_reader.checkpoint_split
+            if split in ("val", "test") and own is not None and not self._embeds:
                 own.check_held_out(self.dm, split)
 
     def without_credentials(self) -> "DataModule":

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamodules.errors import DataError, DataModulesError, some
+from datamodules.errors import DataError, DataModulesError, SettingError, some
 from datamodules.lightning.memory import Memory
 from datamodules.lightning.plain_values import place_to_plain, spelt, to_plain
 from datamodules.samples.catalog import Catalog
 from datamodules.samples.holding_out import released_splits
 from datamodules.samples.holding_out.division import Pool
 from datamodules.samples.holding_out.training_record import TrainingRecord
+from datamodules.samples.table import Samples
 from datamodules.settings import outline
 
 if TYPE_CHECKING:
@@ -42,9 +43,16 @@ class CheckpointSplit:
         """None for other data, or where the user divides it otherwise."""
         memory = self._recorded(dm)
         was, now = _stored(dm, memory), _current(dm)
-        if memory.record is None or was | {"group_by": now["group_by"] and was["group_by"]} != now:
+        if (record := memory.record) is None:
             return None
-        return memory.record.held_rows(pool, dm.make_division())
+        if was | {"group_by": now["group_by"] and was["group_by"]} == now:
+            return record.held_rows(pool, dm.make_division())
+        if "group_by" in {*memory.unstored} - dm.checkpoint_memory.chosen and record.is_of(pool):
+            raise SettingError(
+                f"This data was divided with group_by={spelt(was['group_by'])}, but a checkpoint holds no code. To "
+                "divide it another way, give `group_by` again, or assign None to do without."
+            )
+        return None
 
     def recall(self, dm: "DataModule", keep: Collection[str]) -> None:
         """If this is the model's own data, take over the settings that divided it, but for those in `keep`."""
@@ -70,7 +78,7 @@ class CheckpointSplit:
                     f"not say which files it held out. Undo the change, or give only new files. {_ON_PURPOSE}"
                 )
         elif not _is_meant(dm, split, memory.record) and len(
-            rows := memory.record.trained_rows(table, pool if divided else None)
+            rows := _scored(table, memory.record.trained_rows(table, pool if divided else None))
         ):
             own = [f"{name}={spelt(was)}" for name, was in _stored(dm, memory).items() if was and was != "class"]
             fix = f"Give its own {', '.join(own)} with the training data" if memory.record.held else "Give other files"
@@ -89,6 +97,11 @@ class CheckpointSplit:
             with warnings.catch_warnings(action="ignore"):
                 self._migration = outline(dm.data), _migrated(dm, self.memory)
         return self._migration[1]
+
+
+def _scored(table: Samples, rows: np.ndarray) -> np.ndarray:
+    """In retrieval that is the queries. A gallery may well be the training images, as for k-NN."""
+    return rows[table.columns["query"][rows]] if "query" in table.columns else rows
 
 
 def _is_meant(dm: "DataModule", split: str, record: TrainingRecord) -> bool:

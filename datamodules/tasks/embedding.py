@@ -107,7 +107,10 @@ def _embedded(dm: Any, model: Model, split: str) -> Iterator[tuple[Tensor, Batch
     modes = [module.training for module in modules]
     try:
         owner.eval()
-        with contextlib.closing(dm.evaluation_loader(split)) as loader:
+        with (
+            dm.checkpoint_memory.serving(owner, embeds=True),
+            contextlib.closing(dm.evaluation_loader(split)) as loader,
+        ):
             for batch in loader:
                 if not isinstance(batch, Batch):
                     raise SettingError("`collate` hides which file each row is, so it cannot be embedded. Unset it.")

@@ -19,9 +19,8 @@ from datamodules.errors import (
     DataNotFoundError,
     SettingError,
 )
-from datamodules.lightning.memory import BY_SPLIT, Memory
+from datamodules.lightning.memory import BY_SPLIT
 from datamodules.lightning.plain_models import as_module, predicts_itself, quiet_trainer, spawns
-from datamodules.lightning.trained_models import trained_with
 from datamodules.loading.loader import EvaluationLoader
 from datamodules.prediction.assembly import assemble
 from datamodules.prediction.digests import code_digests, weights_digest
@@ -73,8 +72,7 @@ def predict(
         if folder is not None and has_released_pieces(folder.parent):
             memory = dm.checkpoint_memory.make()
             gatherer.released = folder.with_name(released_job(dm.read_catalog(), memory, module, split, outputs))
-        known = None if ckpt_path else trained_with(model)  # spawned ranks would not know
-        stack.enter_context(_with(dm.checkpoint_memory, **{"loaded": Memory.of(known)} if known else {}))
+        stack.enter_context(dm.checkpoint_memory.serving(None if ckpt_path else model, embeds=outputs == "features"))
         stack.enter_context(_with(dm.planner, gatherer=gatherer))
         stack.enter_context(_with(dm, predict_dataloader=functools.partial(_gathered_loader, dm, gatherer)))
         if not predicts_itself(module):

@@ -178,6 +178,7 @@ class RetrievalDataModule(DataModule):
             add "mP@k", and revisited ground truth repeats it and "mAP" with "_easy", "_medium" and "_hard".
             Rows with NaN count as wrong, and add "unanswered_queries" and "unanswered_gallery".
         """
+        self.checkpoint_memory.check_embedded("test")
         scoring = self._scoring("test", measures, refine)
         return scoring.score(query_embeddings, gallery_embeddings, self._distractors(distractors, "distractors"))
 

@@ -92,3 +92,14 @@ def test_a_plain_loop_is_covered_too_and_a_logged_mean_is_refused(media):
         cases.trainer().validate(Logging(), dm, verbose=False)
     mae.reset()
     assert mae(torch.zeros(4), torch.arange(4)) == 1.5  # the failed step is forgotten
+
+
+def test_collated_streams_that_lightning_reads_ahead():
+    class Ones(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ((kit.picture(number), 1) for number in range(6))
+
+    options = {"batch_size": 4, "pad_label": -100, "collate": torch.utils.data.default_collate, "num_workers": 0}
+    dm = d.ClassificationDataModule({"val": Ones()}, classes=["a", "b"], image_size=8, **options)
+    cases.trainer().validate(model := Scoring(tm.SumMetric(), lambda x, y: (y,)), dm, verbose=False)
+    assert model.result == [6]

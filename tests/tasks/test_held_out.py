@@ -1,5 +1,7 @@
 """A model is never scored on its training samples as though they were held out."""
 
+import functools
+import os
 import shutil
 from pathlib import Path
 
@@ -96,6 +98,32 @@ def test_retrieval_does_not_test_on_its_training_images(images):
     dm = d.RetrievalDataModule(images / "train", sampler=cases.PAIRS, **SMALL)
     with pytest.raises(d.DataError, match="29 of the 29"):
         cases.trainer().test(trained(dm), dm)
+
+
+def test_training_images_may_be_embedded_and_searched_but_are_no_queries(images):
+    def build(data):
+        return d.RetrievalDataModule(data, num_workers=0)
+
+    model = trained(d.RetrievalDataModule(images / "train", sampler=cases.PAIRS, **SMALL))
+    embeddings = (dm := build(images / "train")).embed_split(model, "test")
+    assert dm.image_size == (16, 16)
+    assert torch.allclose(torch.from_numpy(dm.predict(model).outputs), embeddings, atol=1e-5)
+    with pytest.raises(d.DataError, match="29 of the 29"):
+        dm.score(embeddings)
+    assert dm.score(dm.embed_split(Linear(), "test"))["mAP"] > 0
+    dm = build({"query": images / "val", "gallery": images / "train"})
+    assert dm.score(dm.embed_split(model, "query"), dm.embed_split(model, "gallery"))["mAP"] > 0
+
+
+def test_another_fold_needs_the_function_that_made_the_groups(images):
+    held = fitted(d.ClassificationDataModule(images / "train", folds=3, group_by=os.path.basename, **SMALL))
+    load = functools.partial(d.ClassificationDataModule.load_from_checkpoint, "model.ckpt", data=images / "train")
+    with pytest.warns(d.DataWarning, match="lacks group_by"):
+        assert set(load().paths("val")) == held
+        with pytest.raises(d.SettingError, match="give `group_by` again"):
+            load(fold=1).paths("val")
+    assert held.isdisjoint(load(fold=1, group_by=os.path.basename).paths("val"))
+    load(fold=1, group_by=None).show_batch("val", limit=1)  # a picture is no score
 
 
 def test_a_sample_of_the_trained_files_stands_for_all(images, monkeypatch):

@@ -21,7 +21,8 @@ Stored = Callable[[str, Callable[[], Splits]], Splits]
 """Gives what its function does, or what that gave for the same request before."""
 
 _HALF = np.uint64(32)
-_PARTS = "start", "start_frame", "first_frame"
+PARTS = "start", "start_frame", "first_frame"
+"""The columns that tell the samples of one video apart."""
 _GLIMPSE = 4096
 _PART = 2**24
 _LOOKS = 256
@@ -129,7 +130,7 @@ class Marks(NamedTuple):
                 return xxhash.xxh32_intdigest(images[0][images[1][row]].tobytes())
             if isinstance(store, Items) and not _lists_paths(store):
                 return 0
-            part = [] if "window" in table.columns else [table.get(name, row) for name in _PARTS]
+            part = [] if "window" in table.columns else [table.get(name, row) for name in PARTS]
             whole = _digest(table, row) or table.path(row)  # what cannot be read cheaply is known by its place
             return xxhash.xxh32_intdigest(os.fsencode(f"{whole} {[float(each) for each in part]}"))
 
