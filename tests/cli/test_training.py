@@ -87,8 +87,7 @@ def test_resuming_gives_the_same_weights_and_keeps_the_curves(run, images):
         file.write("1,10,0.")  # as a job that is killed may leave it
     run(*common, "ckpt_path=cut/checkpoints/last.ckpt", "hydra.run.dir=cut")
     torch.testing.assert_close(saved("whole")["state_dict"], saved("cut")["state_dict"], rtol=0, atol=0)
-    assert curves("cut").step.tolist().count(9) == 2
-    pd.testing.assert_frame_equal(curves("cut").drop_duplicates(ignore_index=True), curves("whole"))
+    pd.testing.assert_frame_equal(curves("cut"), curves("whole"))
     run(*common, "ckpt_path=cut/checkpoints/last.ckpt", "hydra.run.dir=finished")
     assert scores("finished") == scores("whole")
 

@@ -1,7 +1,11 @@
 """Runs under a release, beside that release's own tests. `jobs.pt` says what to train."""
+# ruff: noqa: E402
 
 import contextlib
+import importlib.metadata
 import warnings
+
+importlib.metadata.entry_points = lambda **_: ()  # today's callback is not in that release
 
 import torch
 

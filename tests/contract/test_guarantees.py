@@ -133,14 +133,10 @@ def test_bad_media_is_named_and_replaced(case, media, tmp_path):
 
     os.truncate(dm.paths("val")[4], 0)
     with warnings.catch_warnings(action="ignore"):
-        if case.startswith("retrieval"):
-            with pytest.raises(d.DataModulesError, match=dm.paths("val")[4]):
-                list(dm.val_dataloader())
-        else:
-            assert {index for step in kit.epoch(dm.val_dataloader()) for index, _ in step} == {
-                at for at, path in enumerate(dm.paths("val")) if path != dm.paths("val")[4]
-            }
-            assert dm.paths("val")[4] in dm.failures
+        assert {index for step in kit.epoch(dm.val_dataloader()) for index, _ in step} == {
+            at for at, path in enumerate(dm.paths("val")) if path != dm.paths("val")[4]
+        }
+        assert dm.paths("val")[4] in dm.failures
 
 
 def test_there_are_no_side_effects(case, media):

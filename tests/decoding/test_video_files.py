@@ -318,8 +318,7 @@ def test_gifs_among_frames_are_no_videos():
         kit.save(f"previewed/a/video/{number}.png", numbered(number))
     write(Path("previewed/a/video.gif"), 3, "gif", pixels="rgb8")
     assert clips("stills", frame_stride=3) == [[1, 4, 7, 10]]
-    with pytest.warns(d.DataWarning, match=r"Not reading 1 \.gif file"):
-        assert clips("previewed", frame_stride=3) == [[1, 4, 7, 10]]
+    assert clips("previewed", frame_stride=3) == [[1, 4, 7, 10]]
 
 
 @pytest.mark.parametrize("kind", ["mp4", "matroska", "mpegts", "avi"])
@@ -327,6 +326,5 @@ def test_a_video_with_an_unknown_extension_is_named(kind):
     write(Path("data/a/0.mp4"), 2)
     write(Path("data/a/1.cam"), 20, kind=kind)
     Path("data/a/0.notes").write_text("Good light" * 100)
-    with pytest.warns(d.DataWarning, match=r"Not reading 1 \.cam file.*1\.cam") as warned:
+    with pytest.raises(d.DataError, match=r"1 \.cam file \(a/1\.cam\)"):
         clips("data")
-    assert len(warned) == 1

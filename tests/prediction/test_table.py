@@ -66,10 +66,10 @@ def test_a_row_for_each_file_with_unreadable_ones_marked(images):
 def test_labels_go_by_name_in_named_sets_and_scores_match_scikit_learn(images):
     model = trained(Images(images, **SMALL))
     for name in ("bee", "dog"):
-        shutil.copytree(images / "train" / name, f"some/{name}")
+        shutil.copytree(images / "val" / name, f"some/{name}")
     dm = Images({"test": {"a": "some", "b": "some"}}, **SMALL)
     table = predict(dm, Linear.load_from_checkpoint("model.ckpt"))
-    assert dm.classes == ["bee", "dog"] and list(table["set"]) == ["a"] * 13 + ["b"] * 13
+    assert dm.classes == ["bee", "dog"] and list(table["set"]) == ["a"] * 5 + ["b"] * 5
     assert np.array_equal(
         table.confusion(), metrics.confusion_matrix(table["label"], table["prediction"], labels=kit.CLASSES)
     )
