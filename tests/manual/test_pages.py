@@ -11,7 +11,7 @@ from datamodules import synthetic
 from datamodules.cli.config import compose_config
 from datamodules.cli.main import COMMANDS
 
-PAGES = [kit.REPOSITORY / "README.md", *sorted(kit.REPOSITORY.glob("docs/*.md"))]
+PAGES = [*sorted(kit.REPOSITORY.glob("*.md")), *sorted(kit.REPOSITORY.glob("docs/*.md"))]
 
 
 def blocks(page, language):
