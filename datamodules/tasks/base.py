@@ -193,6 +193,7 @@ class DataModule(Options, lightning.LightningDataModule):
     # The data
 
     def read_catalog(self) -> Catalog:
+        """Reads the data, unless it has been read with these settings. `split in catalog` says whether it has one."""
         return self.catalog_reader.read()
 
     @property

@@ -8,7 +8,7 @@ import kit
 SHARED = {
     "Augment": "changes check_channels evaluation_view for_regression given jitter model_size share "
     "short_side_for steady_interpolation",
-    "DataModule": "catalog_reader checkpoint_memory planner read_catalog",
+    "DataModule": "catalog_reader checkpoint_memory planner",
     "Loader": "count_planned device join planned",
     "Manifest": "objects of places",
     "Masking": "draw",
