@@ -114,7 +114,7 @@ def _is_meant(dm: "DataModule", split: str, record: TrainingRecord) -> bool:
 
 class _AsReleased(CheckpointSplit):
     def held_rows(self, dm: "DataModule", pool: Pool) -> np.ndarray:
-        return released_splits.held_out(pool, dm.make_division(), dm.group_by, dm.make_request())
+        return released_splits.held_out(pool, dm.make_division(), dm.make_request())
 
 
 def _migrated(dm: "DataModule", memory: Memory) -> Memory:

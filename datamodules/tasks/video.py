@@ -1,7 +1,5 @@
 """Action recognition."""
 
-import posixpath
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,16 +18,12 @@ from datamodules.fields.clip import Clip
 from datamodules.fields.labels import HiddenTubes
 from datamodules.fields.timing import Times
 from datamodules.samplers.plan import Shape
-from datamodules.samples.holding_out.division import Division
 from datamodules.samples.request import Request
 from datamodules.samples.schema import TIME_UNITS
 from datamodules.samples.table import Samples, Splits
 from datamodules.samples.windows import Windows, cut
 from datamodules.settings import check_choice, check_count, check_number, check_type, describe, settings, snapshot
 from datamodules.tasks.base import DataModule
-
-_UCF101_GROUP = r"v_[A-Za-z]+_g\d\d(?=_c\d\d)"
-MOST_FRAMES = 4096
 
 
 @settings
@@ -142,9 +136,6 @@ class VideoDataModule(DataModule):
 
         return {split: {name: cut(ungrouped(t), windows) for name, t in sets.items()} for split, sets in splits.items()}
 
-    def make_division(self) -> Division:
-        return replace(super().make_division(), group_by=self.group_by or _recording)
-
     def make_shape(self, *, training: bool) -> Shape:
         clips = self.train_clips if training else self.eval_clips
         return replace(super().make_shape(training=training), frames=self.num_frames, clips=clips)
@@ -166,8 +157,3 @@ class VideoDataModule(DataModule):
         hidden = {"masks": HiddenTubes(snapshot(self.masking))} if self.masking else {}
         times = Times(snapshot(self.windows), self.frame_rate, root)
         return super().make_fields() | {"inputs": clip, "times": times} | hidden
-
-
-def _recording(path: str) -> str:
-    match = re.match(_UCF101_GROUP, posixpath.basename(path))
-    return match[0] if match else path

@@ -77,7 +77,7 @@ class Pool:
         """Each row's unit, and each unit's place in the order. That follows from the widest group that it has."""
         table, names = self.table, self.names
         kinds = [names + store_ranks(table), first_copies(table, self.stored)]
-        if "group" in table.columns:
+        if "group" in table.columns and not division.group_by:
             names = np.where(table.columns["group"], table.columns["group"].view(np.uint64), names)
             kinds.append(np.where(table.columns["group"], names, kinds[0]))
         if division.group_by:

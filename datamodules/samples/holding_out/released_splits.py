@@ -12,7 +12,7 @@ import numpy as np
 
 from datamodules.samples.datasets import Items
 from datamodules.samples.holding_out.division import Division, Pool
-from datamodules.samples.holding_out.grouping import GroupBy, group_names, joined, numbered
+from datamodules.samples.holding_out.grouping import group_names, joined, numbered
 from datamodules.samples.request import Request
 from datamodules.samples.table import Paths, Samples, iter_keys
 from datamodules.seeds import generator
@@ -22,16 +22,16 @@ _VALUE_BINS = 20
 _UCF101_GROUP = r"v_[A-Za-z]+_g\d\d(?=_c\d\d)"
 
 
-def held_out(pool: Pool, division: Division, group_by: GroupBy | None, request: Request) -> np.ndarray:
+def held_out(pool: Pool, division: Division, request: Request) -> np.ndarray:
     if division.folds:
-        groups = _groups(pool.table, division, group_by, request)
+        groups = _groups(pool.table, division, request)
         return _folds(division.labelled(pool.table), division.folds, groups) == division.fold
-    tables = [pool.table] if group_by else pool.sets.values()
-    return np.concatenate([_share(t, division, _groups(t, division, group_by, request), request) for t in tables])
+    tables = [pool.table] if division.group_by else pool.sets.values()
+    return np.concatenate([_share(t, division, _groups(t, division, request), request) for t in tables])
 
 
-def _groups(table: Samples, division: Division, group_by: GroupBy | None, request: Request) -> np.ndarray | None:
-    group_by = group_by or (_recording if request.video else None)
+def _groups(table: Samples, division: Division, request: Request) -> np.ndarray | None:
+    group_by = division.group_by or (_recording if request.video else None)
     groups = numbered(group_names(table, group_by)) if group_by else None
     more = numbered(Paths(table)) if request.windows else table.first_labels if division.whole_classes else None
     return (
