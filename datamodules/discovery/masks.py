@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import os
 import posixpath
 import re
 from collections.abc import Sequence
@@ -20,9 +21,9 @@ from datamodules.errors import DataError, MediaError, SettingError, some
 from datamodules.out_of_resources import check_machine
 from datamodules.samples import patterns
 from datamodules.samples.classes import read_classes, read_mask_values
-from datamodules.samples.masks import MASK, mask_files, masks_by_name, plain_name
+from datamodules.samples.masks import MASK, masks_by_name, plain_name
 from datamodules.samples.places import Listing, open_root
-from datamodules.samples.table import Samples, pack
+from datamodules.samples.table import Samples, iter_keys, pack
 from datamodules.storage.names import is_container, is_for_companions, stem, suffix
 from datamodules.storage.opening import open_files
 from datamodules.storage.stores import Store, by_folder
@@ -48,7 +49,7 @@ class Masks(NamedTuple):
 def masks_among(store: Store, images: Listing, request: Search) -> Masks:
     given = [open_files(folder, request.storage_options).root for folder in request.mask_folders.values()]
     given = [] if store.root in given else given  # they lie among the images, where their names tell them apart
-    files = mask_files(request.listing(store), request)
+    files = request.reader.mask_files(store)
     found = {
         folder: names
         for folder, names in files.items()
@@ -83,7 +84,7 @@ def with_masks(draft: Draft, split: str, request: Search, *, needed: bool) -> Dr
         return draft
     own = places.store(draft.source["root"])
     store = own if folder is None else places.keep(open_root(folder, request.storage_options))
-    files = mask_files(request.listing(store), request)
+    files = request.reader.mask_files(store)
     keys = draft.masks if store.root == own.root and draft.masks else sorted(patterns.keys_of(files))
     images = request.reader.rows(draft.source).files
     images = images.take(request.reader.wanted(images))
@@ -105,18 +106,19 @@ def _of_the_split(keys: Sequence[str], images: Samples, split: str, request: Sea
     def said(folder: str) -> str | None:
         return request.split_of_file(f"{folder.replace('annot', '_')}/")
 
-    splits = {folder: said(folder) for folder in set(map(posixpath.dirname, keys))}
+    folders = [key.rpartition("/")[0] for key in keys]
+    splits = {folder: said(folder) for folder in set(folders)}
     own = (
         said(posixpath.dirname(images.key(0))) or said(posixpath.basename(images.stores[0].root))
         if len(images)
         else None
     )
-    exact = [key for key in keys if splits[posixpath.dirname(key)] == (own or split)]
+    exact = [key for key, folder in zip(keys, folders) if splits[folder] == (own or split)]
     if not own and split != "test":  # a list may divide the images otherwise than the folders divide the masks
         names = {plain_name(key, affix) for key in exact for affix in _AFFIXES}
         covered = all(plain_name(images.key(row), None) in names for row in range(len(images)))
         return exact if covered else list(keys), bool(exact)
-    return exact or [key for key in keys if not splits[posixpath.dirname(key)]], split in splits.values()
+    return exact or [key for key, folder in zip(keys, folders) if not splits[folder]], split in splits.values()
 
 
 def _affixes(images: Samples, keys: Sequence[str]) -> dict[str, Any]:
@@ -134,9 +136,9 @@ def _affixes(images: Samples, keys: Sequence[str]) -> dict[str, Any]:
 
 def _neutral_folders(images: Samples, keys: Sequence[str], request: Search) -> dict[str, Any]:
     """The folders that say only what kind of file, or which split, they hold."""
-    paths = (images.key(row) for row in range(len(images)))
+    paths = map(os.fsdecode, iter_keys(images.keys))
     first, second = (
-        {name for at in set(map(posixpath.dirname, own)) for name in at.split("/")} for own in (paths, keys)
+        {name for at in {key.rpartition("/")[0] for key in own} for name in at.split("/")} for own in (paths, keys)
     )
     numbered = {name for name in first & second if re.search(r"\d", name)}  # as `video_001` is
     names = sorted((first | second) - numbered - {""})
@@ -148,11 +150,9 @@ def _with_values(draft: Draft, own: Store, store: Store, keys: Sequence[str], re
     """A table of classes beside the images says what the masks' values mean, if it has those that they hold."""
     if "mask_values" in draft.source:
         return draft
-    files = [
-        key
-        for key in patterns.keys_of(request.listing(own))
-        if key.count("/") < 3 and _CLASS_FILE.fullmatch(key.rpartition("/")[2])
-    ]
+    listing, images = request.listing(own), request.reader.mask_files(own)
+    mixed = {at: names for at, names in listing.items() if at.count("/") < 2 and len(names) > len(images.get(at, ()))}
+    files = [key for key in patterns.keys_of(mixed) if _CLASS_FILE.fullmatch(posixpath.basename(key))]
     tables: dict[str, dict[str, Any]] = {}
     for key in sorted(files)[:_OPENED]:
         with contextlib.suppress(DataError):

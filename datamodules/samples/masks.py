@@ -15,7 +15,6 @@ from datamodules.errors import DataError, MediaError, MissingFilesError, some
 from datamodules.samples import patterns, rules
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.places import Listing
-from datamodules.samples.request import Request
 from datamodules.samples.schema import Source, as_list, offering
 from datamodules.samples.table import COLOUR, Samples, Splits, from_names
 from datamodules.storage.stores import Store
@@ -25,13 +24,6 @@ from datamodules.tables.table import Table
 MASK = "mask"
 RUNS = r"\d{1,12} +\d{1,12}( +\d{1,12} +\d{1,12})*|-1|"
 NO_MASK = "If images without a mask are all background, add `no_mask: background` to the manifest."
-
-
-def mask_files(listing: Listing, request: Request) -> Listing:
-    found = {
-        folder: [n for n in names if request.is_media(n) or n.endswith(".npy")] for folder, names in listing.items()
-    }
-    return {folder: names for folder, names in found.items() if names}
 
 
 def plain_name(key: str, affix: str | None) -> str:

@@ -74,6 +74,16 @@ class Reader:
 
         return self._once("frames" if frames else "media", {"root": store.root}, ["root"], make)
 
+    def mask_files(self, store: Store) -> Listing:
+        """Images, and arrays."""
+
+        def make() -> Listing:
+            media, listing = self.media(store), self.places.listing(store)
+            arrays = {folder: [name for name in names if name.endswith(".npy")] for folder, names in listing.items()}
+            return media | {at: list(dict.fromkeys(media.get(at, []) + own)) for at, own in arrays.items() if own}
+
+        return self._once("masks", {"root": store.root}, ["root"], make)
+
     def table(self, source: Source, parsed: Table | None = None) -> Table:
         """As its file has it. Whoever has `parsed` it already may hand it in."""
         return self._once("table", source, _OF_A_TABLE, lambda: self._parse(source) if parsed is None else parsed)
@@ -225,9 +235,7 @@ class Reader:
         rule = rules.steps_of(source[MASK])
         if rule.keys() & {"files", "root"}:
             store = self.places.store(rule.get("root", source["root"]))
-            found = masks.masks_by_name(
-                rows.files, store, masks.mask_files(self.places.listing(store), self.request), rule
-            )
+            found = masks.masks_by_name(rows.files, store, self.mask_files(store), rule)
             return linked | masks.linked_masks(rows.files, found, store, source, self._mask_owners)
         check_lengths(table, names := rules.columns_in(source[MASK]), "path")
         paths, name = as_text(rules.as_cells(rules.value(source[MASK], table, rows.files))), next(iter(names), MASK)
