@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.errors import DataError, SettingError, redact, some, warn
+from datamodules.errors import DataError, NoLabelsError, SettingError, redact, some, warn
 from datamodules.samples.class_map import (
     check_names,
     class_map,
@@ -68,7 +68,7 @@ class Catalog:
         if self.target != "value":
             return table
         if valued is None and table.has_target.any():
-            raise DataError(
+            raise NoLabelsError(
                 f"target='value', but {table.stores[0].root} has the classes {some(table.names)}. "
                 "Give a table with a number for each file, or leave `target` unset."
             )
