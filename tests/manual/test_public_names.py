@@ -16,11 +16,11 @@ SHARED = {
     "Pixels": "count edition formats open plain scaled take",
     "PredictionTable": "has_scores pairs places scored scored_rows",
     "Sampler": "make_plan make_schedule make_stream",
-    "View": "erasures frames moves ops",
+    "View": "erasures frames moves ops size",
     "Whitening": "fitted project",
 }
 """Members that other modules use, and which therefore cannot have an underscore. They are not public."""
-STATES = {"correct", "counts", "gathered", "indices", "logits", "settle", "total"}
+STATES = {"correct", "counts", "gathered", "indices", "logits", "settle", "total", "unanswered"}
 """What the metrics count in."""
 
 
@@ -42,7 +42,7 @@ def test_every_name_without_an_underscore_is_documented():
         for name in filter(lambda name: inspect.isclass(getattr(module, name)), module.__all__):
             family = [each.__name__ for each in getattr(module, name).__mro__]
             shown = set(re.findall(r"`(\w+)", "".join(sections.get(each, "") for each in family)))
-            shown |= set(re.findall(r"(?:`|\b(?:dm|loader|batch|table|view)\.)(\w+)", manual))
+            shown |= set(re.findall(r"(?:`|\b(?:dm|loader|batch|table|view)\.)(\w+)\b(?!\.)", manual))
             shown |= {word for each in family for word in SHARED.get(each, "").split()}
             shown |= STATES if module is datamodules.metrics else set()
             if missing := own_members(getattr(module, name)) - shown:
