@@ -25,6 +25,8 @@ from datamodules.samples.windows import Windows, cut
 from datamodules.settings import check_choice, check_count, check_number, check_type, describe, settings, snapshot
 from datamodules.tasks.base import DataModule
 
+MOST_FRAMES = 4096
+
 
 @settings
 class VideoDataModule(DataModule):

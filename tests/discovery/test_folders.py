@@ -64,7 +64,7 @@ def test_video_groups_stay_together(tmp_path):
     names = [f"Dive/v_Dive_g{group:02}_c{clip:02}.avi" for group in range(10) for clip in range(3)]
     kit.touch(tmp_path, [*names, "Row/v_Row_g01_c01.avi", "Row/v_Row_g01_c02.avi"])
     for group_by, key in ((None, slice(-11, -8)), (r"(\w+?)_g\d+_c(\d)(\d)", slice(-7, -4))):
-        dm = d.VideoDataModule(tmp_path, val_split=0.3, group_by=group_by, columns=group_by and {"group": None})
+        dm = d.VideoDataModule(tmp_path, val_split=0.3, group_by=group_by)
         if group_by is None:
             with pytest.warns(d.DataWarning, match="Not validating Row"):
                 assert len(dm.paths("val")) == 9
