@@ -19,7 +19,7 @@ class LoggedMeans:
 
     def __init__(self) -> None:
         self.collated = {training: deque[tuple[int, Any]](maxlen=_AHEAD) for training in (False, True)}
-        """Where `collate` leaves no Batch to ask, a loader adds each step's number, and its real rows if it is padded."""
+        """Where `collate` leaves no Batch to ask, a loader adds each step's number and, if padded, real rows."""
         self._valid: torch.Tensor | None = None
         self._before: dict[str, dict[str, Any]] = {}
 

@@ -17,6 +17,7 @@ from datamodules.lightning.callback import Run
 PARAMETERS = {
     "_load_state": ["cls", "checkpoint", "strict", "cls_kwargs_new"],
     "restore_model": ["self"],
+    "launch": ["self", "function", "args", "trainer", "kwargs"],
     "_wrap_with_setup": ["self", "to_run", "args", "kwargs"],
     "setup_dataloaders": ["self", "dataloaders", "use_distributed_sampler", "move_to_device"],
     "convert_input": ["self", "data"],

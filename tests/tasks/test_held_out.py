@@ -60,6 +60,12 @@ def test_a_checkpoint_keeps_its_split_and_refuses_another(media, task, how):
             validated(other)
 
 
+def test_the_split_is_kept_from_another_root(images):
+    held = fitted(d.ClassificationDataModule(images / "train", val_split=0.3, **SMALL))
+    packed = d.ClassificationDataModule(shutil.make_archive("all", "tar", images, "train"), val_split=0.3, **SMALL)
+    assert {path.partition(".tar/")[2] for path in validated(packed)} == {os.path.relpath(p, images) for p in held}
+
+
 def test_only_the_same_name_and_content_is_a_trained_file(images):
     fitted(d.ClassificationDataModule(images / "train", **SMALL))
     assert len(validated(d.ClassificationDataModule({"val": images / "val"}, **SMALL))) == 11

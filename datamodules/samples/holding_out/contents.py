@@ -28,11 +28,12 @@ _PART = 2**24
 _LOOKS = 256
 
 
-def sample_names(table: Samples) -> np.ndarray:
-    """A hash of each row's path in its store. The items of a dataset have only their positions."""
+def sample_names(table: Samples, parts: int = 0) -> np.ndarray:
+    """A hash of each row's path in its store, or of its last `parts`. A dataset's items have only their positions."""
     if any(map(_lists_paths, table.stores)):
         return hash_keys(os.fsencode("/".join(path.split(os.sep)[-2:])) for path in Paths(table))
-    return hash_keys(iter_keys(table.keys))
+    keys = iter_keys(table.keys)
+    return hash_keys((b"/".join(key.split(b"/")[-parts:]) for key in keys) if parts else keys)
 
 
 def _lists_paths(store: Store) -> bool:

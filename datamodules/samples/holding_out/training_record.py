@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from datamodules.samples.catalog import Catalog
-from datamodules.samples.holding_out.contents import Marks, store_ranks
+from datamodules.samples.holding_out.contents import Marks, sample_names, store_ranks
 from datamodules.samples.holding_out.division import Division, Pool
 from datamodules.samples.holding_out.grouping import lowest
-from datamodules.samples.table import Samples
+from datamodules.samples.table import Samples, iter_keys
 
 MOST_MARKS = 4096
 
@@ -21,11 +21,13 @@ class TrainingRecord:
         digest: Of the training data before it was divided.
         held: The name of every sample that `val_split` or `folds` held out.
         marks: The names and contents of trained samples. Of many, those with the lowest hashes stand for all.
+        parts: How many of its path's last parts name a held sample, so that it is known from another root. 0 is all.
     """
 
     digest: str
     held: str
     marks: str
+    parts: int = 0
 
     @staticmethod
     def of(pool: Pool, catalog: Catalog) -> "TrainingRecord":
@@ -35,21 +37,24 @@ class TrainingRecord:
         for split in {*pool.stated, *(() if pool.held is None else ["val"])} - {"train", "predict"}:
             for table in catalog.as_read(split):
                 marks = np.setdiff1d(marks, Marks.of(table).among(marks)[1])
-        held = np.zeros(0, np.uint64) if pool.held is None else _distinct_names(pool)[pool.held]
-        return TrainingRecord(pool.digest, _packed(held), _packed(marks))
+        if pool.held is None:
+            return TrainingRecord(pool.digest, "", _packed(marks))
+        parts = min(2, min(key.count(b"/") + 1 for key in iter_keys(pool.table.keys)))
+        parts *= len(np.unique(sample_names(pool.table, parts))) == len(np.unique(pool.names))
+        return TrainingRecord(pool.digest, _packed(_distinct_names(pool, parts)[pool.held]), _packed(marks), parts)
 
     def is_of(self, pool: Pool) -> bool:
         """Whether this is the data that was trained on, though it may have moved, grown or shrunk."""
         if self.marks:
             return len(self.trained_rows(pool.table)) > 0
         held = _unpacked(self.held)
-        return pool.digest == self.digest or np.isin(held, _distinct_names(pool)).sum() > len(held) / 2
+        return pool.digest == self.digest or np.isin(held, _distinct_names(pool, self.parts)).sum() > len(held) / 2
 
     def held_rows(self, pool: Pool, division: Division) -> np.ndarray | None:
         """The same rows as then, or None for other data. New files are trained on, with all that is related to them."""
         if pool.digest != self.digest and not self.is_of(pool):
             return None
-        held = np.isin(_distinct_names(pool), _unpacked(self.held))
+        held = np.isin(_distinct_names(pool, self.parts), _unpacked(self.held))
         if pool.digest != self.digest:
             units = pool.units(division)[0]
             held = lowest(units, held)[units]
@@ -61,13 +66,13 @@ class TrainingRecord:
             return Marks.of(table).among(_unpacked(self.marks))[0]
         if held_from is None or held_from.digest != self.digest:
             return np.zeros(0, int)
-        return np.flatnonzero(~np.isin(_distinct_names(held_from)[held_from.held], _unpacked(self.held)))
+        return np.flatnonzero(~np.isin(_distinct_names(held_from, self.parts)[held_from.held], _unpacked(self.held)))
 
 
-def _distinct_names(pool: Pool) -> np.ndarray:
+def _distinct_names(pool: Pool, parts: int) -> np.ndarray:
     """Rows with equal names are counted through, by their stores and then in order."""
-    order = np.lexsort([store_ranks(pool.table), pool.names])
-    names, ordered = pool.names.copy(), pool.names[order]
+    names = sample_names(pool.table, parts)
+    ordered = names[order := np.lexsort([store_ranks(pool.table), names])]
     names[order] += (np.arange(len(order)) - ordered.searchsorted(ordered)).astype(np.uint64)
     return names
 
