@@ -21,17 +21,19 @@ Stored = Callable[[str, Callable[[], Splits]], Splits]
 """Gives what its function does, or what that gave for the same request before."""
 
 _HALF = np.uint64(32)
-_PARTS = "start", "start_frame", "first_frame"
+PARTS = "start", "start_frame", "first_frame"
+"""The columns that tell the samples of one video apart."""
 _GLIMPSE = 4096
 _PART = 2**24
 _LOOKS = 256
 
 
-def sample_names(table: Samples) -> np.ndarray:
-    """A hash of each row's path in its store. The items of a dataset have only their positions."""
+def sample_names(table: Samples, parts: int = 0) -> np.ndarray:
+    """A hash of each row's path in its store, or of its last `parts`. A dataset's items have only their positions."""
     if any(map(_lists_paths, table.stores)):
         return hash_keys(os.fsencode("/".join(path.split(os.sep)[-2:])) for path in Paths(table))
-    return hash_keys(iter_keys(table.keys))
+    keys = iter_keys(table.keys)
+    return hash_keys((b"/".join(key.split(b"/")[-parts:]) for key in keys) if parts else keys)
 
 
 def _lists_paths(store: Store) -> bool:
@@ -129,7 +131,7 @@ class Marks(NamedTuple):
                 return xxhash.xxh32_intdigest(images[0][images[1][row]].tobytes())
             if isinstance(store, Items) and not _lists_paths(store):
                 return 0
-            part = [] if "window" in table.columns else [table.get(name, row) for name in _PARTS]
+            part = [] if "window" in table.columns else [table.get(name, row) for name in PARTS]
             whole = _digest(table, row) or table.path(row)  # what cannot be read cheaply is known by its place
             return xxhash.xxh32_intdigest(os.fsencode(f"{whole} {[float(each) for each in part]}"))
 
