@@ -6,12 +6,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 
 import cases
 import datamodules as d
 import kit
+from datamodules.cli.train import _has_own_validation
 from datamodules.samples.holding_out import training_record
 from learners import Linear, trained
 
@@ -119,6 +121,15 @@ def test_training_images_may_be_embedded_and_searched_but_are_no_queries(images)
     assert dm.score(dm.embed_split(Linear(), "test"))["mAP"] > 0
     dm = build({"query": images / "val", "gallery": images / "train"})
     assert dm.score(dm.embed_split(model, "query"), dm.embed_split(model, "gallery"))["mAP"] > 0
+
+
+@pytest.mark.parametrize("task", [d.ClassificationDataModule, d.RetrievalDataModule])
+def test_the_test_files_in_any_order_are_no_validation_set(images, task):
+    paths = sorted(images.glob("val/*/*"))
+    data, labels = {"train": images / "train", "val": images / "val"}, [path.parent.name for path in paths]
+    pandas.DataFrame({"path": paths, "label": labels})[::-1].to_csv("test.csv", index=False)
+    assert _has_own_validation(task(data))
+    assert not _has_own_validation(task(data | {"test": "test.csv"}))
 
 
 def test_another_fold_needs_the_function_that_made_the_groups(images):
