@@ -1,4 +1,4 @@
-"""One cached image or video: a record of checksummed chunks. `docs/caching.md` gives the format.
+"""One cached image or video: a record of checksummed chunks. `__init__.py` gives the format.
 
 Chunks are read from the page cache, which all processes share. Mapping the file instead costs more in page faults
 than the copy does, and kills the process if the file is cut short.

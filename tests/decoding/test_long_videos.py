@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from filming import numbered, remux, taken, write
-from sources import serving
+import serving
 
 import datamodules as d
 import kit
