@@ -46,7 +46,7 @@ def resize_into(
         resized = np.asarray(Image.fromarray(as_rgb(frame)).resize(sides, Image.Resampling[interpolation.upper()]))
     elif compiled.native is not None:
         frame = frame if frame.strides[1:] == (depth, 1) else frame.copy()
-        return compiled.native.resize(frame, out, native_resize((height, width), size, interpolation, corner, flip))
+        return compiled.native.resize(frame, out, *native_resize((height, width), size, interpolation, corner, flip))
     else:  # PyTorch's antialiased kernel works on four channels, and widens three slowly
         wide = cv2.cvtColor(frame, cv2.COLOR_RGB2RGBA) if depth == 3 else np.ascontiguousarray(frame)
         planes = torch.from_numpy(wide.reshape(1, *wide.shape).transpose(0, 3, 1, 2))

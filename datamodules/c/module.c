@@ -29,29 +29,31 @@ static int fits(Axis *axis, ssize stored, ssize count) {
            stored > 0 && stored < 1 << 28 && axis->scale > 0 && axis->scale <= stored + 1;
 }
 
-/* `how` is (size, scale, first pixel kept) for each axis, then whether it is bicubic, and whether it is flipped. */
-static int read_resize(PyObject *how, ssize height, ssize width, const Py_buffer *out, Resize *resize) {
-    Axis *y = &resize->y, *x = &resize->x;
-    if (!PyArg_ParseTuple(how, "(ndn)(ndn)pp", &y->size, &y->scale, &y->first, &x->size, &x->scale, &x->first,
-                          &resize->cubic, &resize->flip))
-        return 0;
-    if (fits(y, height, out->shape[0]) && fits(x, width, out->shape[1])) return 1;
-    return PyErr_SetString(PyExc_ValueError, "a resize needs a window inside the resized frame"), 0;
+/* A resize is (size, scale, first pixel kept) for each axis, then whether it is bicubic, and whether it is flipped. */
+#define RESIZE_FORMAT "(ndn)(ndn)pp"
+#define RESIZE_FIELDS(resize)                                                                                          \
+    &(resize).y.size, &(resize).y.scale, &(resize).y.first, &(resize).x.size, &(resize).x.scale, &(resize).x.first,    \
+        &(resize).cubic, &(resize).flip
+
+static int resize_fits(Resize *resize, ssize height, ssize width, const Py_buffer *out) {
+    return fits(&resize->y, height, out->shape[0]) && fits(&resize->x, width, out->shape[1]);
 }
 
 static PyObject *resize(PyObject *module, PyObject *args) {
-    PyObject *source, *target, *how;
+    PyObject *source, *target;
     Py_buffer in, out;
     Resize resize = {0};
-    if (!PyArg_ParseTuple(args, "OOO!", &source, &target, &PyTuple_Type, &how) || !borrow(source, &in, target, &out))
+    if (!PyArg_ParseTuple(args, "OO" RESIZE_FORMAT, &source, &target, RESIZE_FIELDS(resize)) ||
+        !borrow(source, &in, target, &out))
         return NULL;
-    if (!has_rows(&in) || !has_rows(&out) || (in.shape[2] != 3 && in.shape[2] != 4) || out.shape[2] != 3) {
-        PyErr_SetString(PyExc_ValueError, "resize needs rows of uint8 pixels");
-    } else if (read_resize(how, in.shape[0], in.shape[1], &out, &resize)) {
+    if (has_rows(&in) && has_rows(&out) && (in.shape[2] == 3 || in.shape[2] == 4) && out.shape[2] == 3 &&
+        resize_fits(&resize, in.shape[0], in.shape[1], &out)) {
         PyThreadState *thread = PyEval_SaveThread();
         int done = resize_frame(&resize, rows_of(&in), in.shape[2], rows_of(&out));
         PyEval_RestoreThread(thread);
         if (!done) PyErr_NoMemory();
+    } else {
+        PyErr_SetString(PyExc_ValueError, "resize needs rows of uint8 pixels, and a window inside the resized frame");
     }
     return give_back(&in, &out);
 }
@@ -61,15 +63,16 @@ static int read_crop(PyObject *job, Crop *crop, Py_buffer *out) {
     PyObject *data, *target, *how;
     Box *box = &crop->box;
     if (!PyArg_ParseTuple(job, "S(nnnn)OO!", &data, &box->top, &box->left, &box->height, &box->width, &target,
-                          &PyTuple_Type, &how) || PyObject_GetBuffer(target, out, PyBUF_RECORDS))
+                          &PyTuple_Type, &how) ||
+        (PyTuple_Size(how) && !PyArg_ParseTuple(how, RESIZE_FORMAT, RESIZE_FIELDS(crop->resize))) ||
+        PyObject_GetBuffer(target, out, PyBUF_RECORDS))
         return 0;
     crop->data = (uint8_t *)PyBytes_AsString(data), crop->size = PyBytes_Size(data);
-    if (has_rows(out) && out->shape[2] == 3) {
-        crop->out = rows_of(out);
-        if (PyTuple_Size(how)) return read_resize(how, box->height, box->width, out, &crop->resize);
-        if (out->shape[0] == box->height && out->shape[1] == box->width) return 1;
-    }
-    return PyErr_SetString(PyExc_ValueError, "decode needs rows of uint8 RGB, as large as the box or resized"), 0;
+    if (has_rows(out) && out->shape[2] == 3 &&
+        (PyTuple_Size(how) ? resize_fits(&crop->resize, box->height, box->width, out)
+                           : out->shape[0] == box->height && out->shape[1] == box->width))
+        return crop->out = rows_of(out), 1;
+    return PyErr_SetString(PyExc_ValueError, "decode needs rows of uint8 RGB, which the box or its resize fills"), 0;
 }
 
 /* It takes jobs as its arguments, and says of each whether it was done. */

@@ -12,53 +12,39 @@
     (taps == 4 ? loop(4, __VA_ARGS__) : taps == 6 ? loop(6, __VA_ARGS__) : taps == 8 ? loop(8, __VA_ARGS__)            \
                                                                                       : loop(taps, __VA_ARGS__))
 
-INLINE double filter(double x, int cubic) {
+static inline double filter(double x, int cubic) {
     x = fabs(x);
-    double near = cubic ? (1.5 * x - 2.5) * x * x + 1 : 1 - x, far = cubic ? ((-0.5 * x + 2.5) * x - 4) * x + 2 : 0;
-    return x < 1 ? near : x < 2 ? far : 0;
+    if (!cubic) return x < 1 ? 1 - x : 0;
+    return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? ((-0.5 * x + 2.5) * x - 4) * x + 2 : 0;
 }
 
-/* Antialiasing widens the filter by the scale. The largest weight of the whole axis sets the precision.
- *
- * The inner loops run along the pixels, so that the compiler makes vectors of them. */
+/* Antialiasing widens the filter by the scale. The largest weight of the whole axis sets the precision. */
 WIDE static int weigh(Axis *axis, int cubic, int flip) {
-    const int size = axis->size, stored = axis->stored, same = size == stored;
+    int same = axis->size == axis->stored;
     double scale = same ? 1 : axis->scale, stretch = MAX(scale, 1), shrink = 1 / stretch;
     double reach = same ? 0.5 : (cubic ? 2 : 1) * stretch, largest = 0;
-    const ssize taps = axis->taps = 2 * (int)ceil(reach);
-    double *starts = calloc(size * (4 + taps), sizeof(double));
+    int taps = axis->taps = 2 * (int)ceil(reach);
+    double *exact = calloc(axis->size * taps, sizeof(double));
     axis->starts = calloc(axis->count + 3, sizeof(int32_t)); /* `across` makes four pixels at a time */
     axis->weights = calloc((axis->count + 3) * taps, sizeof(int16_t));
-    if (!starts || !axis->starts || !axis->weights) return free(starts), 0;
-    double *stops = starts + size, *totals = stops + size, *peaks = totals + size, *exact = peaks + size;
-    for (int at = 0; at < size; at++) {
-        double centre = scale * (at + 0.5);
-        starts[at] = MIN(MAX(trunc(centre - reach + 0.5), 0), stored - 1);
-        stops[at] = MIN(trunc(centre + reach + 0.5), stored);
+    if (!exact || !axis->starts || !axis->weights) return free(exact), 0;
+    for (ssize at = 0; at < axis->size; at++) {
+        double centre = scale * (at + 0.5), total = 0, *own = exact + at * taps;
+        ssize start = MIN(MAX((ssize)(centre - reach + 0.5), 0), axis->stored - 1), kept = at - axis->first;
+        ssize used = MIN(MIN((ssize)(centre + reach + 0.5), axis->stored) - start, taps);
+        for (int tap = 0; tap < used; tap++) total += own[tap] = filter((tap + start - centre + 0.5) * shrink, cubic);
+        for (int tap = 0; tap < used && total != 0; tap++) own[tap] /= total, largest = MAX(largest, own[tap]);
+        if (kept < 0 || kept >= axis->count) continue;
+        axis->begin = kept ? axis->begin : start, axis->end = MIN(start + taps, axis->stored);
+        axis->starts[flip ? axis->count - 1 - kept : kept] = start - axis->begin;
     }
-    for (int tap = 0; tap < taps; tap++) {
-        double *own = exact + (ssize)tap * size;
-        for (int at = 0; at < size; at++) {
-            double weight = filter((tap + starts[at] - scale * (at + 0.5) + 0.5) * shrink, cubic);
-            totals[at] += own[at] = tap + starts[at] < stops[at] ? weight : 0;
-        }
-    }
-    for (double *own = exact; own < exact + taps * size; own += size)
-        for (int at = 0; at < size; at++) {
-            double weight = own[at] /= totals[at] != 0 ? totals[at] : 1;
-            peaks[at] = MAX(peaks[at], weight);
-        }
-    for (int at = 0; at < size; at++) largest = MAX(largest, peaks[at]);
     for (axis->bits = 1; axis->bits < 22 && (int)(0.5 + largest * (2 << axis->bits)) < 1 << 15;) axis->bits++;
-    axis->begin = starts[axis->first], axis->end = MIN(starts[axis->first + axis->count - 1] + taps, stored);
     for (ssize kept = 0; kept < axis->count; kept++) {
-        const ssize at = axis->first + kept, to = flip ? axis->count - 1 - kept : kept;
-        const double *own = exact + at, unit = 1 << axis->bits;
-        axis->starts[to] = starts[at] - axis->begin;
-        for (int tap = 0; tap < taps; tap++, own += size)
-            axis->weights[to * taps + tap] = *own * unit + copysign(0.5, *own);
+        const double *from = exact + (axis->first + kept) * taps, unit = 1 << axis->bits;
+        int16_t *to = axis->weights + (flip ? axis->count - 1 - kept : kept) * taps;
+        for (int tap = 0; tap < taps; tap++) to[tap] = from[tap] * unit + copysign(0.5, from[tap]);
     }
-    return free(starts), 1;
+    return free(exact), 1;
 }
 
 INLINE Vector pair_of_weights(const int16_t *weights) {

@@ -262,7 +262,7 @@ def test_files_of_one_size_and_time_are_told_apart():
 RELEASED = """
 import pathlib, datamodules as d
 from datamodules.cache import video_indexes, videos
-from datamodules.storage.opening import open_files
+from datamodules.sources.opening import open_files
 list(d.ClassificationDataModule({"val": "top/data"}, num_workers=0, cache="raw", cache_dir="cache").val_dataloader())
 video_indexes._LARGE_BYTES = videos.SMALL_BYTES = 0
 videos.video_length(open_files("."), "a.ts", root=pathlib.Path("cache"))

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from filming import numbered, remux, taken, write
-import serving
 
 import datamodules as d
 import kit
+import serving
 from datamodules.cache import videos
 from datamodules.cache.folder import stored_caches
 from datamodules.cache.videos import open_video, video_length

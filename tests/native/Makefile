@@ -5,7 +5,7 @@ OUT ?= build/native
 SECONDS ?= 3600
 LOOPS := $(filter-out %/module.c,$(wildcard datamodules/c/*.c))
 SOURCES := $(wildcard datamodules/c/*) tests/native/cases.h
-FLAGS := -Wall -ffp-contract=off -fno-trapping-math
+FLAGS := -Wall -ffp-contract=off
 
 .PHONY: fuzz test-processors
 

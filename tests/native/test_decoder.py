@@ -2,6 +2,7 @@
 
 import io
 import random
+import runpy
 from pathlib import Path
 from unittest import mock
 
@@ -186,3 +187,13 @@ def test_a_bad_code_is_noticed_wherever_a_round_of_tokens_ends():
 
     found = decoded((file(short), (0, 0, 8, 80)) for short in (None, *range(10)))
     assert [each is None for each in found] == [False] + [True] * 10
+
+
+@pytest.mark.parametrize(
+    ("found", "cause"),
+    [(ModuleNotFoundError(), "not built"), (ImportError("no AVX2"), "no AVX2"), ([object()], "older code")],
+)
+def test_an_install_without_the_c_loops_says_why(found, cause):
+    with mock.patch("importlib.import_module", side_effect=found):
+        other = runpy.run_path(compiled.__file__)
+    assert other["native"] is None and cause in other["describe"]() and "our C decoder" in compiled.describe()
