@@ -107,7 +107,7 @@ def job(labels, batch_size, shape=None, seed=0, **more):
 
 def as_rank(dm, rank, devices, nodes=1):
     """Plan as one rank of many, without the processes. `tests/lightning` runs real ones."""
-    dm.planner.find_world = lambda: World(rank, devices, nodes)
+    getattr(dm, "planner", dm).find_world = lambda: World(rank, devices, nodes)
     return dm
 
 
