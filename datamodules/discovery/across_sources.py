@@ -1,13 +1,14 @@
 """What only all sources together can say: the target, each source's split, and whether two have the same people."""
 
 import posixpath
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, check_settled, doubt, each
 from datamodules.discovery.masks import with_masks
-from datamodules.discovery.name_patterns import with_groups
+from datamodules.discovery.name_patterns import with_folds, with_groups, with_named_classes
 from datamodules.discovery.targets import infer_targets
 from datamodules.errors import DataError, DataNotFoundError, SettingError, some
 from datamodules.samples import rules
@@ -38,12 +39,11 @@ def arranged(given: list[Given], request: Search) -> Found:
         raise SettingError(
             f"`masks` has the key {min(map(str, unused))!r}, but the data has only {some(list(splits))}."
         )
-    splits = _with_own_people(_with_real_classes(splits, request), request)
+    splits = _with_own_people(_with_real_classes(with_named_classes(splits, request), request), request)
     for split, drafts in splits.items():
         drafts = [with_masks(draft, str(split), request, needed=len(splits) == 1) for draft in drafts]
-        splits[split] = [
-            _tried(draft, request) for draft in (with_groups(drafts, request) if split == "train" else drafts)
-        ]
+        drafts = with_folds(with_groups(drafts, request), request) if split == "train" else drafts
+        splits[split] = [_tried(draft, request) for draft in drafts]
     check_settled(splits)
     return splits
 
@@ -120,7 +120,7 @@ def _as_found(found: Found, request: Search) -> Found:
         raise DataError("`data` has samples with and without a split. Pass it as a mapping from splits to sources.")
     if not found:
         raise DataNotFoundError("`data` holds no samples, or `exclude` names them all.")
-    names = {split: split or "train" for split in found}
+    found, names = with_named_classes(found, request), {split: split or "train" for split in found}
     if "query" in found and "test" in found and "gallery" not in found:  # the test set is what the queries search
         names["test"] = "gallery"
     found = dict(zip(found, _with_real_classes({names[split]: found[split] for split in found}, request).values()))
@@ -180,11 +180,19 @@ def _with_real_classes(splits: Found, request: Search) -> Found:
 def _with_own_people(splits: Found, request: Search) -> Found:
     """Each re-identification dataset numbers its own people, so where several are joined, its name goes first."""
     for together in (["train"], ["val"], ["test", "query", "gallery"]) if request.retrieval else ():
-        drafts = [d for split in together for d in splits.get(split, ()) if {"camera", "label"} <= d.source.keys()]
+        drafts = [d for split in together for d in splits.get(split, ()) if _numbers_people(d, request)]
         if any(len(splits.get(split, ())) > 1 for split in together) and not any(draft.doubts for draft in drafts):
             changed = dict(zip(map(id, drafts), _told_apart(drafts, request)))
             splits = each(splits, lambda draft, changed=changed: changed.get(id(draft), draft))  # type: ignore[misc]
     return splits
+
+
+def _numbers_people(draft: Draft, request: Search) -> bool:
+    """Whether it has cameras, or folders such as `0001`."""
+    if "label" not in draft.source or "camera" in draft.source or draft.doubts:
+        return {"camera", "label"} <= draft.source.keys()
+    names = request.read(draft).names if "files" in draft.source else []
+    return bool(names) and all(map(str.isdecimal, names)) and bool(re.match(r"0\d", names[0]))
 
 
 def _told_apart(drafts: list[Draft], request: Search) -> list[Draft]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, remarking, unused
+from datamodules.discovery.name_patterns import FOLD
 from datamodules.errors import DataError, some
 from datamodules.samples.patterns import escape
 from datamodules.samples.places import Listing
@@ -116,6 +117,8 @@ def _classes(store: Store, tree: Tree, base: Draft, request: Search) -> Draft:
             return draft.but(label={"pattern": pattern} | ({"replace": ["^(.)", r"/\1"]} if start else {}))
     if given and given.isdisjoint(tops) and tops.keys() == set(map(str, range(len(given)))):  # their positions
         return draft.but(label={"folder": level, "as": "cells"})
+    if request.layout != "folders" and all(re.fullmatch(FOLD, name) and () not in tops[name].names for name in tops):
+        return draft.but(label={"folder": level + 1})
     if request.layout == "folders" or request.retrieval or not (shared := _shared_folders(tops)):
         return draft.but(label={"folder": level})
     if given and given.isdisjoint(tops) != given.isdisjoint(shared):
@@ -181,8 +184,10 @@ def _unwrapped(tree: Tree, request: Search, *, always: bool = False, inside: str
         if () in inner.names or (request.split_named(name) and not inside):
             break
         below = list(inner.branches())
+        # All the data is not one class, though one split may be.
+        everything = not (inside or request.split or request.layout == "folders" or name in request.classes)
         holds = len(below) > 1 and (
-            is_container(name) or name == inside or split_folders(below, request).keys() == set(below)
+            everything or is_container(name) or name == inside or split_folders(below, request).keys() == set(below)
         )
         if not always and not holds:
             break

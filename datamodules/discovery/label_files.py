@@ -15,17 +15,19 @@ import pyarrow.compute as pc
 
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, check_settled, doubt, remarking, unused
 from datamodules.discovery.folders import has_classes
+from datamodules.discovery.name_patterns import FOLD
 from datamodules.discovery.lists import draft_list
 from datamodules.discovery.stated_splits import by_folder_names
 from datamodules.discovery.unused_files import as_patterns, speaks_of_splits
-from datamodules.errors import DataError, DataModulesError, MediaError, StorageError, some
+from datamodules.errors import DataError, DataModulesError, MediaError, NoLabelsError, StorageError, some
 from datamodules.out_of_resources import check_machine
-from datamodules.samples import patterns
+from datamodules.samples import patterns, rules
 from datamodules.samples.schema import FIELDS, LOCATION
 from datamodules.samples.splits import cells_of
 from datamodules.samples.table import Note, Samples, concatenate, pack_keys
 from datamodules.storage.names import MEDIA_ENDING, is_about_the_data, normal, stem, suffix, words
 from datamodules.storage.stores import FileSystem, Store, by_folder
+from datamodules.tables.cells import NUMBER, all_match, as_text
 from datamodules.tables.reading import SUFFIXES
 
 _DEEPEST = 3
@@ -33,6 +35,8 @@ _MOST_FILES = 40
 _GLANCE = 2**18
 _FOLDERS_ALONE = "To go by the folders alone, which ignores any splits that the lists state, pass layout='folders'."
 _LABEL_WORDS = {"label", "labels", "truth", "gt"}
+_ORIGIN = re.compile("(?i)licen[sc]e|credit|copyright|author|photographer|owner|source|url|date|format|extension")
+"""In the names of columns that say where a file came from, and not what it shows."""
 
 
 class _List(NamedTuple):
@@ -71,11 +75,21 @@ def with_label_files(store: Store, folders: Found, request: Search) -> tuple[Fou
     seen, keys = set(keys), [key for key in keys if classes.isdisjoint(key.split("/")[:-1])]
     if not keys:
         return folders, seen
-    lists, errors = _read_all(store, keys[:_MOST_FILES], folders, request)
+    whole = concatenate(list(tables.values()))
+    pool = None if None in folders else "train"
+    label = folders[pool][0].source.get("label") if pool in folders and pool not in open_splits else None
+    lists, errors = _read_all(store, keys[:_MOST_FILES], folders, label, request)
+    if list(folders) == [None] and (folds := _fold_lists(lists, whole, label, request)):
+        return {None: folds}, seen
+    unsure = [each for found in lists for each in found.draft.doubts if each.key == "described_by"]
+    grouping = [each for each in lists if each.draft.source.keys() & {"group", "fold"}]
     if bare:  # only splits matter, and split folders have said them
         lists = [each for each in lists if each.split not in folders and each.split not in (None, "predict")]
-        errors = {key: pair for key, pair in errors.items() if pair[0] not in (None, *folders) and None in folders}
-    whole = concatenate(list(tables.values()))
+        errors = {
+            key: (split, error)
+            for key, (split, error) in errors.items()
+            if None in folders and (split or speaks_of_splits(key, request))
+        }
     agreeing = [each for each in lists if bare or not each.is_labelled or _groups_alike(each.samples, whole)]
     # Class folders stand, unless a split lacks them, or a list that agrees with them has more to say.
     needed = any(split not in ("test", "predict") for split in open_splits) or any(
@@ -99,10 +113,35 @@ def with_label_files(store: Store, folders: Found, request: Search) -> tuple[Fou
     faulty = {
         key: error for key, (split, error) in errors.items() if _could_matter(key, split, chosen, folders, request)
     }
-    remarks = _doubts(store, rivals, faulty, request)
-    if idle := sorted(seen - {each.key for each in chosen.values()}):
+    remarks = [*_doubts(store, rivals, faulty, request), *unsure]
+    found, used = _combined(store, chosen, folders, tables, request), {each.key for each in chosen.values()}
+    for each in grouping if pool in found else ():
+        if _only_adds(each, found[pool][0], request):
+            facts = {key: rule for key, rule in _description(each.draft).items() if key != "label"}
+            found = found | {pool: [found[pool][0].but(described_by=facts)]}
+            used.add(each.key)
+    if idle := sorted(seen - used):
         remarks.append(unused(f"{some(idle)} in {store.root}, with nothing to add."))
-    return remarking(_combined(store, chosen, folders, tables, request), remarks), seen
+    return remarking(found, remarks), seen
+
+
+def _fold_lists(lists: list[_List], whole: Samples, label: Any, request: Search) -> list[Draft]:
+    """Lists such as `fold1.txt` and `fold2.txt`, if they have each file once between them."""
+    folds = [each for each in lists if each.split is None and re.search(FOLD, posixpath.basename(each.key))]
+    if len(folds) < 2:
+        return []
+    keys = _keys([each.samples for each in folds])
+    if len(keys) != len(whole) or not _among(whole, keys).all():
+        return []
+    return [each.draft if each.is_labelled else each.draft.but(label=label) for each in folds]
+
+
+def _only_adds(table: _List, draft: Draft, request: Search) -> bool:
+    """Whether a table has all the files of a source that takes nothing from columns of its own."""
+    has_columns = draft.source.keys() & {*FIELDS, "described_by"} - {"label"} or "members" in draft.source
+    if has_columns or rules.columns_in(draft.source.get("label", {})):
+        return False
+    return bool(_among(request.read(draft), table.samples.keys).all())
 
 
 def _could_be_classes(rival: _List, folders: Found, request: Search) -> bool:
@@ -115,7 +154,7 @@ def _could_be_classes(rival: _List, folders: Found, request: Search) -> bool:
 
 def _could_matter(key: str, split: str | None, chosen: dict[Any, _List], folders: Found, request: Search) -> bool:
     """For a list that cannot be read, only its name is left to go by."""
-    if speaks_of_splits(key, request) and split not in (*chosen, *folders) and len(chosen or folders) == 1:
+    if speaks_of_splits(key, request) and (not split or split not in (*chosen, *folders)) and len(chosen or folders) == 1:
         return not request.split
     return not chosen and not request.retrieval and not _LABEL_WORDS.isdisjoint(words(stem(key)))
 
@@ -200,7 +239,10 @@ def mentions(store: Store, key: str, stems: set[str], classes: Collection[str] =
     return len(found) >= min(3, len(stems), max(lines - 1, 1))
 
 
-def _read_all(store: Store, keys: list[str], folders: Found, request: Search) -> tuple[list[_List], _Errors]:
+def _read_all(
+    store: Store, keys: list[str], folders: Found, label: Any, request: Search
+) -> tuple[list[_List], _Errors]:
+    """`label` is the rule of the class folders, if there are any."""
     lists, errors, ignore = [], _Errors(), next(iter(folders.values()))[0].source.get("ignore")
     for key in keys:
         named, template = request.split_of_file(key), _is_template(key)
@@ -208,6 +250,7 @@ def _read_all(store: Store, keys: list[str], folders: Found, request: Search) ->
             columns = {**request.columns, "label": None} if template else request.columns
             try:
                 found = draft_list(store, key, replace(request, split=attempt, columns=columns, root=None), ignore)
+                found = {split: [_among_class_folders(draft, label, request)] for split, (draft,) in found.items()}
                 if any(each.key == "label" for (draft,) in found.values() for each in draft.doubts):
                     check_settled(found)
                 if None in found and not named and not template and None not in folders:
@@ -223,6 +266,33 @@ def _read_all(store: Store, keys: list[str], folders: Found, request: Search) ->
             errors.pop(key, None)
             break
     return lists, {key: error for key, error in errors.items() if not _is_template(key)}
+
+
+def _among_class_folders(draft: Draft, label: Any, request: Search) -> Draft:
+    """A table without a label column leaves the classes to the folders, unless another column looks like classes."""
+    lacking = [each for each in draft.doubts if isinstance(each.error, NoLabelsError)]
+    if label is None or not lacking:
+        return draft
+    rows = request.reader.rows(draft.source)
+    folders = rules.value(label, rows.table, rows.files)
+    if folders.null_count:
+        return draft
+    draft = replace(draft.but(label=label), doubts=tuple(each for each in draft.doubts if each not in lacking))
+    codes, classes = rules.as_names(folders)
+    rivals = []
+    for name in (name for name in lacking[0].choices if isinstance(name, str) and not _ORIGIN.search(name)):
+        cells = as_text(rows.table.columns[name])
+        own, names = rules.as_names(cells)
+        if _pair_off(own, codes):
+            return draft
+        repeated = 1 < len(names) <= len(cells) / 2 and not all_match(cells, f"{NUMBER}|")
+        rivals += [name] * (repeated or (len(classes) > 1 and set(names) == set(classes)))
+    text = (
+        f"The column {some(rivals)} of {rows.table.where} could be the labels, and does not follow the folders. To use "
+        f"it, pass that file as `data` with columns={{'label': ...}}. {_FOLDERS_ALONE}"
+    )
+    choices = [_description(draft.but(label=name)) for name in rivals]
+    return draft.remarking(doubt("described_by", [*choices, None], text)) if rivals else draft
 
 
 def _has_more(found: _List) -> bool:
@@ -264,7 +334,7 @@ def _choose(store: Store, lists: list[_List], errors: _Errors, request: Search) 
         rivals = [each for each in own if each.is_labelled == best[0].is_labelled]
         if split != "predict" and not all(_same(each.samples, best[0].samples) for each in rivals):
             raise _several(store, [each.key for each in own])
-        chosen[split] = best[0]
+        chosen[split] = max(best, key=_has_more)
     labelled = any(each.is_labelled for each in chosen.values())
     for key, (split, error) in errors.items():
         if (not labelled and request.target != "none") or (split and split not in chosen):
@@ -309,7 +379,11 @@ def _groups_alike(table: Samples, other: Samples) -> bool:
     rows = pc.index_in(table.keys, other.keys)
     if rows.null_count:
         return False
-    pairs = np.unique(np.stack([_codes(table), _codes(other)[rows.to_numpy()]]), axis=1)
+    return _pair_off(_codes(table), _codes(other)[rows.to_numpy()])
+
+
+def _pair_off(first: np.ndarray, second: np.ndarray) -> bool:
+    pairs = np.unique(np.stack([first, second]), axis=1)
     return len(set(pairs[0])) == len(set(pairs[1])) == pairs.shape[1]
 
 

@@ -101,6 +101,8 @@ def field_rules(roles: Roles, request: Search) -> Source:
     source |= {
         role: named[role] for role in ("query", "gallery", "camera", "group", "fold") if role in wanted & named.keys()
     }
+    if "fold" in source and matching(table.text(named["fold"]), "(?i)fold.*").any():
+        source["fold"] = {"column": named["fold"], "replace": ["(?i)fold[-_ ]?", ""]}
     if request.retrieval and all(role in named for role in BOX):
         source["box"] = [named[role] for role in BOX]
     if roles.label:

@@ -14,7 +14,7 @@ from datamodules.discovery.masks import masks_among
 from datamodules.discovery.members import with_members
 from datamodules.discovery.name_patterns import with_cameras
 from datamodules.discovery.side_images import companions
-from datamodules.discovery.unused_files import are_frames, as_patterns, other_formats, unread_tables
+from datamodules.discovery.unused_files import are_frames, as_patterns, other_formats, speaks_of_splits, unread_tables
 from datamodules.errors import DataError, DataNotFoundError, MissingFilesError, NoLabelsError, some, suggest
 from datamodules.samples import patterns
 from datamodules.samples.masks import MASK
@@ -23,7 +23,7 @@ from datamodules.samples.registry import providers
 from datamodules.samples.table import Note
 from datamodules.storage import archives, parallel
 from datamodules.storage.archives import Archive
-from datamodules.storage.names import is_about_the_data, is_container, stem, suffix
+from datamodules.storage.names import is_about_the_data, is_container, is_for_companions, stem, suffix
 from datamodules.storage.opening import open_files, open_parent
 from datamodules.storage.stores import FileSystem, Store
 from datamodules.tables.cells import NUMBER, all_match
@@ -220,6 +220,10 @@ def _draft_packed(files: FileSystem, keys: list[str], others: list[str], request
             "Pass one of these folders as `data`, or a list of them to join them."
         )
     request.check_one_val(keys, files.root)
+    if masks := [key for key in keys if MASK in request.linked and is_for_companions(stem(key))]:
+        raise DataError(
+            f"{some(masks)} in {files.root} may hold the masks. Pass that as `masks`, and the images' archive as `data`."
+        )
     found = merge([_in_split(part, key, request) for part, key in zip(_draft_each(files, keys, request), keys)])
     if None in found and "train" in found:
         odd = [key for key in keys if not request.split_of_file(key)]
@@ -240,6 +244,13 @@ def _draft_packed(files: FileSystem, keys: list[str], others: list[str], request
     lists = [key for key in others if suffix(key) in SUFFIXES and key not in keys and not is_about_the_data(key)]
     lists = [key for key in lists if not request.excludes(files, key) and not key.endswith(("_map.txt", "_stats.json"))]
     drafts = [draft for drafts in found.values() for draft in drafts]
+    stating = [key for key in lists if speaks_of_splits(key, request) and len(found) == 1 and not request.split]
+    if stating and request.layout != "folders":
+        text = (
+            f"{some(stating)} beside the archives in {files.root} may hold splits. Pass the lists as a mapping from "
+            "splits, with the archive as `root`. To put all the files in one split, pass layout='folders'."
+        )
+        return remarking(found, [doubt("ignore", [stating], text)])
     if not lists or request.target == "none" or request.split == "predict" or request.layout == "folders":
         return found
     tables = [request.read(draft) for draft in drafts]

@@ -1,4 +1,4 @@
-"""What the paths of samples say about people, cameras and groups. A new way to name files is a row of a table."""
+"""What the paths of samples say about classes, cameras, groups and folds. A new way to name files is a row of a table."""
 
 import re
 from collections import Counter
@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from datamodules.discovery.drafts import Draft, Search, doubt
+from datamodules.discovery.drafts import Draft, Found, Search, doubt
 from datamodules.errors import DataError, SettingError, some
 from datamodules.samples import rules
 from datamodules.samples.table import Samples
+from datamodules.storage.names import is_container
 
 PERSON_AND_CAMERA = r"(?i)(?:^|/)(?P<person>-?\d+)_c(?P<camera>\d{1,9})[^/]*$"
 CAMERAS = {
@@ -26,6 +27,8 @@ GROUPS = {
     "0wR5jVB-WPk_000417_000427.mp4": r"(?:^|/)(?P<group>[\w-]{11})_\d{6}_\d{6}(?:\.\w+)?$",
     "patient00012/view1.jpg": r"(?i)(?:^|[/_ -])(?P<group>(?:patient|subject|participant|person)[-_ ]?\d+)",
 }
+FOLD = r"(?i)(?:^|[/_ .-])k?fold[-_ ]?(?P<fold>\d{1,2})(?:[/_ .-]|$)"
+_CLASS_AND_NUMBER = r"(?:^|/)(?P<class>[A-Za-z][A-Za-z_ -]*[a-z])[-_. ]+\(?\d+\)?\.\w+$"
 _MAY_BE_CAMERAS = r"(?is)(.*[/_-])?(c\d{1,3}(s\d+)?|cam(era)?[_-]?([a-z]|\d+))[/_.-].*"
 _VERSION = r"[-_. ](?:\d+x\d+|[a-zA-Z]{2,}[-_]?\d{0,2})"
 """Ends the name of another version of a file, as in `7_small.jpg`, `7-150x150.jpg` and `7_aug2.jpg`."""
@@ -123,6 +126,43 @@ def with_groups(drafts: list[Draft], request: Search) -> list[Draft]:
     if pattern is None or _class_folder_has(plain[0], pattern, "group", keys):
         return drafts
     return [draft.but(group={"pattern": pattern}) if any(draft is p for p in plain) else draft for draft in drafts]
+
+
+def with_folds(drafts: list[Draft], request: Search) -> list[Draft]:
+    """The folds that every path states, or the name of every list or root."""
+    if "fold" in request.columns or any(draft.source.keys() & {"fold", "object"} or draft.doubts for draft in drafts):
+        return drafts
+    parts = [request.reader.rows(draft.source) for draft in drafts]
+    starts: list[dict[str, str]] = [{}, {"column": "<table>"}, {"column": "<root>"}]
+    for rule in (start | {"pattern": FOLD} for start in starts):
+        firsts = (rows.take(np.arange(len(rows.files))[:1]) for rows in parts)
+        if not any(rules.value(rule, rows.table, rows.files).null_count for rows in firsts):
+            found = [rules.value(rule, rows.table, rows.files).unique().to_pylist() for rows in parts]
+            if len(folds := set().union(*found)) > 1 and None not in folds:
+                return [draft.but(fold=rule) for draft in drafts]
+    return drafts
+
+
+def with_named_classes(found: Found, request: Search) -> Found:
+    """A training split without labels has the classes that all its files are named for, as in `cat.0.jpg`."""
+    rule = {"pattern": _CLASS_AND_NUMBER}
+
+    def counts(draft: Draft) -> Counter[str]:
+        if draft.doubts or draft.source.keys() & {"label", "table", "object", "described_by"}:
+            return Counter([""])
+        rows = request.reader.rows(draft.source)
+        codes, names = rules.as_names(rules.value(rule, rows.table, rows.files))
+        return Counter({[*names, ""][code]: count for code, count in zip(*np.unique(codes, return_counts=True))})
+
+    if request.target not in (None, "class") or request.layout == "folders" or "label" in request.columns:
+        return found
+    classes = sum(map(counts, found.get("train", ())), Counter[str]())
+    if len(classes) < 2 or any(n < 2 or not c or is_container(c) or request.split_in(c) for c, n in classes.items()):
+        return found
+    return {
+        split: [d.but(label=rule) if split != "predict" and counts(d).keys() <= classes.keys() else d for d in drafts]
+        for split, drafts in found.items()
+    }
 
 
 def _versions(files: Samples) -> str | None:

@@ -42,9 +42,8 @@ _RARER = {
     "label": "label_id label_name class_label class_index classes category_id category_name targets fine_label "
     "diagnosis identity person_id pid",
 }
-_GROUPS = "patient subject participant individual person case study lesion group"
+_GROUPS = "patient subject subj participant donor speaker signer individual person case study slide video lesion group"
 """What the columns are called whose rows belong together, the widest first."""
-_FOLDS = "kfold fold cv_fold fold_id"
 _MOST_SPLIT_NAMES = 12
 
 
@@ -119,6 +118,8 @@ def find_roles(table: Table, request: Search) -> Roles:
         # A class may be called `camera` or `end`.
         idle = [name for role, name in roles.named.items() if role not in roles_of(request) and are_marks(table, name)]
         spare = [name for name in table.columns if name in roles.spare or (roles.spare and name in idle)]
+        if not spare and request.target == "class" and "group" in roles.named and "group" not in given:
+            spare = [roles.named.pop("group")]  # nothing else could be the classes that were asked for
         roles.label = _label_by_values(roles, spare, request)
     return roles
 
@@ -222,7 +223,8 @@ def _group(roles: Roles) -> str | None:
     table, names = roles.table, {normal(name): name for name in (*roles.spare, *roles.kept.values())}
     for word in _GROUPS.split():
         numbered = [names[word + end] for end in ("id", "uid", "no", "number", "instanceuid") if word + end in names]
-        bare = [names[word]] if word in names and word not in ("case", "lesion", "group") else []
+        bare = [names[word + end] for end in ("", "name", "code", "num") if word + end in names]
+        bare = [] if word in ("case", "lesion", "group") else bare
         for name in numbered + [name for name in bare if word == "patient" or all_match(table.text(name), r".*\d.*|")]:
             distinct = len(table.text(name).unique())
             if 1 < distinct < len(table) and (name in numbered or not are_marks(table, name)):
@@ -231,8 +233,11 @@ def _group(roles: Roles) -> str | None:
 
 
 def _fold(roles: Roles) -> str | None:
-    found = _usual(_FOLDS, [*roles.spare, *roles.kept.values()])
-    return next((name for name in found if all_match(roles.table.text(name), r"(-1|\d{1,2})(\.0)?")), None)
+    """A column such as `kfold` or `cv_fold`, with cells such as 2 or `fold_2`."""
+    names = [*roles.spare, *roles.kept.values()]
+    found = _usual("kfold fold", names) + [name for name in names if {"fold", "kfold", "folds", "cv"} & {*words(name)}]
+    cells = r"-1(\.0)?|(?i:fold[-_ ]?)?\d{1,2}(\.0)?"
+    return next((name for name in found if all_match(roles.table.text(name), cells)), None)
 
 
 def _find_split(roles: Roles, request: Search) -> None:

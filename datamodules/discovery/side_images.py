@@ -14,7 +14,7 @@ from datamodules.samples.places import Listing
 from datamodules.storage.names import COMPANIONS, is_container, is_for_companions, stem, suffix, words
 from datamodules.storage.stores import Store
 
-_ROLE = "|".join([*sorted(COMPANIONS - {"alpha", "alphas"}), "(?:mask|depth)(?:crop|map|img|image)", "normals"])
+_ROLE = "|".join([*sorted(COMPANIONS - {"alpha", "alphas"}), "(?:mask|depth)(?:crop|map|img|image)", "normals", "anno"])
 MARK = re.compile(rf"[-_. ](?:{_ROLE})(?:[-_. ]?\d{{1,2}})?$|^(?:{_ROLE})[-_. ]", re.I)
 _HINTS = [word for word in COMPANIONS if not any(word != other and other in word for other in COMPANIONS)] + ["normals"]
 _FOLDER_WORDS = COMPANIONS | {"truth", "ann", "anno"}

@@ -12,7 +12,7 @@ from datamodules.discovery.drafts import Draft, Found, Search, doubt
 from datamodules.discovery.folders import split_folders
 from datamodules.samples import rules
 
-_IN_A_NAME = r"(?i)(?:^|/|[-_. ])(?P<split>train|training|val|valid|validation|test|testing)(?:[-_. \d][^/]*)?$"
+_IN_A_NAME = r"(?:^|[/_. -])(?P<split>(?i:train|training|val|valid|validation|test|testing))[A-C]?(?:[-_. \d][^/]*)?$"
 
 
 def with_stated_splits(found: Found, request: Search) -> Found:

@@ -168,7 +168,8 @@ def unread_tables(store: Store, found: Found, seen: set[str], request: Search) -
         key
         for folder, names in request.listing(store).items()
         for name in (names if len(names) > len(media.get(folder, ())) else ())
-        if _TABLES.fullmatch(suffix(name)) and suffix(name) not in members and not request.is_media(name)
+        if _TABLES.fullmatch(suffix(name)) or re.fullmatch(r"(?i).*splits?\.(ya?ml|np[yz]|pth?)", name)
+        if suffix(name) not in members and not request.is_media(name)
         if not is_about_the_data(key := posixpath.join(folder, name)) and not request.excludes(store, key)
     ]
     if labelled:  # a sample's own file may be called `banana_split_1.xml`

@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.compute as pc
 
-from datamodules.errors import DataError, DataNotFoundError, SettingError
+from datamodules.errors import DataError, DataNotFoundError, SettingError, some
+from datamodules.samples import patterns, rules
 from datamodules.samples.classes import ClassTable, read_classes
 from datamodules.samples.datasets import Items
 from datamodules.samples.manifest import Manifest
@@ -28,6 +29,9 @@ def read_splits(manifest: Manifest, reader: Reader) -> Splits:
         split: [each for source in own for each in reader.each(source)]
         for split, own in manifest.rules["splits"].items()
     }
+    for split, own in manifest.rules["splits"].items():
+        for source in own:
+            _check_choices(source, split, reader, only=len(own) == 1)
     splits: Splits = {}
     for split, own in sources.items():
         sets = defaultdict(list)
@@ -45,6 +49,22 @@ def read_splits(manifest: Manifest, reader: Reader) -> Splits:
         raise DataNotFoundError("The manifest has no splits. Give each one a source.")
     _check_heic(splits)
     return _with_cells(splits, reader.request)
+
+
+def _check_choices(source: Source, split: str, reader: Reader, *, only: bool) -> None:
+    """A pattern or a value that fits nothing is a typo, and would silently lose samples or groups."""
+    if len(wanted := as_list(source.get("files"))) > 1:
+        listings = [reader.places.listing(reader.places.store(each["root"])) for each in reader.each(source)]
+        if idle := [each for each in wanted if not any(patterns.fits_any(own, each) for own in listings)]:
+            raise DataError(f"No file fits {some(idle)} in the `files` of the {split} split. Correct it, or remove it.")
+    if len(wanted := as_list(source.get("rows", {}).get("is"))) > 1:
+        parts = [reader.rows(each) for each in reader.each(source)]
+        found = {name for rows in parts for name in rules.as_names(rules.value(source["rows"], rows.table, rows.files))[1]}
+        if idle := [each for each in wanted if each and each not in found]:
+            raise DataError(f"No row is {some(idle)} in the `rows` of the {split} split. Correct it, or remove it.")
+    if split == "train" and "pattern" in rules.steps_of(source.get("group", "")) and only:
+        if not any(reader.read(each).columns["group"].any() for each in reader.each(source)):
+            raise DataError(f"The `group` rule {source['group']} fits no training sample. Correct it, or remove it.")
 
 
 def cells_of(samples: Samples) -> Cells:

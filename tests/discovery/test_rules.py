@@ -144,3 +144,80 @@ def test_cub200_for_classification():
     for name, rows in (cells | {"classes": ["cat", "dog"]}).items():
         write(f"{name}.txt", [f"{at} {cell}" for at, cell in enumerate(rows, 1)])
     assert labels(C(".")) == ["cat", "cat", "dog", "dog"] and labels(C("."), "test") == ["cat", "dog"]
+
+
+def beside_folders(header, cells):
+    touch(IN_FOLDERS)
+    write("info.csv", [f"file,{header}", *(f"{path},{cell}" for path, cell in zip(IN_FOLDERS, cells))])
+    return C(".")
+
+
+def test_a_table_without_labels_beside_class_folders():
+    dm = beside_folders("age,split", [f"{n},{'test' if n % 3 else 'train'}" for n in range(6)])
+    assert kit.listed(dm, "train") == [("cat/cat0.jpg", "cat"), ("dog/dog0.jpg", "dog")]
+    dm = beside_folders("Patient Name,cv_fold", [f"{'aabbcc'[n]},fold_{n // 2}" for n in range(6)])
+    assert labels(dm) == ["cat"] * 3 + ["dog"] * 3
+    assert column(dm, "fold") == [0, 0, 1, 1, 2, 2] and len(set(column(dm, "group"))) == 3
+    assert beside_folders("photographer", "ababab").classes == ["cat", "dog"]
+    assert beside_folders("mood,kind", [f"{'ab'[n % 2]},{'xy'[n // 3]}" for n in range(6)]).classes == ["cat", "dog"]
+    with pytest.raises(d.DataError, match=r"column mood .* could be the labels"):
+        sizes(beside_folders("mood", "ababab"))
+
+
+def test_folds_in_folders_and_lists():
+    touch(f"tree/Fold{n}/{name}/1.jpg" for n in (1, 2) for name in ("cat", "dog"))
+    for dm in (C("tree"), C(["tree/Fold1", "tree/Fold2"])):
+        assert (labels(dm), column(dm, "fold")) == (["cat", "dog"] * 2, [1, 1, 2, 2])
+    touch(f"listed/{path}" for path in IN_FOLDERS)
+    for n in range(3):
+        write(f"listed/fold_{n}.txt", IN_FOLDERS[n::3])
+    assert [path for path, _ in kit.listed(C("listed", folds=3, fold=1), "val")] == [f"listed/{p}" for p in IN_FOLDERS[1::3]]
+
+
+def test_classes_in_the_names_of_training_files():
+    touch([f"pets/train/{name}.{n}.jpg" for name in ("cat", "dog") for n in (0, 1)], ["pets/test1/1.jpg"])
+    assert labels(dm := C("pets")) == ["cat", "cat", "dog", "dog"] and sizes(dm) == {"train": 4, "predict": 1}
+    assert sizes(C("pets/train")) == {"predict": 4}
+    touch(f"camera/{name}_{n}.jpg" for name in ("IMG", "DSC") for n in (0, 1))
+    assert not C({"train": "camera"}).classes
+
+
+def test_a_lone_top_folder_is_not_the_one_class():
+    touch([f"101_Things/{path}" for path in IN_FOLDERS], ["Outlines/cat/1.mat"])
+    assert (C(".").classes, C(".", layout="folders").classes) == (["cat", "dog"], ["101_Things"])
+
+
+def test_oxford_pets():
+    names = [f"{breed}_{n}" for n in (1, 2) for breed in ("american_bulldog", "Bengal")]
+    touch([f"images/{name}.jpg" for name in names], [f"annotations/trimaps/{name}.png" for name in names])
+    rows = [f"{name} {at % 2 + 1} {2 - at % 2} 1" for at, name in enumerate(names)]
+    for name, own in (("list", rows), ("trainval", rows[:2]), ("test", rows[2:])):
+        write(f"annotations/{name}.txt", own)
+    assert labels(dm := C("."), "test") == dm.classes == ["american_bulldog", "Bengal"]
+
+
+def test_splits_that_cannot_be_used_are_refused():
+    touch(f"{top}/{path}" for top in ("json", "yaml") for path in IN_FOLDERS)
+    write("json/splits.json", [{"train": IN_FOLDERS[:n], "val": IN_FOLDERS[n:]} for n in (2, 4)])
+    write("yaml/split.yaml", ["val: [cat0]"])
+    shard("packed/images.tar", dict.fromkeys(IN_FOLDERS, "x"))
+    write("packed/test.txt", IN_FOLDERS[::3])
+    for top in ("json", "yaml", "packed"):
+        with pytest.raises(d.DataError, match=r"may hold .*splits"):
+            sizes(C(top))
+        assert sizes(C(top, layout="folders")) == {"train": 6}
+
+
+def test_numbered_people_without_cameras():
+    touch(f"{top}/train/{person:04}/1.jpg" for top in "ab" for person in (1, 2))
+    with pytest.raises(d.DataError, match="may be two people"):
+        sizes(R({"train": ["a/train", "b/train"]}))
+
+
+@pytest.mark.parametrize(
+    "rule", ["files: [cat/**, dgo/**]", "rows: {folder: 1, is: [cat, dgo]}", "group: {pattern: dgo}"]
+)
+def test_a_rule_that_fits_nothing(rule):
+    touch(IN_FOLDERS)
+    with pytest.raises(d.DataError, match="dgo"):
+        sizes(C(write("data.yaml", ["version: 1", "label: {folder: 1}", "splits:", "  train:", f"    {rule}"])))

@@ -1,4 +1,6 @@
-"""CUB-200, whose labels and splits are in numbered lists. Most other image datasets are ordinary folders and lists."""
+"""CUB-200 and Oxford Pets. Most other image datasets are ordinary folders and lists."""
+
+import posixpath
 
 from datamodules.discovery.drafts import Draft, Found, Search
 from datamodules.discovery.layouts.common import GAP, Layout, beside, files_beside, listed, names, table
@@ -29,4 +31,25 @@ def _has_splits(store: Store, key: str) -> bool:
     return {"images.txt", "classes.txt", "train_test_split.txt"} <= files_beside(store, key).keys()
 
 
-LAYOUTS = {"cub200": Layout(r"image_class_labels\.txt", _cub200, _has_splits)}
+def _oxford_pets(store: Store, keys: list[str], request: Search) -> Found:
+    lines = rf"(?P<name>(?P<breed>.+)_\d+){GAP}(?P<number>\d+){GAP}[12]{GAP}\d+"
+    path = {"text": posixpath.join(posixpath.dirname(posixpath.dirname(keys[0])), "images/{name}.jpg")}
+    train, test = (
+        listed(store, beside(store, keys[0], name), request, lines=lines, path=path, label=names("breed"))
+        for name in ("trainval.txt", "test.txt")
+    )
+    rows = request.reader.table(train.source)
+    numbers = dict(zip(rows.text("breed").to_pylist(), map(int, rows.text("number").to_pylist())))
+    classes = sorted(numbers, key=numbers.__getitem__)
+    return {"train": [train.but(classes=classes)], "test": [test.but(classes=classes)]}
+
+
+def _is_oxford_pets(store: Store, key: str) -> bool:
+    files = files_beside(store, key)
+    return "/" in key and {"list.txt", "trainval.txt", "test.txt"} <= files.keys()
+
+
+LAYOUTS = {
+    "cub200": Layout(r"image_class_labels\.txt", _cub200, _has_splits),
+    "oxford_pets": Layout("trimaps", _oxford_pets, _is_oxford_pets),
+}
