@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from datamodules.errors import DataError
 from datamodules.samples.classes import COLOUR, cells_of, class_lines
 from datamodules.samples.places import Places
 from datamodules.storage.names import normal, suffix, words
@@ -11,6 +12,7 @@ from datamodules.storage.stores import Store
 
 _NUMBER = r"-?\d{1,9}"
 _NAME_WORDS = {"name", "class", "label", "category", "key", "classes", "labels"}
+_TITLE_LINES = 4
 _SPACED = {
     r"n\d{8}\s.*": ["name", "rest"],  # ImageNet describes each synset after its id
     r"c\d{3}\s.+": ["code", "name"],
@@ -34,9 +36,19 @@ def class_rule(store: Store, key: str, places: Places, used: Collection[str] = (
     for skip in (comments, comments + 1):
         heading = lines[skip - 1] if skip > comments else ""
         if skip < len(lines) and (not heading or (_is_heading(heading) and not re.search(r"\d", heading))):
-            for separator in "\t;:, ":
+            for separator in (each for each in "\t;:, " if each in f"{heading} " or not heading):
                 if columns := _columns(lines[skip:], separator, heading, used):
                     return rule | ({"skip": skip} if skip else {}) | {"separator": separator, "columns": columns}
+    for at, heading in enumerate(lines[:_TITLE_LINES]):  # a header of several cells may stand below a title
+        separator = next((each for each in "\t;," if re.search(f"\\w{each}.*\\w", heading)), "")
+        if separator and _is_heading(heading) and not re.search(r"\d", heading):
+            if at + 2 < len(lines) and (columns := _columns(lines[at + 1 :], separator, heading, used)):
+                return rule | {"skip": at + 1, "separator": separator, "columns": columns}
+            if suffix(key) in ("csv", "tsv"):
+                raise DataError(
+                    f"{store.locate(key)} has the header {heading!r}, but the lines below do not all fit it. "
+                    "Correct them, or pass `classes` as a list."
+                )
     return rule | ({"skip": 1} if titled and len(words(lines[0])) < 3 else {})
 
 

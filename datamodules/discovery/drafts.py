@@ -30,11 +30,6 @@ def doubt(key: str, choices: Sequence[Any], text: str) -> Doubt:
     return Doubt(key, choices, DataError(text))
 
 
-def unused(text: str) -> Note:
-    """For what cannot change a label, a split or a group."""
-    return Note("unused", text)
-
-
 @dataclass(frozen=True)
 class Draft:
     """
@@ -111,6 +106,12 @@ class Search(Request):
 
     def listing(self, store: Store) -> dict[str, list[str]]:
         return self.reader.places.listing(store)
+
+    def other_files(self, store: Store) -> dict[str, list[str]]:
+        """What the task could not read as a sample. A folder of samples alone needs no look at its names."""
+        media = self.reader.media(store)
+        mixed = {at: names for at, names in self.listing(store).items() if len(names) > len(media.get(at, ()))}
+        return {at: [name for name in names if not self.is_media(name)] for at, names in mixed.items()}
 
     def with_columns(self, **columns: Any) -> "Search":
         """A layout's column names, unless the user has chosen others."""

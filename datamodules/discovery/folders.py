@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, remarking, unused
+from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, remarking
 from datamodules.discovery.name_patterns import FOLD
 from datamodules.errors import DataError, some
 from datamodules.samples.patterns import escape
 from datamodules.samples.places import Listing
-from datamodules.samples.table import Note, Samples
+from datamodules.samples.table import Note, Samples, unused
 from datamodules.storage.names import is_container, normal, stem, words
 from datamodules.storage.stores import Store
 

@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.discovery.drafts import Doubt, Draft, Found, Search, check_settled, doubt, remarking, unused
+from datamodules.discovery.drafts import Doubt, Draft, Found, Search, check_settled, doubt, remarking
 from datamodules.discovery.folders import has_classes
-from datamodules.discovery.name_patterns import FOLD
 from datamodules.discovery.lists import draft_list
+from datamodules.discovery.name_patterns import FOLD
 from datamodules.discovery.stated_splits import by_folder_names
 from datamodules.discovery.unused_files import as_patterns, speaks_of_splits
 from datamodules.errors import DataError, DataModulesError, MediaError, NoLabelsError, StorageError, some
@@ -24,7 +24,7 @@ from datamodules.out_of_resources import check_machine
 from datamodules.samples import patterns, rules
 from datamodules.samples.schema import FIELDS, LOCATION
 from datamodules.samples.splits import cells_of
-from datamodules.samples.table import Note, Samples, concatenate, pack_keys
+from datamodules.samples.table import Note, Samples, concatenate, pack_keys, unused
 from datamodules.storage.names import MEDIA_ENDING, is_about_the_data, normal, stem, suffix, words
 from datamodules.storage.stores import FileSystem, Store, by_folder
 from datamodules.tables.cells import NUMBER, all_match, as_text
@@ -154,7 +154,11 @@ def _could_be_classes(rival: _List, folders: Found, request: Search) -> bool:
 
 def _could_matter(key: str, split: str | None, chosen: dict[Any, _List], folders: Found, request: Search) -> bool:
     """For a list that cannot be read, only its name is left to go by."""
-    if speaks_of_splits(key, request) and (not split or split not in (*chosen, *folders)) and len(chosen or folders) == 1:
+    if (
+        speaks_of_splits(key, request)
+        and (not split or split not in (*chosen, *folders))
+        and len(chosen or folders) == 1
+    ):
         return not request.split
     return not chosen and not request.retrieval and not _LABEL_WORDS.isdisjoint(words(stem(key)))
 
@@ -197,14 +201,11 @@ def _is_template(key: str) -> bool:
 
 
 def _text_files(store: Store, request: Search) -> list[str]:
-    media = request.reader.media(store)
     return [
         key
-        for folder, names in request.listing(store).items()
-        if folder.count("/") < _DEEPEST and len(names) > len(media.get(folder, ()))
-        for name in names
-        if suffix(name) in SUFFIXES and not is_about_the_data(name)
-        if not request.excludes(store, key := posixpath.join(folder, name))
+        for key in patterns.keys_of(request.other_files(store))
+        if key.count("/") <= _DEEPEST and suffix(key) in SUFFIXES
+        if not is_about_the_data(key) and not request.excludes(store, key)
     ]
 
 

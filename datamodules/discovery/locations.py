@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, each, merge, remarking, unused
+from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, each, merge, remarking
 from datamodules.discovery.folders import draft_folders, has_classes
 from datamodules.discovery.label_files import mentions, unlisted, with_label_files
 from datamodules.discovery.layouts.common import draft_layout
@@ -20,7 +20,7 @@ from datamodules.samples import patterns
 from datamodules.samples.masks import MASK
 from datamodules.samples.places import Listing, by_pattern, check_link
 from datamodules.samples.registry import providers
-from datamodules.samples.table import Note
+from datamodules.samples.table import Note, unused
 from datamodules.storage import archives, parallel
 from datamodules.storage.archives import Archive
 from datamodules.storage.names import is_about_the_data, is_container, is_for_companions, stem, suffix
@@ -108,8 +108,7 @@ def _draft_file(files: FileSystem, name: str, request: Search) -> Found:
 def _draft_folder(store: Store, request: Search) -> Found:
     listing, media = request.listing(store), request.reader.media(store)
     shallow = [folder for folder in listing if folder.count("/") < _LAYOUT_DEPTH]
-    mixed = [folder for folder in shallow if len(listing[folder]) > len(media.get(folder, ()))]
-    others = sorted(posixpath.join(f, name) for f in mixed for name in listing[f] if not request.is_media(name))
+    others = sorted(key for key in patterns.keys_of(request.other_files(store)) if key.count("/") <= _LAYOUT_DEPTH)
     if (found := draft_layout(store, sorted(filter(None, shallow)) + others, request)) is not None:
         return found
     metadata = [key for key in others if posixpath.basename(key).lower() in _METADATA]
@@ -222,7 +221,7 @@ def _draft_packed(files: FileSystem, keys: list[str], others: list[str], request
     request.check_one_val(keys, files.root)
     if masks := [key for key in keys if MASK in request.linked and is_for_companions(stem(key))]:
         raise DataError(
-            f"{some(masks)} in {files.root} may hold the masks. Pass that as `masks`, and the images' archive as `data`."
+            f"{some(masks)} in {files.root} may hold the masks. Pass that as `masks`, and the images as `data`."
         )
     found = merge([_in_split(part, key, request) for part, key in zip(_draft_each(files, keys, request), keys)])
     if None in found and "train" in found:

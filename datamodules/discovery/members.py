@@ -19,9 +19,7 @@ _GLANCED = 20
 
 def with_members(store: Store, samples: Listing, draft: Draft, request: Search) -> Found:
     """Nothing if most samples have no such file, or if those have nothing that is asked for."""
-    listing, media = request.listing(store), request.reader.media(store)
-    others = {folder: names for folder, names in listing.items() if len(names) > len(media.get(folder, ()))}
-    members = [key for key in patterns.keys_of(others) if suffix(key) in ("cls", "json")]
+    members = [key for key in patterns.keys_of(request.other_files(store)) if suffix(key) in ("cls", "json")]
     if not members:
         return {}
     keys = sorted(patterns.keys_of(patterns.select(samples, [draft.source.get("files", "**")])))

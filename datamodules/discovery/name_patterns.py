@@ -1,4 +1,4 @@
-"""What the paths of samples say about classes, cameras, groups and folds. A new way to name files is a row of a table."""
+"""What the paths of samples say about classes, cameras, groups and folds. A new way to name them is a table's row."""
 
 import re
 from collections import Counter

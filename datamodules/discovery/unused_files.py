@@ -10,14 +10,14 @@ from collections.abc import Iterator
 
 from PIL import Image
 
-from datamodules.discovery.drafts import Doubt, Found, Search, doubt, unused
+from datamodules.discovery.drafts import Doubt, Found, Search, doubt
 from datamodules.discovery.folders import has_classes
 from datamodules.errors import DataError, MediaError, NoLabelsError, some
 from datamodules.samples import patterns
 from datamodules.samples.patterns import escape
 from datamodules.samples.places import Listing
 from datamodules.samples.schema import as_list
-from datamodules.samples.table import Note
+from datamodules.samples.table import Note, unused
 from datamodules.storage.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_about_the_data, stem, suffix, words
 from datamodules.storage.stores import Store, by_folder
 from datamodules.tables.reading import SUFFIXES
@@ -73,10 +73,10 @@ def other_formats(store: Store, samples: Listing, found: Found, request: Search)
     """Files that the task cannot read are a doubt where they lie as the samples do, and are not twins of those."""
     kinds, listing = defaultdict(list), request.listing(store)
     sources = [draft.source for drafts in found.values() for draft in drafts]
-    frames, media = any(source.get("frames") for source in sources), request.reader.media(store)
-    for folder, names in listing.items():
-        for name in names if len(names) > len(media.get(folder, ())) else ():
-            if request.is_media(name) or (frames and suffix(name) in IMAGE_SUFFIXES):
+    frames = any(source.get("frames") for source in sources)
+    for folder, names in request.other_files(store).items():
+        for name in names:
+            if frames and suffix(name) in IMAGE_SUFFIXES:
                 continue
             if not request.excludes(store, key := posixpath.join(folder, name)):
                 kinds["nii" if name.lower().endswith(".nii.gz") else suffix(name)].append(key)
@@ -166,10 +166,10 @@ def unread_tables(store: Store, found: Found, seen: set[str], request: Search) -
     media, members = request.reader.media(store), main[0].source.get("members", ())
     keys = [
         key
-        for folder, names in request.listing(store).items()
-        for name in (names if len(names) > len(media.get(folder, ())) else ())
+        for folder, names in request.other_files(store).items()
+        for name in names
         if _TABLES.fullmatch(suffix(name)) or re.fullmatch(r"(?i).*splits?\.(ya?ml|np[yz]|pth?)", name)
-        if suffix(name) not in members and not request.is_media(name)
+        if suffix(name) not in members
         if not is_about_the_data(key := posixpath.join(folder, name)) and not request.excludes(store, key)
     ]
     if labelled:  # a sample's own file may be called `banana_split_1.xml`

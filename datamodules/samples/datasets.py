@@ -21,7 +21,7 @@ from datamodules.errors import DataError, MediaError, SettingError, some
 from datamodules.out_of_resources import check_machine
 from datamodules.samples.epochs import listeners
 from datamodules.samples.request import Request
-from datamodules.samples.table import UNLABELLED, Note, Samples, from_names, no_labels, passed_over
+from datamodules.samples.table import UNLABELLED, Note, Samples, from_names, no_labels, unused
 from datamodules.samples.targets import marked
 from datamodules.seeds import kept_globals
 from datamodules.storage.stores import Listing, Store
@@ -251,7 +251,7 @@ def _notes(dataset: Any, store: Items, request: Request) -> tuple[Note, ...]:
     if absent and request.split != "predict":
         raise SettingError(f"extras names {absent}, but the items of {store.root} have only {has}. Name those.")
     text = f"{some(spare, 20)} of the items of {store.root}; `extras` brings them into the batch."
-    return (*notes, *[passed_over(text, serious=False)] * bool(spare))
+    return (*notes, *[unused(text)] * bool(spare))
 
 
 def _with_labels(samples: Samples, store: Items, classes: list[str] | None, request: Request) -> Samples:

@@ -17,7 +17,7 @@ from datamodules.samples.masks import MASK
 from datamodules.samples.request import Request
 from datamodules.samples.rules import Rows
 from datamodules.samples.schema import Rule, Source
-from datamodules.samples.table import Note, Samples, iter_keys, passed_over
+from datamodules.samples.table import Note, Samples, iter_keys, unused
 from datamodules.samples.times import KEYS
 from datamodules.seeds import derive
 from datamodules.storage.stores import hash_keys
@@ -178,9 +178,9 @@ def notes(source: Source, rows: Rows, request: Request) -> list[Note]:
     kept = list(further_columns(source, rows, (*request.kept, *request.linked)).values())
     told = (", ".join(said) or "files alone") + (f"; also kept: {some(kept, 20)}" if kept else "")
     where = table.where if table.columns else rows.files.stores[0].locate(re.sub(r"/?\*.*", "", _first_pattern(source)))
-    found = [Note("read", f"{where}: {told}"), *(passed_over(each, serious=False) for each in table.unused)]
-    if unused := [name for name in table.columns if name not in (*used, *kept, "label")]:
-        found.append(passed_over(f"The columns {some(unused, 20)} of {table.where}.", serious=False))
+    found = [Note("read", f"{where}: {told}"), *(unused(each) for each in table.unused)]
+    if spare := [name for name in table.columns if name not in (*used, *kept, "label")]:
+        found.append(unused(f"The columns {some(spare, 20)} of {table.where}."))
     return found
 
 

@@ -23,7 +23,7 @@ from datamodules.samples.places import Listing, Places, fitting
 from datamodules.samples.request import Request
 from datamodules.samples.rules import Rows
 from datamodules.samples.schema import FIELDS, LOCATION, Source, as_list, from_plain, offering
-from datamodules.samples.table import Samples, from_names, pack_keys, passed_over
+from datamodules.samples.table import Note, Samples, from_names, pack_keys
 from datamodules.storage.names import IMAGE_SUFFIXES, suffix
 from datamodules.storage.stores import FileSystem, Store
 from datamodules.tables.cells import as_text, filled, whole
@@ -167,7 +167,7 @@ class Reader:
             f"Leaving out {len(absent):,} {self.request.noun} of {table.where} that are not in {source['root']}: "
             f"{some(absent)}. Scores then differ from published ones. Add them, or set `root` to a folder with all."
         )
-        return Rows(table, files.noting(passed_over(text))).take(found)
+        return Rows(table, files.noting(Note("unused", text, serious=True))).take(found)
 
     def _inside(self, folders: Rows, source: Source) -> Rows:
         """Each row once for each file of its folder."""

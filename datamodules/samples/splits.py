@@ -59,12 +59,14 @@ def _check_choices(source: Source, split: str, reader: Reader, *, only: bool) ->
             raise DataError(f"No file fits {some(idle)} in the `files` of the {split} split. Correct it, or remove it.")
     if len(wanted := as_list(source.get("rows", {}).get("is"))) > 1:
         parts = [reader.rows(each) for each in reader.each(source)]
-        found = {name for rows in parts for name in rules.as_names(rules.value(source["rows"], rows.table, rows.files))[1]}
+        found = {
+            name for rows in parts for name in rules.as_names(rules.value(source["rows"], rows.table, rows.files))[1]
+        }
         if idle := [each for each in wanted if each and each not in found]:
             raise DataError(f"No row is {some(idle)} in the `rows` of the {split} split. Correct it, or remove it.")
-    if split == "train" and "pattern" in rules.steps_of(source.get("group", "")) and only:
-        if not any(reader.read(each).columns["group"].any() for each in reader.each(source)):
-            raise DataError(f"The `group` rule {source['group']} fits no training sample. Correct it, or remove it.")
+    by_pattern = only and split == "train" and "pattern" in rules.steps_of(source.get("group", ""))
+    if by_pattern and not any(reader.read(each).column("group").any() for each in reader.each(source)):
+        raise DataError(f"The `group` rule {source['group']} fits no training sample. Correct it, or remove it.")
 
 
 def cells_of(samples: Samples) -> Cells:

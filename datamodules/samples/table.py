@@ -38,8 +38,9 @@ def first_few(texts: list[str], most: int = 12) -> list[str]:
     return texts[:most] + [f"And {len(texts) - most:,} more such notes."] * (len(texts) > most)
 
 
-def passed_over(text: str, *, serious: bool = True) -> Note:
-    return Note("unused", text, serious)
+def unused(text: str) -> Note:
+    """For what cannot change a label, a split or a group."""
+    return Note("unused", text)
 
 
 @dataclass(frozen=True, eq=False)

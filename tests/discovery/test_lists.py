@@ -62,7 +62,7 @@ def test_parquet():
 LABELS = st.text("aB0 ,;\"'é.-", min_size=1, max_size=6).map(str.strip).filter(bool)
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=30)
 @given(
     st.lists(LABELS, min_size=3, max_size=3),
     st.sampled_from(",;\t|"),

@@ -171,7 +171,9 @@ def test_folds_in_folders_and_lists():
     touch(f"listed/{path}" for path in IN_FOLDERS)
     for n in range(3):
         write(f"listed/fold_{n}.txt", IN_FOLDERS[n::3])
-    assert [path for path, _ in kit.listed(C("listed", folds=3, fold=1), "val")] == [f"listed/{p}" for p in IN_FOLDERS[1::3]]
+    assert [path for path, _ in kit.listed(C("listed", folds=3, fold=1), "val")] == [
+        f"listed/{p}" for p in IN_FOLDERS[1::3]
+    ]
 
 
 def test_classes_in_the_names_of_training_files():
@@ -221,3 +223,11 @@ def test_a_rule_that_fits_nothing(rule):
     touch(IN_FOLDERS)
     with pytest.raises(d.DataError, match="dgo"):
         sizes(C(write("data.yaml", ["version: 1", "label: {folder: 1}", "splits:", "  train:", f"    {rule}"])))
+
+
+def test_a_title_above_a_table_of_classes():
+    data, rows = table("path,label", "010101"), ["id,name", "0,cat", "1,big dog"]
+    for title in ("Classes of spring", "sep=,"):
+        assert C(data, classes=write("classes.csv", [title, *rows])).classes == ["cat", "big dog"]
+    with pytest.raises(d.DataError, match="do not all fit"):
+        sizes(C(data, classes=write("classes.csv", [*rows, "Total"])))

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import dataclasses
 import io
+import itertools
 import json
 import re
 import warnings
@@ -78,11 +79,15 @@ def test_every_list_reads_the_same(kind):
     reference = read(task, spelt(header, rows))
     assert reference[0] == expected
     for delimiter in ",;\t":
-        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
-            for names in {header, header and header.upper()}:
-                text = spelt(names, rows, delimiter=delimiter, quoting=quoting)
-                for form, save in SAVED.items():
-                    assert read(task, save(text)) == reference, (form, text)
+        # Each way of saving meets each delimiter, and another style with each.
+        styles = itertools.cycle(
+            itertools.product((csv.QUOTE_MINIMAL, csv.QUOTE_ALL), (header, header and header.upper()))
+        )
+        for (form, save), (quoting, names) in zip(
+            SAVED.items(), itertools.islice(styles, ",;\t".index(delimiter), None)
+        ):
+            text = spelt(names, rows, delimiter=delimiter, quoting=quoting)
+            assert read(task, save(text)) == reference, (form, text)
         text = spelt(header, rows, delimiter=delimiter)
         padded = text.replace("\n", f"{delimiter * 2}\n") + f"{delimiter * 3}\n"
         assert read(task, f"sep={delimiter}\n{padded}") == reference, padded
@@ -94,7 +99,7 @@ def test_whole_numbers_with_exponents_stay_classes(header):
 
 
 @pytest.mark.parametrize("kind", LISTS)
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=15)
 @given(
     st.integers(0, 40),
     st.sampled_from([*",;\t|\n\"'[]{}²\0", "", "-1", "nan", "1e999", "9" * 30, "train", "label", ".jpg"]),

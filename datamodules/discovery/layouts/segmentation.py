@@ -5,12 +5,13 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from datamodules.discovery.drafts import Draft, Found, Search, each, remarking, unused
+from datamodules.discovery.drafts import Draft, Found, Search, each, remarking
 from datamodules.discovery.folders import one_or_all
 from datamodules.discovery.layouts.common import Layout, classes_in, files_beside, listed
 from datamodules.discovery.masks import fitted
 from datamodules.errors import DataError, DataNotFoundError, some
 from datamodules.samples.patterns import escape
+from datamodules.samples.table import unused
 from datamodules.storage.names import stem
 from datamodules.storage.stores import Store
 from datamodules.tables.text import read_lines
