@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datamodules.decoding.media import check_pixels
+from datamodules.errors import MediaError
 from datamodules.settings import Size
 
 _PROGRESSIVE = 1
@@ -28,6 +29,8 @@ class Picture(NamedTuple):
 
 def measure(frame: Any, stream: Any) -> Picture:
     """By the video's first frame."""
+    if stream.codec_context.name == "hevc" and stream.codec_context.codec_tag in ("dvh1", "dvhe"):
+        raise MediaError("it is Dolby Vision without a base of ordinary colours (convert it to HDR10 or SDR)")
     degrees, mirrored, matrix = frame.rotation, False, None
     with contextlib.suppress(ValueError):  # PyAV shows no side data if any is of a kind that it does not know
         matrix = frame.side_data.get("DISPLAYMATRIX")

@@ -328,3 +328,15 @@ def test_a_video_with_an_unknown_extension_is_named(kind):
     Path("data/a/0.notes").write_text("Good light" * 100)
     with pytest.raises(d.DataError, match=r"1 \.cam file \(a/1\.cam\)"):
         clips("data")
+
+
+def test_dolby_vision_without_an_ordinary_base_is_a_bad_file():
+    (path := Path("data/a/0.mp4")).parent.mkdir(parents=True)
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream("libx265", 24, options={"x265-params": "log-level=none:pools=1"})
+        stream.width = stream.height = 64
+        file.mux(stream.encode(av.VideoFrame(64, 64, "yuv420p")) + stream.encode())
+    assert len(clips("data")) == 1
+    path.write_bytes(path.read_bytes().replace(b"hev1", b"dvhe"))
+    with pytest.raises(d.MediaError, match="Dolby Vision"):
+        clips("data", on_error="raise")

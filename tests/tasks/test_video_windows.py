@@ -216,6 +216,8 @@ def test_a_videos_windows_stay_on_one_side(film, options):
     names = [f"{n}.mp4" for n in range(8)]
     rows = [f"{name},c{(n + at) % 8},{at},{at + 1},{n}-{at}" for n, name in enumerate(names) for at in range(3)]
     table(film, "\n".join(["path,label,start,end,by", *rows]), names)
+    for name in names:  # copies would stay together
+        Path(name).write_bytes(Path(name).read_bytes() + b"\0\0\0\x0dfree" + name.encode())
     modules = [counting.module("list.csv", windows=Windows(seconds=size), **options) for size in (1, 2)]
     held = [set(dm.paths("val")) for dm in modules]
     assert held[0] == held[1] and len(held[0]) == 2 and held[0].isdisjoint(modules[0].paths("train"))

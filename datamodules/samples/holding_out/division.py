@@ -117,21 +117,17 @@ def _in_share(pool: Pool, division: Division, units: np.ndarray, places: np.ndar
             f"{division} holds out whole classes, which needs two for validation and two for training, "
             f"but the data has {count}. Set val_split_by='sample' to split within classes."
         )
-
-    def cut(strata: np.ndarray, least: int) -> np.ndarray:
-        before, counts = _counted(strata, places, np.ones(len(places)))
-        return before < np.minimum(np.maximum(np.floor(counts * division.share + 0.5), least), counts - least)
-
     classes = table.has_target.astype(np.uint64) if whole else _classes(table)
-    strata = _foremost(units, classes ^ pool.set_numbers.astype(np.uint64) << np.uint64(1))
-    held = cut(strata, 2 if whole and len(places) >= 4 else 1)
-    if not held.any() and np.unique([units.astype(np.uint64), classes], axis=1).shape[1] > len(places):
-        held = cut(np.zeros(len(places)), 1)  # a unit with several classes is not any one's last
+    classes ^= pool.set_numbers.astype(np.uint64) << np.uint64(1)
+    strata, several = _stratified(table, units, classes, 1 / division.share)
+    before, counts = _counted(strata, places, np.ones(len(places)))
+    least = 2 if whole and len(places) >= 4 else 1
+    held = before < np.minimum(np.maximum(np.floor(counts * division.share + 0.5), least), counts - least)
     if not held.any():
         cause = "all classes are tied together" if whole else "every class has a single sample"
         fix = "val_split_by='sample'" if whole else "val_split=0"
         raise SettingError(f"{division} can hold nothing out: {cause}. {_RELATED} Set {fix}.")
-    if not whole and (alone := np.setdiff1d(table.used_labels(), table.labels[held[units]]).tolist()):
+    if not whole and not several and (alone := np.setdiff1d(table.used_labels(), table.labels[held[units]]).tolist()):
         warn(f"Not validating {some([table.names[at] for at in alone])}: too few samples are there to hold one out.")
     return held
 
@@ -150,7 +146,8 @@ def _in_fold(pool: Pool, division: Division, units: np.ndarray, places: np.ndarr
         return ((before + offsets * sizes) * count // totals).astype(np.int64)
 
     alike = np.zeros(len(places), np.uint64)
-    strata = alike if division.whole_classes else _foremost(units, _strata(division.labelled(pool.table)))
+    table = pool.table if division.whole_classes else division.labelled(pool.table)
+    strata = alike if division.whole_classes else _stratified(table, units, _strata(table), count)[0]
     folds = cut(strata, np.bincount(units))
     return (folds if len(np.unique(folds)) == count else cut(alike, np.ones(len(places)))) == division.fold
 
@@ -163,13 +160,18 @@ def _counted(strata: np.ndarray, places: np.ndarray, sizes: np.ndarray) -> tuple
     return before - (totals.cumsum() - totals)[strata], totals[strata]
 
 
-def _foremost(units: np.ndarray, strata: np.ndarray) -> np.ndarray:
-    """Of each unit's strata, the one of which it holds the greatest share."""
+def _stratified(table: Samples, units: np.ndarray, strata: np.ndarray, enough: float) -> tuple[np.ndarray, bool]:
+    """Of each unit's strata, the one of which it holds the greatest share; and whether any unit has several.
+
+    Such units would make many small strata, which cannot be cut evenly. Those without `enough` units become one.
+    """
     kinds, strata = np.unique(strata, return_inverse=True)
     pairs, counts = np.unique(units * len(kinds) + strata, return_counts=True)
-    units, strata = pairs // len(kinds), kinds[pairs % len(kinds)]
-    order = np.lexsort([(strata >> np.uint64(48)) - np.log2(counts), units])
-    return strata[order[np.diff(units, prepend=-1) > 0]]
+    units, strata = pairs // len(kinds), pairs % len(kinds)
+    order = np.lexsort([(kinds[strata] >> np.uint64(48)) - np.log2(counts), units])
+    strata = strata[order[np.diff(units, prepend=-1) > 0]]
+    several = (np.bincount(units) > 1) | (table.labels.ndim == 2)
+    return np.where(several & (np.bincount(strata)[strata] < enough), np.uint64(0), kinds[strata]), bool(several.any())
 
 
 def _classes(table: Samples) -> np.ndarray:
