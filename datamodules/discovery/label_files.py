@@ -83,6 +83,7 @@ def with_label_files(store: Store, folders: Found, request: Search) -> tuple[Fou
         return {None: folds}, seen
     unsure = [each for found in lists for each in found.draft.doubts if each.key == "described_by"]
     grouping = [each for each in lists if each.draft.source.keys() & {"group", "fold"}]
+    lists = [each for each in lists if not _only_groups(each, label)]
     if bare:  # only splits matter, and split folders have said them
         lists = [each for each in lists if each.split not in folders and each.split not in (None, "predict")]
         errors = {
@@ -115,14 +116,20 @@ def with_label_files(store: Store, folders: Found, request: Search) -> tuple[Fou
     }
     remarks = [*_doubts(store, rivals, faulty, request), *unsure]
     found, used = _combined(store, chosen, folders, tables, request), {each.key for each in chosen.values()}
+    pool = None if None in found else "train"
     for each in grouping if pool in found else ():
-        if _only_adds(each, found[pool][0], request):
-            facts = {key: rule for key, rule in _description(each.draft).items() if key != "label"}
-            found = found | {pool: [found[pool][0].but(described_by=facts)]}
-            used.add(each.key)
+        if (draft := _with_groups_of(each, found[pool][0], request)) is not found[pool][0]:
+            found, used = found | {pool: [draft]}, used | {each.key}
     if idle := sorted(seen - used):
         remarks.append(unused(f"{some(idle)} in {store.root}, with nothing to add."))
     return remarking(found, remarks), seen
+
+
+def _only_groups(found: _List, label: Any) -> bool:
+    """Such a table does not say which files are samples, or in which order."""
+    source = found.draft.source
+    says_more = found.split or found.samples.cells or source.keys() & FIELDS.keys() - {"label", "group", "fold"}
+    return not says_more and source.get("label") in (label, None) and bool(source.keys() & {"group", "fold"})
 
 
 def _fold_lists(lists: list[_List], whole: Samples, label: Any, request: Search) -> list[Draft]:
@@ -136,12 +143,26 @@ def _fold_lists(lists: list[_List], whole: Samples, label: Any, request: Search)
     return [each.draft if each.is_labelled else each.draft.but(label=label) for each in folds]
 
 
-def _only_adds(table: _List, draft: Draft, request: Search) -> bool:
-    """Whether a table has all the files of a source that takes nothing from columns of its own."""
-    has_columns = draft.source.keys() & {*FIELDS, "described_by"} - {"label"} or "members" in draft.source
-    if has_columns or rules.columns_in(draft.source.get("label", {})):
-        return False
-    return bool(_among(request.read(draft), table.samples.keys).all())
+def _with_groups_of(table: _List, draft: Draft, request: Search) -> Draft:
+    """With the groups and folds that a further table gives its files."""
+    own, other = draft.source, table.draft.source
+    stated = own | own.get("described_by", {})
+    facts = {key: other[key] for key in ("group", "fold") if key in other and key not in stated}
+    if not facts or draft.doubts or not (named := _among(request.read(draft), table.samples.keys)).any():
+        return draft
+    has_columns = stated.keys() & {*FIELDS, "members"} - {"label"} or rules.columns_in(stated.get("label", {}))
+    if named.all() and not has_columns:
+        return draft.but(described_by={key: rule for key, rule in _description(table.draft).items() if key != "label"})
+    if named.all() and "table" in own and isinstance(by := own.get("path", "path"), str) and "described_by" not in own:
+        first, second = (request.reader.columns(source) for source in (own, other))
+        if by in request.reader.table(other).columns and not pc.index_in(first.text(by), second.text(by)).null_count:
+            join = {key: other[key] for key in ("table", "dialect") if key in other} | {"by": by}
+            return draft.but(join=[*own.get("join", ()), join], **facts)
+    text = (
+        f"{other['table']} gives each file's {min(facts)}, but its rows do not match the training files. Put that "
+        "column in one table with all of them and pass it as `data`, or name this one in `exclude`."
+    )
+    return draft.remarking(doubt("ignore", [[patterns.escape(table.key)]], text))
 
 
 def _could_be_classes(rival: _List, folders: Found, request: Search) -> bool:

@@ -231,3 +231,13 @@ def test_a_title_above_a_table_of_classes():
         assert C(data, classes=write("classes.csv", [title, *rows])).classes == ["cat", "big dog"]
     with pytest.raises(d.DataError, match="do not all fit"):
         sizes(C(data, classes=write("classes.csv", [*rows, "Total"])))
+
+
+def test_folds_in_a_table_of_their_own():
+    table("image,label", "ababab", "train.csv")
+    write("folds.csv", ["image,fold", *(f"{path},{n // 2}" for n, path in enumerate(PHOTOS[::-1]))])
+    assert (labels(C(".")), column(C("."), "fold")) == (list("ababab"), [2, 2, 1, 1, 0, 0])
+    write("folds.csv", ["image,fold", *(f"{path},{n // 2}" for n, path in enumerate(PHOTOS[:4]))])
+    with pytest.raises(d.DataError, match="do not match the training files"):
+        sizes(C("."))
+    assert sizes(C(".", exclude=["folds.csv"])) == {"train": 6}
