@@ -14,8 +14,6 @@ except ModuleNotFoundError:
     pass
 except ImportError as error:  # such as a processor without AVX2
     _why_not = str(error)
-if native is not None and not hasattr(native, "decode"):  # in a clone that was updated
-    native, _why_not = None, "they were built from older code; run `pip install -e .` again"
 
 
 def describe() -> str:

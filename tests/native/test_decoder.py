@@ -191,7 +191,7 @@ def test_a_bad_code_is_noticed_wherever_a_round_of_tokens_ends():
 
 @pytest.mark.parametrize(
     ("found", "cause"),
-    [(ModuleNotFoundError(), "not built"), (ImportError("no AVX2"), "no AVX2"), ([object()], "older code")],
+    [(ModuleNotFoundError(), "not built"), (ImportError("no AVX2"), "no AVX2"), ([object()], "earlier checkout")],
 )
 def test_an_install_without_the_c_loops_says_why(found, cause):
     with mock.patch("importlib.import_module", side_effect=found):
