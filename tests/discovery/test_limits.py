@@ -72,7 +72,9 @@ def test_a_pattern_does_not_take_a_folder_that_it_cannot_open_for_an_empty_one(p
     assert "run out of file descriptors" in short_of(resource.RLIMIT_NOFILE, 0, (make(pattern).classes for _ in "12"))
 
 
-@pytest.mark.parametrize(("suffix", "options"), [("png", {"compress_level": 1}), ("jpg", {}), ("webp", {"method": 0})])
+@pytest.mark.parametrize(
+    ("suffix", "options"), [("png", {"compress_level": 1}), ("jpg", {"progressive": True}), ("webp", {"method": 0})]
+)
 def test_a_lack_of_memory_is_not_a_bad_file(suffix, options):
     save("a/0.jpg")
     kit.save(f"a/1.{suffix}", np.zeros((5000, 5000), np.uint8), **options)
