@@ -70,7 +70,10 @@ def first_epoch(epoch):
 
 
 def _private_mb(workers):
-    return round(max((psutil.Process(pid).memory_full_info().uss for pid in workers), default=0) / 1e6)
+    """Of the largest. Batches in shared memory are left out, as their number depends on timing."""
+    maps = (psutil.Process(pid).memory_maps() for pid in workers)
+    sizes = (sum(part.private_dirty for part in each if not part.path.startswith("/dev/shm")) for each in maps)
+    return round(max(sizes, default=0) / 1e6)
 
 
 def _ratios(ours, theirs):

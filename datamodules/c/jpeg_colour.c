@@ -1,6 +1,6 @@
 /* From planes of samples to rows of RGB, with libjpeg's smooth upsampling and its rounding.
  *
- * Rows go on to the resize a band at a time, while they are in the cache. So a lane's memory follows its crop's width. */
+ * Rows go on to the resize a band at a time, while they are in the cache. So memory follows the crop's width. */
 
 #include "jpeg.h"
 
@@ -18,7 +18,8 @@ int start_planes(Lane *lane, Box wanted) {
     const Header *header = &lane->header;
     Planes *planes = &lane->planes;
     /* Subsampled colour is interpolated, so it needs one more pixel on each side. */
-    int more_y = header->down - 1, more_x = header->across - 1, high = SIDE * header->down, wide = SIDE * header->across;
+    int more_y = header->down - 1, more_x = header->across - 1;
+    int high = SIDE * header->down, wide = SIDE * header->across;
     planes->wanted = wanted, planes->line = wanted.top;
     planes->row = MAX(wanted.top - more_y, 0) / high;
     planes->end_row = (MIN(wanted.top + wanted.height + more_y, header->height) - 1) / high + 1;
@@ -88,7 +89,8 @@ INLINE void write_run(const Vector even[3], const Vector odd[3], uint8_t *out) {
 /* Colours the wanted part of the next line, from the even pixel at or before its start. */
 INLINE void colour_line(const Lane *lane, const int components, const int across, const int down, uint8_t *out) {
     const Planes *planes = &lane->planes;
-    ssize y = planes->line, start = planes->wanted.left / 2 * 2, width = planes->wanted.left + planes->wanted.width - start;
+    ssize y = planes->line, start = planes->wanted.left / 2 * 2;
+    ssize width = planes->wanted.left + planes->wanted.width - start;
     ssize other = MIN(MAX(y / 2 + (y % 2 ? 1 : -1), 0), (lane->header.height - 1) / 2);
     start -= planes->first_unit * SIDE * across;
     const uint8_t *luma = planes->samples[0] + y % (2 * SIDE * down) * planes->stride + start;

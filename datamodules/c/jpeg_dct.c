@@ -65,7 +65,8 @@ INLINE void transpose(Vector v[SIDE]) {
 #pragma GCC unroll 3
     for (int turn = 0; turn < 3; turn++) {
         Vector next[SIDE];
-        for (int n = 0; n < 4; n++) next[2 * n] = zip_low16(v[n], v[n + 4]), next[2 * n + 1] = zip_high16(v[n], v[n + 4]);
+        for (int n = 0; n < 4; n++)
+            next[2 * n] = zip_low16(v[n], v[n + 4]), next[2 * n + 1] = zip_high16(v[n], v[n + 4]);
         for (int n = 0; n < SIDE; n++) v[n] = next[n];
     }
 }

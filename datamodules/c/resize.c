@@ -1,4 +1,4 @@
-/* PyTorch's antialiased resize. It reads a crop where it lies or as it is decoded, and writes only the wanted window. */
+/* PyTorch's antialiased resize. It reads a crop where it lies or as it is decoded, and writes only a window. */
 
 #include "native.h"
 

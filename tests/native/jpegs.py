@@ -10,6 +10,7 @@ from PIL import Image
 
 CHOICES = 16
 """The bytes before the JPEG in an input of the fuzzer."""
+ADOBE = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\1"
 
 
 def picture(rng, height, width):
@@ -42,4 +43,6 @@ if __name__ == "__main__":
     folder, rng = Path(sys.argv[1]), random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(int(sys.argv[2])):
-        (folder / f"seed-{number}").write_bytes(rng.randbytes(CHOICES) + jpeg(rng, 40 if number % 8 else 160)[0])
+        data = jpeg(rng, 40 if number % 8 else 160)[0]
+        data = data if number % 10 else data[:2] + ADOBE + data[20:]  # in place of the JFIF segment
+        (folder / f"seed-{number}").write_bytes(rng.randbytes(CHOICES) + data)
