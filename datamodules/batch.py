@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import swa_utils
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -146,11 +145,6 @@ class Batch:
         )
         fields = ", ".join(f"{name}={shape}" for name, shape in shapes.items() if shape not in (None, {}))
         return f"Batch({fields})".replace("'", "")
-
-
-# `update_bn` unpacks only lists and tuples, but DDP would rebuild a Batch that was one as a plain pair. So it is one to
-# that module alone. Wrapping the function would miss a program that has imported it by name already.
-vars(swa_utils)["isinstance"] = lambda value, kinds: isinstance(() if isinstance(value, Batch) else value, kinds)
 
 
 def batch_of(targets: Batch | Tensor) -> Batch:

@@ -7,9 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric
 
 from datamodules.batch import Batch, padding_of
 from datamodules.metrics.outputs import Tally
@@ -39,7 +38,7 @@ def _kept(value: Any, valid: Tensor) -> Any:
     return value
 
 
-def _without_padding(wrap: Callable[..., Any]) -> Callable[..., Any]:
+def without_padding(wrap: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(wrap)
     def wrapping(metric: Metric, update: Callable[..., None]) -> Any:
         @functools.wraps(update)
@@ -54,7 +53,7 @@ def _without_padding(wrap: Callable[..., Any]) -> Callable[..., Any]:
     return wrapping
 
 
-def _unless_empty(method: Callable[..., Any], otherwise: Callable[[Any], Any]) -> Callable[..., Any]:
+def unless_empty(method: Callable[..., Any], otherwise: Callable[[Any], Any]) -> Callable[..., Any]:
     """For a step that is all padding. Many metrics cannot compute nothing, and a collection would merge its members."""
 
     @functools.wraps(method)
@@ -65,10 +64,3 @@ def _unless_empty(method: Callable[..., Any], otherwise: Callable[[Any], Any]) -
         return otherwise(metric)
 
     return guarded
-
-
-_metric: Any = Metric
-_collection: Any = MetricCollection
-_metric._wrap_update = _without_padding(Metric._wrap_update)
-_metric.forward = _unless_empty(Metric.forward, lambda metric: torch.tensor(torch.nan, device=metric.device))
-_collection.update = _unless_empty(MetricCollection.update, lambda collection: None)

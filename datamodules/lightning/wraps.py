@@ -1,4 +1,7 @@
-"""Every change to Lightning, each where it has no hook. `tests/lightning/test_wraps.py` fails if one no longer fits."""
+"""Every change to Lightning, torchmetrics and PyTorch, each where it has no hook.
+
+`tests/lightning/test_wraps.py` fails if one no longer fits.
+"""
 
 import functools
 import importlib
@@ -7,13 +10,16 @@ from typing import Any
 
 import torch.distributed
 from torch import Tensor
+from torch.optim import swa_utils
 from torch.utils._pytree import tree_leaves, tree_map
+from torchmetrics import Metric, MetricCollection
 
 from datamodules.batch import Batch
 from datamodules.lightning.callback import following
 from datamodules.lightning.checkpoints import data_state
 from datamodules.lightning.fabric import SelfSharding, note_launch
 from datamodules.lightning.namespaces import NAMESPACES
+from datamodules.lightning.padding import unless_empty, without_padding
 from datamodules.lightning.trained_models import note_training, trained_with
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -133,8 +139,14 @@ def _wraps() -> Iterator[tuple[Any, str, Wrap]]:
                     yield kind, "convert_input", _sparing
     if torch.distributed.is_available():  # FSDP casts a step's arguments with this
         yield importlib.import_module("torch.distributed.utils"), "_apply_to_tensors", _sparing
+    yield Metric, "_wrap_update", without_padding
+    yield Metric, "forward", lambda forward: unless_empty(forward, lambda m: torch.tensor(torch.nan, device=m.device))
+    yield MetricCollection, "update", lambda update: unless_empty(update, lambda _: None)
 
 
 def install() -> None:
     for holder, name, wrap in _wraps():
         setattr(holder, name, wrap(getattr(holder, name)))
+    # `update_bn` unpacks only lists and tuples, but DDP would rebuild a Batch that was one as a plain pair. So it is
+    # one to that module alone. Wrapping the function would miss a program that has imported it by name already.
+    vars(swa_utils)["isinstance"] = lambda value, kinds: isinstance(() if isinstance(value, Batch) else value, kinds)

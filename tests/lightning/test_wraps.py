@@ -22,8 +22,10 @@ PARAMETERS = {
     "setup_dataloaders": ["self", "dataloaders", "use_distributed_sampler", "move_to_device"],
     "convert_input": ["self", "data"],
     "_apply_to_tensors": ["fn", "container"],
+    "_wrap_update": ["self", "update"],
+    "forward": ["self", "args", "kwargs"],
+    "update": ["self", "args", "kwargs"],
 }
-OF_TORCHMETRICS = {"_wrap_update", "forward", "update"}
 
 BEFORE_THE_IMPORT = """
 import json, os, random, signal, sys, threading
@@ -58,7 +60,7 @@ print(json.dumps([sorted(changed), [name for name, value in state().items() if v
 
 def test_importing_the_library_changes_only_what_it_says():
     changed, state = json.loads(re.search(r"^\[\[.*", kit.python("-c", BEFORE_THE_IMPORT), re.M)[0])
-    assert set(changed) == PARAMETERS.keys() | OF_TORCHMETRICS and state == []
+    assert set(changed) == PARAMETERS.keys() and state == []
 
 
 def test_lightning_still_has_what_is_wrapped():
