@@ -5,7 +5,9 @@ import contextlib
 import importlib.metadata
 import warnings
 
-importlib.metadata.entry_points = lambda **_: ()  # today's callback is not in that release
+# Lightning would look for today's callback in that release.
+entry_points = importlib.metadata.entry_points
+importlib.metadata.entry_points = lambda **how: [] if "callbacks" in how.get("group", "") else entry_points(**how)
 
 import torch
 
