@@ -15,14 +15,14 @@ from datamodules.decoding.watchdog import progress
 
 def place_jpegs(jobs: Sequence[tuple[Media, Sequence[View], Any]], reduced: bool) -> list[list[np.ndarray] | None]:
     """What `place` would give for each job, or None for one that is left to it."""
-    planned = [_planned(*job, reduced) if compiled.native else None for job in jobs]
+    planned = [_planned(*job, reduced) if compiled.native and job[0].has_jpegs else None for job in jobs]
     crops = [crop for plan in planned if plan for crop in plan[1]]
     done = iter(compiled.native.decode(*crops) if crops else ())
     return [plan[0] if plan and sum(next(done) for _ in plan[1]) == len(plan[1]) else None for plan in planned]
 
 
 def _planned(media: Media, views: Sequence[View], room: Any, reduced: bool) -> tuple[list[np.ndarray], list] | None:
-    if not media.has_jpegs or len(views) != 1 or views[0].interpolation not in TORCH_INTERPOLATIONS:
+    if len(views) != 1 or views[0].interpolation not in TORCH_INTERPOLATIONS:
         return None
     progress()
     if (last := in_one_pass(view := trimmed(views[0]))) is None:

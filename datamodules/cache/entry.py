@@ -5,6 +5,7 @@ than the copy does, and kills the process if the file is cut short.
 """
 
 import contextlib
+import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ _TRAILER = struct.Struct("<Q7I4sIQ")
 _CHUNK = struct.Struct("<2Q")
 _MAGIC = b"DMCE"
 _USUAL_TAIL = 1024
+_loss = functools.cache(Loss)
 _TYPES = "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8"
 
 
@@ -101,7 +103,7 @@ class Entry(Media):
         found, *sides, self.count, chunks, kind, magic, self.version, expected = _TRAILER.unpack(tail[-_TRAILER.size :])
         if (found, magic) != (stamp, _MAGIC) or self.version > VERSION:
             raise ValueError("stale")
-        timed, self.loss, self.bands = kind & 1, Loss(kind >> 1 & 127), kind >> 16 or None
+        timed, self.loss, self.bands = kind & 1, _loss(kind >> 1 & 127), kind >> 16 or None
         length = _TRAILER.size + 16 * chunks + 8 * timed * self.count
         index = tail[-length:-8] if length <= len(tail) else record.read(end - length, end - 8)
         if checksum(index) != expected:

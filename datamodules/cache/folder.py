@@ -77,6 +77,7 @@ class Cache:
         self._answers = Slots(self.folder / "answers")
         self._about = {"version": VERSION, "data": data, "mode": mode, "max_side": codec.max_side}
         self._readers, self._closed_for = Readers(root), set[int]()
+        self._looked_at: set[object] = set()
         self.notice: str | None = None
         """Why filling has stopped, for the main process to report."""
         try:
@@ -149,7 +150,9 @@ class Cache:
     def _stamp(self, origin: Origin) -> int:
         # A change to a file's own permissions changes its stamp. One to its folder's does not.
         store, keys = origin.store, origin.keys  # which share a folder
-        self._close_for(self._readers.at_most(store, keys[0]) if store and keys else OWNER)
+        if (folder := (store and store.root, keys[0].rpartition("/")[0] if keys else None)) not in self._looked_at:
+            self._close_for(self._readers.at_most(store, keys[0]) if store and keys else OWNER)
+            self._looked_at.add(folder)
         return origin.stamp(self._answers)
 
     def read(self, store: Store, name: str) -> bytes:
