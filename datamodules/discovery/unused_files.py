@@ -112,7 +112,9 @@ def other_formats(store: Store, samples: Listing, found: Found, request: Search)
     doubts, counts = list[Note | Doubt](), []
     lost = [] if store.remote else [key for key in kinds.get("", ()) if os.path.islink(store.locate(key))]
     above = {"", *parents, *map(posixpath.dirname, parents)} - samples.keys()
-    if lost := [key for key in lost if posixpath.dirname(key) in above and not os.path.exists(store.locate(key))]:
+    lost = [key for key in lost if posixpath.dirname(key) in above]
+    # A link that leads in a circle has never had anything behind it.
+    if lost := [key for key in lost if not os.path.lexists(os.path.realpath(store.locate(key)))]:
         text = f"The link {store.locate(lost[0])} leads nowhere, and could be a class or a split."
         doubts.append(doubt("ignore", [list(map(escape, lost))], f"{text} Correct it, or name it in `exclude`."))
     for kind, keys in sorted(kinds.items()):

@@ -27,8 +27,11 @@ def test_a_link_to_nothing_is_named_at_every_start(classes, monkeypatch, target)
     for _ in range(2):
         with pytest.warns(d.DataWarning, match=r"Not following the link \S+/fox"):
             assert classes(exclude=["fox"]) == ["ant", "bee"]
-    with pytest.warns(d.DataWarning), pytest.raises(d.DataError, match="could be a class or a split"):
-        classes()
+    with pytest.warns(d.DataWarning):
+        if target == "fox":  # a circle hides nothing
+            assert classes() == ["ant", "bee"]
+        else:
+            pytest.raises(d.DataError, classes).match("could be a class or a split")
 
 
 def test_a_link_to_storage_that_is_not_mounted_is_an_error(classes):
