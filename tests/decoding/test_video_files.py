@@ -331,11 +331,7 @@ def test_a_video_with_an_unknown_extension_is_named(kind):
 
 
 def test_dolby_vision_without_an_ordinary_base_is_a_bad_file():
-    (path := Path("data/a/0.mp4")).parent.mkdir(parents=True)
-    with av.open(str(path), "w") as file:
-        stream = file.add_stream("libx265", 24, options={"x265-params": "log-level=none:pools=1"})
-        stream.width = stream.height = 64
-        file.mux(stream.encode(av.VideoFrame(64, 64, "yuv420p")) + stream.encode())
+    path = write(Path("data/a/0.mp4"), 12, "libx265", {"x265-params": "log-level=none:pools=1"})
     assert len(clips("data")) == 1
     path.write_bytes(path.read_bytes().replace(b"hev1", b"dvhe"))
     with pytest.raises(d.MediaError, match="Dolby Vision"):
