@@ -31,7 +31,8 @@ def test_a_link_to_nothing_is_named_at_every_start(classes, monkeypatch, target)
         if target == "fox":  # a circle hides nothing
             assert classes() == ["ant", "bee"]
         else:
-            pytest.raises(d.DataError, classes).match("could be a class or a split")
+            with pytest.raises(d.DataError, match="could be a class or a split"):
+                classes()
 
 
 def test_a_link_to_storage_that_is_not_mounted_is_an_error(classes):
