@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST ?= python3.14
+NEWEST_ENV := .venv-$(notdir $(NEWEST))
 QUICK := tests/contract/test_guarantees.py tests/contract/test_formats.py tests/decoding tests/tasks/test_video.py \
 	tests/loading/test_stand_in.py tests/lightning/test_launchers.py
 TOOLS := hypothesis psutil pydicom pytest pytest-timeout pytest-xdist
-UV := UV_COMPILE_BYTECODE=1 $(BIN)/uv --quiet --native-tls
+UV := $(BIN)/uv --quiet --native-tls
+# Tests start many processes, and each would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-gpu lint peers test-oldest test-newest fuzz test-processors wheels
 
@@ -30,23 +33,17 @@ test-gpu:
 	.venv-gpu/bin/pytest -q tests/gpu tests/loading/test_device.py; failed=$$?; \
 		.venv-gpu/bin/python benchmarks/busy.py && exit $$failed
 
-# Every dependency at its lower bound. Lightning 2.3 imports pkg_resources, which newer setuptools lacks.
-test-oldest: $(BIN)/uv
-	$(UV) venv --clear --python $(PYTHON) .venv-oldest
-	$(UV) pip install --python .venv-oldest --resolution lowest-direct -r pyproject.toml --extra lightning --extra tiff
-	$(UV) pip install --python .venv-oldest $(TOOLS) "setuptools<81"
+test-oldest: .venv-oldest/installed
 	$(call test-wheel,.venv-oldest,$(QUICK) tests/contract/test_answers.py tests/lightning/test_resume.py tests/augment/test_fast_paths.py \
 		tests/lightning/test_agreement.py tests/lightning/test_wraps.py tests/workers/test_processes.py::test_pinning_workers_leave_no_open_files)
 
-test-newest: $(BIN)/uv
-	$(UV) venv --clear --python $(NEWEST) .venv-newest
-	$(UV) pip install --python .venv-newest -r pyproject.toml --extra lightning --extra gpu --extra tiff $(TOOLS)
-	$(call test-wheel,.venv-newest,$(QUICK))
+test-newest: $(NEWEST_ENV)/installed
+	$(call test-wheel,$(NEWEST_ENV),$(QUICK))
 
 # Installs a wheel, trains with it outside the checkout, and runs some tests against it.
 define test-wheel
 	$(UV) build --python $(1) --out-dir $(1)/dist
-	$(UV) pip install --python $(1) --no-deps $(1)/dist/*.whl
+	$(UV) pip install --python $(1) --no-deps --reinstall $(1)/dist/*.whl
 	job=$$(mktemp -d) && cd $$job && $(CURDIR)/$(1)/bin/python -m datamodules.synthetic images data \
 		&& $(CURDIR)/$(1)/bin/datamodules train experiment=demo datamodule.data=data trainer.max_epochs=1 \
 		trainer.enable_progress_bar=false && rm -r $$job
@@ -82,5 +79,17 @@ $(BIN)/uv: | $(BIN)/pip
 	touch $@
 
 .venv/installed-dev: pyproject.toml $(wildcard datamodules/c/*) | $(BIN)/pip
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -e ".[dev]"
 	touch $@ .venv/installed
+
+# Every dependency at its lower bound. Lightning 2.3 imports pkg_resources, which newer setuptools lacks.
+.venv-oldest/installed: pyproject.toml | $(BIN)/uv
+	$(UV) venv --clear --python $(PYTHON) $(@D)
+	$(UV) pip install --python $(@D) --resolution lowest-direct -r pyproject.toml --extra lightning --extra tiff
+	$(UV) pip install --python $(@D) $(TOOLS) "setuptools<81"
+	touch $@
+
+$(NEWEST_ENV)/installed: pyproject.toml | $(BIN)/uv
+	$(UV) venv --clear --python $(NEWEST) $(@D)
+	$(UV) pip install --python $(@D) -r pyproject.toml --extra lightning --extra gpu --extra tiff $(TOOLS)
+	touch $@
