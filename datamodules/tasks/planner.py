@@ -16,7 +16,7 @@ from datamodules.errors import (
     some,
 )
 from datamodules.lightning import Run, current, find_world
-from datamodules.lightning.memory import Memory
+from datamodules.lightning.memory import DIGEST, Memory
 from datamodules.loading.failures import Failures
 from datamodules.loading.identity import of_shards
 from datamodules.loading.pipeline import Pipeline
@@ -117,7 +117,7 @@ class Planner:
         # What must be the same on all the ranks that share the split.
         catalog = self.dm.read_catalog()
         table = catalog.table(split)
-        return {"samples": len(table), "digest of their names and labels": catalog.digest(split), **of_shards(table)}
+        return {"samples": len(table), DIGEST: catalog.digest(split), **of_shards(table)}
 
     def dataset_of(self, split: str, name: str | None = None) -> Any:
         catalog = self.dm.read_catalog()
@@ -265,7 +265,7 @@ def _facts(catalog: Catalog, sampler: Sampler, shape: Shape, seed: int, mined: M
     identity = {
         "classes": some(catalog.classes),
         "training samples": len(catalog.table("train")),
-        "digest of their names and labels": catalog.digest("train"),
+        DIGEST: catalog.digest("train"),
         "sampler": describe(sampler),
         "image size": list(shape.size) if changes_size(sampler) else None,
         "seed": seed,

@@ -12,11 +12,10 @@ import xxhash
 from datamodules.errors import MediaError
 from datamodules.samples.arrays import images_of
 from datamodules.samples.datasets import Arrays, Items
-from datamodules.samples.table import Paths, Samples, iter_keys, no_labels
+from datamodules.samples.table import Paths, Samples, Splits, iter_keys, no_labels
 from datamodules.storage import index_validity, parallel
 from datamodules.storage.stores import Extent, Store, hash_keys
 
-Splits = dict[str, dict[str, Samples]]
 Stored = Callable[[str, Callable[[], Splits]], Splits]
 """Gives what its function does, or what that gave for the same request before."""
 
@@ -24,7 +23,7 @@ _HALF = np.uint64(32)
 PARTS = "start", "start_frame", "first_frame"
 """The columns that tell the samples of one video apart."""
 _GLIMPSE = 4096
-_PART = 2**24
+_CHUNK = 2**24
 _LOOKS = 256
 
 
@@ -68,8 +67,8 @@ def _digest(table: Samples, row: int, *, whole: bool = False) -> int:
             read = extent.read or (lambda start, stop: bytes(table.store(row).read(table.key(row))[start:stop]))
             digest, first = xxhash.xxh3_64(seed=extent.size), 0 if whole else max(extent.size - _GLIMPSE, 0) // 2
             last = extent.size if whole else min(first + _GLIMPSE, extent.size)
-            for start in range(first, last, _PART):
-                digest.update(read(start, min(start + _PART, last)))
+            for start in range(first, last, _CHUNK):
+                digest.update(read(start, min(start + _CHUNK, last)))
             return digest.intdigest()
     return 0
 
@@ -82,23 +81,23 @@ def first_copies(table: Samples, stored: Stored) -> np.ndarray:
     """For each row, the first that has the same bytes. Only local files are compared, and only those of equal size."""
     if not any(map(_is_near, table.stores)):
         return np.arange(len(table))
+    files = sample_names(table) + store_ranks(table)
 
     def compared() -> Splits:
         with index_validity.unwatched():  # a stored result is checked by a few of the files, not by all
-            firsts = _compare(table)
+            firsts = _compare(table, files)
         for row in range(0, len(table), len(table) // _LOOKS + 1):
             _extent(table, row)
         found = {name: column for name, column in table.columns.items() if name == "store"} | {"first": firsts}
         return {"train": {"train": Samples(table.stores, table.keys, no_labels(len(table)), columns=found)}}
 
-    files = xxhash.xxh3_128_hexdigest((sample_names(table) + store_ranks(table)).tobytes())
-    request = f"copies in {files} of {[store.root for store in table.stores]}"
+    request = f"copies in {xxhash.xxh3_128_hexdigest(files.tobytes())} of {[store.root for store in table.stores]}"
     return stored(request, compared)["train"]["train"].columns["first"]
 
 
-def _compare(table: Samples) -> np.ndarray:
+def _compare(table: Samples, files: np.ndarray) -> np.ndarray:
     """Each step reads more, of the files that are still alike."""
-    _, rows, file_of = np.unique(sample_names(table) + store_ranks(table), return_index=True, return_inverse=True)
+    _, rows, file_of = np.unique(files, return_index=True, return_inverse=True)
     firsts, alike = rows.copy(), np.arange(len(rows))
     for look in (_size, _digest, functools.partial(_digest, whole=True)):
         seen = parallel.each(functools.partial(look, table), rows[alike].tolist(), "Looking for copies")

@@ -14,9 +14,9 @@ import numpy as np
 
 from datamodules.errors import SettingError, some, warn
 from datamodules.samples.class_map import fixed_classes
-from datamodules.samples.holding_out.contents import Splits, Stored, first_copies, sample_names, store_ranks
+from datamodules.samples.holding_out.contents import Stored, first_copies, sample_names, store_ranks
 from datamodules.samples.holding_out.grouping import GroupBy, group_names, joined, lowest, numbered
-from datamodules.samples.table import Samples, concatenate
+from datamodules.samples.table import Samples, Splits, concatenate
 from datamodules.storage.stores import hash_keys
 
 _VALUE_BINS = 4
