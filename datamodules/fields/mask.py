@@ -56,8 +56,8 @@ class Mask(Field):
         if (values := None if sample.row < 0 else self._joined(sample, size)) is None:
             if self.recipe.training:
                 raise DataError(f"{sample.path} has no mask. Name the items' field with columns={{'mask': ...}}.")
-            return np.full(size, self.ignore_index, np.int16)
-        if len(sample.views) == 1 and not self.recipe.training:
+            values = np.full(size, self.ignore_index, np.int16)
+        if len(sample.views) == 1 and not self.recipe.training and sample.row >= 0:
             sample.original = _original(values, sample.views[0])
         return values
 

@@ -137,11 +137,24 @@ class Lookup:
                 f"the checkpoint ({some(classes)}). Name them all, or map the stored values with `mask_values`."
             )
         self.colours = max(codes) >= COLOUR
-        indices = {ignore_index: ignore_index} | {value: position[to] for value, to in codes.items()}
+        indices = {value: position[to] for value, to in codes.items()}
+        indices.setdefault(ignore_index, ignore_index)
+        self._meant, self._ignore_index = indices, ignore_index
         self._values = np.array(sorted(indices))
         self._indices = np.array([indices[value] for value in self._values.tolist()], np.int16)
         self._bytes = self._search(np.arange(256))
         self._white = 1 if self._bytes[255] in (UNKNOWN, ignore_index) else 255
+
+    def stored(self, count: int) -> np.ndarray:
+        """The way back: a PNG's value for each of `count` classes and then for ignored pixels, or UNKNOWN.
+
+        Of several it is the first that was given, but white for a foreground with soft edges.
+        """
+        fitting = range(COLOUR, 2 * COLOUR) if self.colours else range(2**16)
+        first = {index: value for value, index in reversed(self._meant.items()) if value in fitting}
+        if (white := self._meant.get(255, 0)) not in (0, self._ignore_index):
+            first[white] = 255
+        return np.array([first.get(index, UNKNOWN) for index in (*range(count), self._ignore_index)], np.int32)
 
     def _search(self, values: np.ndarray) -> np.ndarray:
         at = self._values.searchsorted(values).clip(max=len(self._values) - 1)

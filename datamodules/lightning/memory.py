@@ -24,6 +24,7 @@ class Memory:
         unstored: The dotted names of those that `settings` only describes.
         preprocessing: All that decides the evaluation inputs, by dotted name, with defaults filled in.
         record: Which samples were trained on, and which were held out.
+        codes: What the data's own files call the classes: the values of masks, or the ids of categories.
         digest: Without a record, that of the training split, as the state's position has it.
     """
 
@@ -34,6 +35,7 @@ class Memory:
     unstored: list[str] = field(default_factory=list)
     preprocessing: dict[str, Any] = field(default_factory=dict)
     record: TrainingRecord | None = None
+    codes: dict[Any, Any] | None = None
     digest: str | None = None
 
     def as_state(self) -> dict[str, Any]:

@@ -1,18 +1,16 @@
 """Intersection over union."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
 from datamodules.batch import Batch, Original, batch_of
-from datamodules.errors import SettingError
 from datamodules.metrics.outputs import Tally, out_of_range
+from datamodules.metrics.pixel_scores import NO_ANSWER, at_file_size, best_classes, check_classes, is_single, score_maps
 from datamodules.settings import check_count
-
-NO_ANSWER = -1
-"""The prediction for a pixel of an unreadable file, one that evaluation cut off, or one with NaN."""
 
 
 class MeanIoU(Tally):
@@ -40,28 +38,24 @@ class MeanIoU(Tally):
         self.add_state("counts", torch.zeros(2, 3, num_classes, dtype=torch.int64), dist_reduce_fx="sum")
         self.add_state("masks", torch.zeros(2, dtype=torch.int64), dist_reduce_fx="sum")  # read, and unreadable
 
-    def update(self, predictions: Tensor | list[Tensor], batch: Batch | Tensor) -> None:
+    def update(self, predictions: Any, batch: Batch | Tensor) -> None:
         """Add `[B, classes, H, W]` scores, one score a pixel for two classes, or `[B, H, W]` class indices.
 
-        They have the inputs' size or the files', for which a list with one for each row will do. In place of the
-        batch, its masks will do.
+        They have the inputs' size or the files', for which a list with one for each row will do. Scores may be a
+        fraction of the inputs' size, and under the name "out" or "logits". In place of the batch, its masks will do.
         """
         batch = batch_of(batch)
-        if len(predictions) != len(batch.valid):
-            raise SettingError(
-                f"MeanIoU got {len(predictions)} predictions for {len(batch.valid)} masks. Give one each."
-            )
-        for truth, guesses in self._images(predictions, batch):
+        for truth, guesses in self._images(score_maps(predictions, batch), batch):
             counted = truth != self.ignore_index
             truth, guesses = truth[counted].long(), guesses[:, counted]
-            self._check(truth)
+            check_classes(truth, self.num_classes, self.ignore_index)
             self.unanswered += (guesses == NO_ANSWER).any()
             self.masks[0] += 1
             for reading, guess in enumerate(guesses):  # a single one stands for both
                 codes, pixels = (truth * (self.num_classes + 1) + guess + 1).unique_consecutive(return_counts=True)
                 self._count(slice(reading, None if len(guesses) == 1 else reading + 1), codes, pixels)
 
-    def _images(self, predictions: Tensor | list[Tensor], batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+    def _images(self, predictions: Sequence[Tensor], batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         """Each `[H, W]` mask, with the `[readings, H, W]` classes that were predicted for it."""
         device, originals = self.counts.device, batch.originals or [None] * len(batch.valid)
         for prediction, mask, original, valid in zip(predictions, batch.targets, originals, batch.valid.tolist()):
@@ -70,8 +64,7 @@ class MeanIoU(Tally):
             truth = mask if original is None else _unpacked(original, device)
             guesses = self._read(prediction, mask.shape, truth.shape)
             if original is not None and guesses.shape[1:] == mask.shape:
-                rows, columns = (torch.from_numpy(each).to(device) for each in original[2:])
-                guesses = torch.nn.functional.pad(guesses, (0, 1, 0, 1), value=NO_ANSWER)[:, rows][:, :, columns]
+                guesses = at_file_size(guesses, original)
             yield truth, guesses
         for original in batch.unread.originals if batch.unread else ():
             if original is None:
@@ -80,30 +73,10 @@ class MeanIoU(Tally):
             else:
                 yield (truth := _unpacked(original, device)), torch.full_like(truth, NO_ANSWER)[None]
 
-    def _read(self, prediction: Tensor, *sizes: tuple[int, ...]) -> Tensor:
-        size, floats = prediction.shape[-2:], prediction.is_floating_point()
-        if size in sizes and prediction.shape[:-2] == (self.num_classes,):
-            best, guess = prediction.max(0, keepdim=True)
-            return guess.masked_fill(~best.isfinite(), NO_ANSWER)
-        if size in sizes and floats and self.num_classes == 2 and prediction.shape[:-2] in ((), (1,)):
-            self.logits += out_of_range(score := prediction.view(size)).any()
-            return torch.stack([score > 0, score > 0.5]).long().masked_fill(score.isnan(), NO_ANSWER)
-        if prediction.shape not in sizes or floats:
-            raise SettingError(
-                f"MeanIoU got {prediction.dtype}{list(prediction.shape)} for a mask of {list(sizes[0])}. Give "
-                f"class indices, or scores for {self.num_classes} classes, resized to the masks' size."
-            )
-        guess = prediction.long()[None]
-        guess = guess.masked_fill(guess == self.ignore_index, NO_ANSWER)  # as when masks are scored against masks
-        self._check(guess[guess != NO_ANSWER])
-        return guess
-
-    def _check(self, classes: Tensor) -> None:
-        if len(classes) and not 0 <= classes.min() <= classes.max() < self.num_classes:
-            raise SettingError(
-                f"MeanIoU got a value outside its {self.num_classes} classes. Give it the DataModule's `num_classes` "
-                f"and `ignore_index`, which is {self.ignore_index} here."
-            )
+    def _read(self, scores: Tensor, *sizes: tuple[int, ...]) -> Tensor:
+        if is_single(scores):
+            self.logits += out_of_range(scores).any()
+        return best_classes(scores, self.num_classes, self.ignore_index, *sizes)
 
     def _pairs(self, codes: Tensor) -> tuple[Tensor, Tensor]:
         return codes // (self.num_classes + 1), codes % (self.num_classes + 1) - 1
@@ -136,7 +109,7 @@ class PixelConfusion(MeanIoU):
         super().__init__(num_classes, ignore_index=ignore_index)
         self.add_state("found", [], dist_reduce_fx="cat")
 
-    def update(self, predictions: Tensor | list[Tensor], batch: Batch | Tensor) -> None:
+    def update(self, predictions: Any, batch: Batch | Tensor) -> None:
         self.found = self.found or [self.counts.new_zeros(1, 2)]  # so that no rank has an empty state to gather
         super().update(predictions, batch)
 

@@ -40,12 +40,12 @@ def assemble(
         for row, label in piece["unread"].items():
             further[""][row] = label
     faults = (_NOT_A_NUMBER if lost else None for lost in np.ravel(np.isnan(outputs).all(1)))
-    errors = _texts(
+    errors = texts(
         fault if done else failures.get(path, _NOT_REACHED) for path, done, fault in zip(paths, answered, faults)
     )
-    places = {"path": _texts(paths)}
+    places = {"path": texts(paths)}
     if len(sets := catalog.sets(split)) > 1:
-        places["set"] = _texts(name for name, rows in sets.items() for _ in rows)
+        places["set"] = texts(name for name, rows in sets.items() for _ in rows)
     for name in ("start", "end", "start_frame", "end_frame"):
         if name in table.columns and not np.isnan(table.columns[name]).all():
             places[name] = pa.array(table.columns[name], from_pandas=True)
@@ -65,9 +65,9 @@ def _paths(table: Samples, pieces: Sequence[Piece], failures: Mapping[str, str])
     return [name for _, name in itertools.takewhile(lambda each: each[0] < count or each[1] in failures, names)]
 
 
-def _texts(texts: Iterable[str | None]) -> pa.Array:
+def texts(cells: Iterable[str | None]) -> pa.Array:
     """A file's name need not be valid Unicode."""
-    valid = [text and os.fsencode(text).decode(errors="backslashreplace") for text in texts]
+    valid = [text and os.fsencode(text).decode(errors="backslashreplace") for text in cells]
     return pa.array(valid, pa.large_string())
 
 
@@ -79,7 +79,7 @@ def _column(cells: list[Any]) -> pa.Array:
     try:
         return pa.array(cells, from_pandas=True)
     except (pa.ArrowException, OverflowError):
-        return _texts(None if cell is None else str(cell) for cell in cells)
+        return texts(None if cell is None else str(cell) for cell in cells)
 
 
 def _streamed(table: Samples, labels: list[Any]) -> np.ndarray:
@@ -100,11 +100,11 @@ def _truth(table: Samples, labels: np.ndarray, meaning: Meaning) -> tuple[pa.Arr
         return None, None
     labels = labels.reshape(len(labels), -1)
     names = table.names or meaning.names or list(map(str, range(labels.max() + 1)))
-    texts = _texts("|".join(names[each] for each in row if each >= 0) or None for row in labels.tolist())
+    named = texts("|".join(names[each] for each in row if each >= 0) or None for row in labels.tolist())
     if meaning.target not in ("class", "multilabel"):
-        return texts, None
+        return named, None
     position = {name: at for at, name in enumerate(meaning.names)}
-    return texts, np.array([*(position.get(name, UNLABELLED) for name in names), UNLABELLED])[labels]
+    return named, np.array([*(position.get(name, UNLABELLED) for name in names), UNLABELLED])[labels]
 
 
 def _values(table: Samples, values: np.ndarray, meaning: Meaning) -> np.ndarray | None:

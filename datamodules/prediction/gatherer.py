@@ -18,6 +18,7 @@ from datamodules.collectives import broadcast, gather, total
 from datamodules.errors import SettingError
 from datamodules.lightning.namespaces import Callback
 from datamodules.prediction import digests
+from datamodules.prediction.answers import Answers
 from datamodules.prediction.meaning import Meaning
 from datamodules.prediction.progress import Piece, agree, only, piece_files, read_pieces, write_piece
 from datamodules.prediction.released_progress import released_pieces
@@ -37,6 +38,7 @@ class Gatherer(Callback):
     Attributes:
         folder: Where each rank leaves its pieces for a later run.
         code: The model's `code_digests`.
+        answers: What reads the outputs, if they are not a row of numbers.
         released: The same job's folder of version 1, if there may be one.
         checks: Whether a step is run to check the pieces in `folder`.
         handover: Where spawned ranks leave all pieces for the process that spawned them.
@@ -47,6 +49,7 @@ class Gatherer(Callback):
         self, split: str, outputs: str | None, folder: Path | None, code: dict[str, str], handover: Path | None
     ) -> None:
         self.split, self.outputs, self.folder, self.code, self.handover = split, outputs, folder, code, handover
+        self.answers: Answers | None = None
         self.released: Path | None = None
         self.checks = True
         self.pieces: list[Piece] = []
@@ -74,8 +77,12 @@ class Gatherer(Callback):
             self._earlier += piece_files(self.released)
         for piece in found:
             if all(self.code.get(name, digest) == digest for name, digest in piece["code"].items()):
-                kept.append(only(piece, free[piece["indices"]] & (stamps[piece["indices"]] == piece["stamps"])))
-                free[kept[-1]["indices"]] = False
+                piece = only(piece, free[piece["indices"]] & (stamps[piece["indices"]] == piece["stamps"]))
+                if self.answers is not None:
+                    holding = map(self.answers.holds, piece["indices"].tolist(), piece["answers"])
+                    piece = only(piece, torch.tensor(list(holding), dtype=torch.bool))
+                kept.append(piece)
+                free[piece["indices"]] = False
         answered = (~free & (stamps != digests.UNKNOWN)).numpy()
         self._done = list(map(all, zip(*gather([bool(answered[rows].all()) for rows in steps], world))))
         if not any(self._done):
@@ -109,7 +116,8 @@ class Gatherer(Callback):
         self._works = (
             None if self._table.stream is not None else dm.planner.make_evaluation_feed(self.split).works(0, 0)
         )
-        self._meaning: Meaning = Meaning.of(dm.read_catalog(), dm.checkpoint_memory.of_model(), self.outputs)
+        known = dm.read_catalog(), dm.checkpoint_memory.of_model()
+        self._meaning: Meaning = self.answers.start(*known) if self.answers else Meaning.of(*known, self.outputs)
         self._world, self._unchecked = dm.planner.find_world(), self.checks and self._first is not None
         self._listen(trainer)
 
@@ -128,7 +136,7 @@ class Gatherer(Callback):
     def on_predict_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any) -> None:
         if not isinstance(batch, Batch):
             raise SettingError(f"`predict` needs a Batch to know its files, but got a {type(batch).__name__}.")
-        step: Piece = {**self._meaning.piece(outputs, batch), "further": {}, "unread": {}}
+        step: Piece = {**(self.answers or self._meaning).piece(outputs, batch), "further": {}, "unread": {}}
         rows, indices = step["indices"], batch.indices.tolist()
         if self._works is None and batch.unread:
             step["unread"] = dict(zip(batch.unread.indices.tolist(), batch.unread.labels))
@@ -162,6 +170,8 @@ class Gatherer(Callback):
         piece: Piece = {name: torch.cat([step[name] for step in steps]) for name in names}
         piece["unread"] = {row: label for step in steps for row, label in step["unread"].items()}
         piece["further"] = {name: [c for step in steps for c in step["further"][name]] for name in steps[0]["further"]}
+        if self.answers is not None:
+            piece["answers"] = [answer for step in steps for answer in step["answers"]]
         piece["meaning"] = dict(vars(self._meaning))
         if self.folder is not None and self._stamps is not None:
             facts = {"stamps": self._stamps[piece["indices"]], "code": self.code}

@@ -16,30 +16,35 @@ from datamodules.samples.catalog import Catalog
 OUTPUTS = (*KINDS, "features")
 
 
+def model_classes(catalog: Catalog, memory: Memory | None) -> list[str]:
+    """The model's own come first, as the data may lack some or have no labels. Only `classes` renames."""
+    return list(memory.classes if memory is not None and memory.classes and not catalog.given else catalog.classes)
+
+
 @dataclass
 class Meaning:
     """
     Attributes:
-        target: "class", "multilabel", "value" or "features".
+        target: "class", "multilabel", "value" or "features", or for `Answers`, "masks" or "boxes".
         names: Of the classes or values. If nothing has named them, the first outputs do, by position.
         outputs: What the user says that the model gives.
+        codes: As in `Memory`.
     """
 
     target: str
     names: list[str]
     outputs: str | None = None
+    codes: dict[Any, Any] | None = None
 
     @staticmethod
     def of(catalog: Catalog, memory: Memory | None, outputs: str | None) -> "Meaning":
-        """The model's own classes come first, as the data may lack some or have no labels. Only `classes` renames."""
         known = memory is not None and memory.target not in (None, "none")
         target = str(memory.target) if memory is not None and known else catalog.target
         if outputs == "features" or (outputs is None and target == "none"):
             return Meaning("features", [], outputs)
         if target == "value":
             return Meaning(target, memory.values if memory is not None and known else catalog.value_names, outputs)
-        names = memory.classes if memory is not None and memory.classes and not catalog.given else catalog.classes
-        return Meaning("multilabel" if target == "multilabel" else "class", list(names), outputs)
+        return Meaning("multilabel" if target == "multilabel" else "class", model_classes(catalog, memory), outputs)
 
     def piece(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         """The "indices" of a batch's samples, with their "outputs" as float32 probabilities, values or features.

@@ -17,7 +17,10 @@ from datamodules.writing.files import writing
 
 VERSION = 2
 Piece = dict[str, Any]
-"""Some steps' results: the rows that were "tried", and the "indices" and "outputs" of those that could be read."""
+"""Some steps' results: the rows that were "tried", and the "indices" and "outputs" of those that could be read.
+
+A task with `Answers` has those as "answers", and their sketches as "outputs".
+"""
 _JOB, _PIECE = "[0-9a-f]" * 16, re.compile(r"\.?\d{19}-\d+(-[0-9a-f]{16})?\.pt(\.[0-9a-f]{32})?")
 """Version 1 had no checksum, and a writer that is killed leaves a hidden file."""
 
@@ -61,6 +64,7 @@ def only(piece: Piece, wanted: Tensor) -> Piece:
     picked = wanted.nonzero()[:, 0].tolist()
     further = {name: [cells[at] for at in picked] for name, cells in piece["further"].items()}
     rows = {name: each[wanted] for name, each in piece.items() if isinstance(each, Tensor) and name != "tried"}
+    rows |= {"answers": [piece["answers"][at] for at in picked]} if "answers" in piece else {}
     return piece | rows | {"tried": rows["indices"], "further": further, "failures": {}}
 
 

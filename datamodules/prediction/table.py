@@ -18,6 +18,11 @@ VERSION = 1
 _ARRAYS = {"class": "probabilities", "multilabel": "probabilities", "value": "values", "features": "embeddings"}
 
 
+def suffixes(target: str) -> tuple[str, ...]:
+    """The formats in which such a table can be saved."""
+    return {"masks": (".csv", ".parquet"), "boxes": (".csv", ".parquet", ".json")}.get(target, SUFFIXES)
+
+
 @dataclass(eq=False, repr=False)
 class PredictionTable:
     """What `DataModule.predict` gives: a row for each of `dm.paths(split)`, in that order. `table[name]` is a column.
@@ -28,7 +33,7 @@ class PredictionTable:
     Attributes:
         outputs: `[N, K]` float32 probabilities, values or features. NaN where a file has no answer.
         classes: What the K outputs are: the class names, or the names of the regressed values.
-        target: "class", "multilabel", "value" or "features".
+        target: "class", "multilabel", "value" or "features". For "boxes" and "masks", `outputs` has no columns.
         split: The split that was predicted.
         threshold: For multi-label data, the probability from which a class is predicted. You may change it.
         truth: Where the data has them, the `[N, K]` values, or the labels as `[N, most]` positions in `classes`.
@@ -46,6 +51,8 @@ class PredictionTable:
     threshold: float = 0.5
     maker: str = ""
     """For features, the model that gave them, as JSON."""
+    answers: dict[str, pa.Array] = field(default_factory=dict)
+    """For boxes and masks, the columns that hold them."""
 
     def __len__(self) -> int:
         return len(self.outputs)
@@ -71,6 +78,7 @@ class PredictionTable:
 
         if self.labels is not None:
             columns["label"] = self.labels
+        columns |= self.answers
         if self.target == "value":
             known = {} if self.truth is None else each_of(self.truth, "{}", self.classes, None)
             columns |= _apart(known, columns, "label") | each_of(self.outputs, "predicted {}", self.classes, missing)
@@ -83,7 +91,7 @@ class PredictionTable:
             columns["confidence"] = pa.array(self.outputs.max(1), mask=missing)
         if every_output and self.target == "features":
             columns |= each_of(self.outputs, "feature {}", range(self.outputs.shape[1]), missing)
-        elif every_output and self.target != "value":
+        elif every_output and self.target in ("class", "multilabel"):
             columns |= each_of(self.outputs, "probability {}", self.classes, missing)
         last = {"error": self.errors}
         return columns | _apart(self.extras, columns | last, "extra") | last
@@ -99,8 +107,8 @@ class PredictionTable:
     def save(self, path: str | os.PathLike, *, every_output: bool = True) -> None:
         """Write a .csv, .parquet or .npz file, which appears whole or not at all."""
         path = Path(path).expanduser()
-        if path.suffix.lower() not in SUFFIXES:
-            raise SettingError(f"{path} must end in {' or '.join(SUFFIXES)}.")
+        if path.suffix.lower() not in (endings := suffixes(self.target)):
+            raise SettingError(f"{path} must end in {' or '.join(endings)}.")
         if path.suffix.lower() == ".csv":
             return write_csv(path, self.to_arrow(every_output=every_output))
         with writing(path, "wb") as file:
@@ -134,6 +142,10 @@ class PredictionTable:
         for table, share in zip(tables, shares / shares.sum()):
             if table.places != first.places:
                 raise DataError("The tables are of different files, so they cannot be averaged. Predict the same data.")
+            if table.answers:
+                raise DataError(
+                    f"Tables of {table.target} cannot be averaged. Average the models' outputs in one model."
+                )
             if table.target == "features" and len(tables) > 1:
                 raise DataError("Different models' features mean different things, so they cannot be averaged.")
             if (table.target, sorted(table.classes)) != (first.target, sorted(first.classes)):

@@ -33,6 +33,7 @@ from datamodules.lightning.plain_values import redacted
 from datamodules.loading.loader import BaseLoader, EvaluationLoader, TrainingLoader
 from datamodules.loading.position import check_version
 from datamodules.loading.statistics import measure
+from datamodules.prediction.answers import Answers
 from datamodules.prediction.table import PredictionTable
 from datamodules.previews import summaries
 from datamodules.samplers.base import Sampler, ShuffleSampler
@@ -189,6 +190,14 @@ class DataModule(Options, lightning.LightningDataModule):
     def arrange_splits(self, splits: Splits) -> Splits:
         """The final splits, from those that were read. By default it applies `val_split` or `folds`."""
         return self.catalog_reader.divide(splits)
+
+    def make_answers(self, split: str, outputs: str | None, save_to: Any) -> Answers | None:
+        """What reads a model's outputs in `predict`, if they are boxes or masks and not a row of numbers."""
+        return None
+
+    def class_codes(self) -> dict[Any, Any] | None:
+        """The class of each of the data's own mask values or category ids. A checkpoint keeps them for `predict`."""
+        return None
 
     # The data
 
@@ -433,6 +442,7 @@ class DataModule(Options, lightning.LightningDataModule):
         outputs: str | None = None,
         ckpt_path: str | os.PathLike | None = None,
         progress: str | os.PathLike | None = None,
+        save_to: str | os.PathLike | None = None,
     ) -> PredictionTable:
         """Run `trainer.predict`, and give every rank the answers as one table in file order.
 
@@ -448,11 +458,13 @@ class DataModule(Options, lightning.LightningDataModule):
             ckpt_path: Weights for the Trainer to load first, such as "best".
             progress: A folder in which finished rows are kept, so that the same call goes on after an interruption.
                 They are reused only for the same files, settings, model and precision.
+            save_to: For segmentation, a folder that gets a PNG mask for each image, under its relative path and at
+                its size. The table's `prediction` names those files. It needs no `progress` to go on.
 
         Example:
             dm.predict(model, trainer).save("predictions.csv")
         """
-        return predictions.predict(self, model, trainer, split, outputs, ckpt_path, progress)
+        return predictions.predict(self, model, trainer, split, outputs, ckpt_path, progress, save_to)
 
     def eval_transform(self, split: str = "predict") -> Callable[[Any], Any]:
         """The evaluation preprocessing as a plain callable, for serving. It can be pickled, and needs no data.

@@ -65,9 +65,8 @@ class CheckpointMemory:
         if self.dm.catalog_reader.pool is not None and (self._record is None or self._record[0] is not catalog):
             self._record = catalog, TrainingRecord.of(self.dm.catalog_reader.pool, catalog)
         record = self._record[1] if self.dm.catalog_reader.pool is not None and self._record else None
-        return Memory(
-            self.dm.classes, catalog.target, list(catalog.value_names), kept, unstored, preprocessing(self.dm), record
-        )
+        targets = self.dm.classes, catalog.target, list(catalog.value_names)
+        return Memory(*targets, kept, unstored, preprocessing(self.dm), record, self.dm.class_codes())
 
     def recall(self, checkpoint: dict[str, Any], keep: Collection[str] = ()) -> None:
         """Take over a checkpoint's targets and all else, but for the settings that `keep` has by dotted name."""

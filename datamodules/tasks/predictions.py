@@ -6,6 +6,7 @@ import json
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,10 +23,12 @@ from datamodules.errors import (
 from datamodules.lightning.memory import BY_SPLIT
 from datamodules.lightning.plain_models import as_module, predicts_itself, quiet_trainer, spawns
 from datamodules.loading.loader import EvaluationLoader
+from datamodules.prediction.answers import by_row
 from datamodules.prediction.assembly import assemble
 from datamodules.prediction.digests import code_digests, weights_digest
 from datamodules.prediction.gatherer import Gatherer
 from datamodules.prediction.meaning import OUTPUTS, Meaning
+from datamodules.prediction.progress import remove_progress
 from datamodules.prediction.released_progress import has_released_pieces, released_job
 from datamodules.prediction.serving import EvaluationTransform
 from datamodules.prediction.table import PredictionTable
@@ -55,20 +58,34 @@ def eval_transform(dm: "DataModule", split: str) -> Callable[[Any], Any]:
 
 
 def predict(
-    dm: "DataModule", model: Any, trainer: Any, split: str | None, outputs: str | None, ckpt_path: Any, progress: Any
+    dm: "DataModule",
+    model: Any,
+    trainer: Any,
+    split: str | None,
+    outputs: str | None,
+    ckpt_path: Any,
+    progress: Any,
+    save_to: Any,
 ) -> PredictionTable:
     check_choice("outputs", outputs, OUTPUTS)
     split, trainer = split or split_to_predict(dm), trainer or quiet_trainer(model)
     module, outputs = as_module(model, trainer), outputs or ("features" if hasattr(dm, "embed") else None)
     _check_predicting(dm, split, trainer, ckpt_path, progress)
+    answers, own_progress = dm.make_answers(split, outputs, save_to), None
+    if answers is None and save_to is not None:
+        raise SettingError(f"save_to={save_to!r} is for masks. Call `save` on the table that `predict` gives.")
+    if answers and progress is None and ckpt_path is None and not dm.read_catalog().is_stream(split):
+        own_progress = answers.progress
     with contextlib.ExitStack() as stack:
         folder, code, handover = None, dict[str, str](), None
-        if progress is not None:
-            folder = Path(progress).expanduser() / _job(dm, module, trainer, split, outputs)
+        if (kept := own_progress or progress) is not None:
+            job = _job(dm, module, trainer, split, (outputs, type(answers).__name__) if answers else outputs)
+            folder = Path(kept).expanduser() / job
             code = code_digests(module)
         if spawns(trainer):
             handover = Path(stack.enter_context(tempfile.TemporaryDirectory()), "pieces.pt")
         gatherer = Gatherer(split, outputs, folder, code, handover)
+        gatherer.answers = answers
         if folder is not None and has_released_pieces(folder.parent):
             memory = dm.checkpoint_memory.make()
             gatherer.released = folder.with_name(released_job(dm.read_catalog(), memory, module, split, outputs))
@@ -88,7 +105,14 @@ def predict(
         raise DataError(f"Nothing of the {split} split was predicted. Check the Trainer's limit_predict_batches.")
     for piece in pieces:  # of other ranks too
         dm.planner.bad_files.causes.update(piece["failures"])
-    table = assemble(catalog := dm.read_catalog(), split, Meaning(**pieces[-1]["meaning"]), pieces, dm.extras)
+    catalog, meaning = dm.read_catalog(), Meaning(**pieces[-1]["meaning"])
+    table = assemble(catalog, split, meaning, pieces, dm.extras)
+    if answers is not None:
+        if reading := answers.other_reading(found := by_row(pieces, len(table))):
+            return predict(dm, model, trainer, split, reading, ckpt_path, progress, save_to)
+        table = answers.table(replace(table, outputs=table.outputs[:, :0]), meaning, found)
+    if own_progress is not None and trainer.local_rank == 0:
+        remove_progress(own_progress)
     if table.target == "features" and not (ckpt_path and spawns(trainer)):
         table.maker = describe_maker(dm, model)
     weakref.finalize(table, id, catalog)  # its files stay inputs for as long as the table can be saved
@@ -127,7 +151,7 @@ def _check_predicting(dm: "DataModule", split: str, trainer: Any, ckpt_path: Any
         )
 
 
-def _job(dm: "DataModule", module: Any, trainer: Any, split: str, outputs: str | None) -> str:
+def _job(dm: "DataModule", module: Any, trainer: Any, split: str, outputs: object) -> str:
     """A name for the data, the settings, the weights and the precision. Each piece tells of its files and code."""
     catalog, memory = dm.read_catalog(), dm.checkpoint_memory.make()
     settings = {name: value for name, value in memory.settings.items() if not name.endswith("batch_size")}

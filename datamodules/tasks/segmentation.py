@@ -8,6 +8,8 @@ from datamodules.augment.options import Augment
 from datamodules.errors import SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.mask import Mask
+from datamodules.metrics.overlap import MeanIoU
+from datamodules.prediction.masks import MaskWriter
 from datamodules.settings import check_count, check_number, settings
 from datamodules.tasks.base import DataModule
 
@@ -55,3 +57,16 @@ class SegmentationDataModule(DataModule):
         # Evaluation keeps the aspect that training has, and only a padded crop stretches the image.
         mode = "squash" if chosen.crop == "padded" else "border"
         return chosen.with_defaults(crop="rescaled", crop_pct=1.0, crop_mode=mode)
+
+    def metric(self, *, per_class: bool = False, outputs: str | None = None) -> MeanIoU:
+        """A `MeanIoU` for these classes and this `ignore_index`."""
+        return MeanIoU(self.num_classes, ignore_index=self.ignore_index, per_class=per_class, outputs=outputs)
+
+    def make_answers(self, split: str, outputs: str | None, save_to: Any) -> MaskWriter | None:
+        if save_to is None:
+            return None
+        return MaskWriter(save_to, self.read_catalog().table(split), outputs, self.ignore_index)
+
+    def class_codes(self) -> dict[Any, Any] | None:
+        catalog = self.read_catalog()
+        return catalog.as_read(catalog.splits()[0])[0].codes

@@ -12,20 +12,21 @@ import pyarrow as pa
 
 from datamodules.errors import StorageError
 from datamodules.storage.atomic_files import replacing
-from datamodules.writing.guard import check_output, seal
+from datamodules.writing.guard import check_ours, check_output, seal
 
 _CELLS = 1_000_000
 
 
 @contextlib.contextmanager
-def writing(path: Path, mode: str = "w", *, sealed: bool = True) -> Iterator[IO[Any]]:
+def writing(path: Path, mode: str = "w", *, sealed: bool = True, checked: bool = False) -> Iterator[IO[Any]]:
     """An output, which appears whole or not at all, and never in place of a file of the user's.
 
-    One that is not `sealed` has to be known by its format or its name, as one that grows afterwards.
+    One that is not `sealed` has to be known by its format or its name, as one that grows afterwards. One that
+    `check_outputs` has `checked` is not looked for among the inputs again.
     """
     text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
     try:
-        check_output(path)
+        check_ours(path) if checked else check_output(path)
         with replacing(real := Path(os.path.realpath(path)), mode, **text) as file:
             yield file
             if sealed:

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +24,24 @@ _SEALS = ".datamodules"
 
 def check_output(path: Path, fix: str = "Choose another name.") -> None:
     """Raises unless `path` is free, or is an earlier output that may be replaced."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        path.stat()
-        if _is_input(path) and (gc.collect(), _is_input(path))[1]:  # a DataModule that was dropped reads nothing
-            raise SettingError(f"{path} is one of the data's own files, or another input, so it is not replaced. {fix}")
-        if not is_ours(path):
+    check_outputs([path], fix)
+
+
+def check_outputs(paths: Iterable[Path], fix: str) -> None:
+    """The inputs are gone through once, however many paths there are."""
+    taken = {}
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            taken[_identity(path)] = path
+    if _an_input(taken) and (path := (gc.collect(), _an_input(taken))[1]):  # a dropped DataModule reads nothing
+        raise SettingError(f"{path} is one of the data's own files, or another input, so it is not replaced. {fix}")
+    for path in taken.values():
+        check_ours(path, fix)
+
+
+def check_ours(path: Path, fix: str = "Choose another name.") -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if path.exists() and not is_ours(path):
             raise SettingError(
                 f"{path} already exists, and is not as datamodules wrote it, so it is not replaced. {fix} Or remove it."
             )
@@ -68,11 +83,16 @@ def _digest(path: Path) -> bytes:
     return digest.hexdigest().encode()
 
 
-def _is_input(path: Path) -> bool:
-    for user, settings in list(INPUTS.items()):
-        found = user.files_like(path) if hasattr(user, "files_like") else ()
+def _identity(path: str | Path) -> tuple[int, int]:
+    return (status := os.stat(path)).st_dev, status.st_ino
+
+
+def _an_input(paths: dict[tuple[int, int], Path]) -> Path | None:
+    kinds = {(path.suffix, path.resolve().suffix): path for path in paths.values()}.values()
+    for (user, settings), kind in itertools.product(list(INPUTS.items()), kinds):
+        found = user.files_like(kind) if hasattr(user, "files_like") else ()
         for name in (*tree_leaves(settings), *found):
             with contextlib.suppress(OSError, ValueError):
-                if isinstance(name, str) and path.samefile(os.path.expanduser(name)):
-                    return True
-    return False
+                if isinstance(name, str) and (path := paths.get(_identity(os.path.expanduser(name)))):
+                    return path
+    return None

@@ -14,7 +14,7 @@ SHARED = {
     "Masking": "draw",
     "Mixup": "draw",
     "Pixels": "count edition formats open plain scaled take",
-    "PredictionTable": "has_scores pairs places scored scored_rows",
+    "PredictionTable": "answers has_scores pairs places scored scored_rows",
     "Sampler": "make_plan make_schedule make_stream",
     "View": "erasures frames moves ops size",
     "Whitening": "fitted project",
