@@ -8,6 +8,7 @@ extras: []
 layout: null
 classes: null
 exclude: null
+filters: null  # such as [[similarity, '>', 0.28]]
 storage_options: null
 sharded_stream: false
 val_split: 0.0

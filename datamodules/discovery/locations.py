@@ -14,6 +14,7 @@ from datamodules.discovery.masks import masks_among
 from datamodules.discovery.members import with_members
 from datamodules.discovery.name_patterns import with_cameras
 from datamodules.discovery.side_images import companions
+from datamodules.discovery.sidecars import with_asked_columns
 from datamodules.discovery.unused_files import are_frames, as_patterns, other_formats, speaks_of_splits, unread_tables
 from datamodules.errors import DataError, DataNotFoundError, MissingFilesError, NoLabelsError, some, suggest
 from datamodules.samples import patterns
@@ -168,6 +169,7 @@ def _draft_files(store: Store, request: Search) -> Found:
         found = found if isinstance(store, Archive) else _with_members(store, samples, found, request)
         # Names that give the person leave nothing for a list to add.
         found, seen = with_label_files(store, each(found, lambda draft: with_cameras(draft, request)), request)
+    found = each(found, lambda draft: with_asked_columns(store, draft, request))
     remarks = [*other_formats(store, samples, found, request), *unread_tables(store, found, seen, request)]
     if masks:
         return each(remarking(found, remarks), lambda draft: replace(draft, masks=masks.keys))

@@ -59,10 +59,10 @@ class Memory:
         pairs |= {name: (pairs[name][0][role], pairs[name][1][role]) for name in BY_SPLIT if name in pairs}
         if not self.preprocessing.get("eval_views"):  # adding them is what test-time augmentation is
             pairs.pop("eval_views", None)
-        return {name: (was, now) for name, (was, now) in pairs.items() if _as_lists(was) != _as_lists(now)}
+        return {name: (was, now) for name, (was, now) in pairs.items() if as_lists(was) != as_lists(now)}
 
 
-def _as_lists(plain: Any) -> Any:
+def as_lists(plain: Any) -> Any:
     if isinstance(plain, dict):
-        return {key: _as_lists(item) for key, item in plain.items()}
-    return list(map(_as_lists, plain)) if isinstance(plain, list | tuple) else plain
+        return {key: as_lists(item) for key, item in plain.items()}
+    return list(map(as_lists, plain)) if isinstance(plain, list | tuple) else plain

@@ -46,6 +46,8 @@ def to_plain(value: Any, name: str, unstored: list[str]) -> Any:
         given = _as_given(value) if isinstance(value, Augment) else vars_of(value)
         parts = {key: to_plain(part, f"{name}.{key}", unstored) for key, part in given.items()}
         return {KIND: type(value).__name__} | without_defaults(parts, value)
+    if isinstance(value, set | frozenset):
+        return to_plain(sorted(value, key=repr), name, unstored)
     if isinstance(value, np.ndarray | Tensor) and value.reshape(-1).shape[0] <= _MOST_ITEMS:
         return to_plain(value.tolist(), name, unstored)
     if isinstance(value, Mapping) and len(value) <= _MOST_ITEMS and KIND not in value:

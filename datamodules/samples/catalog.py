@@ -142,7 +142,7 @@ class Catalog:
         notes = sorted(self._notes(), key=lambda note: not note.serious)
         return [
             (heading, text)
-            for heading in ("read", "target", "example", "unused", "also")
+            for heading in ("read", "filters", "target", "example", "unused", "also")
             for text in first_few([note.text for note in notes if note.heading == heading])
         ]
 

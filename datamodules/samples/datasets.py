@@ -211,16 +211,17 @@ def read_dataset(dataset: Any, request: Request) -> Samples:
 
 def _cells(dataset: Any, store: Items, request: Request) -> dict[str, Any]:
     """The columns that are needed before any batch is made. Extras travel with their items instead."""
-    if not request.cells or not len(dataset):
+    wanted = (*request.cells, *request.filters.columns)
+    if not wanted or not len(dataset):
         return {}
     if hasattr(dataset, "column_names"):
-        rows, fields = dataset.with_format("arrow"), {name: request.columns.get(name, name) for name in request.cells}
+        rows, fields = dataset.with_format("arrow"), {name: request.columns.get(name, name) for name in wanted}
         found = {name: rows.select_columns(f)[:][f] for name, f in fields.items() if f in dataset.column_names}
     else:
         with kept_globals():
             first = dataset[0]
             # Only `extras` names the parts of a tuple.
-            names = [name for name in request.cells if isinstance(first, Mapping) or name in request.extras]
+            names = [name for name in wanted if isinstance(first, Mapping) or name in request.extras]
             found = {name: [] for name in names if store.part(first, name) is not None}
             for item in map(dataset.__getitem__, range(len(dataset) if found else 0)):
                 for name, column in found.items():

@@ -176,6 +176,7 @@ def notes(source: Source, rows: Rows, request: Request) -> list[Note]:
         else:
             said.append(role if names == [role] else f"{role} from {some(names, 8) or 'the names of files'}")
     kept = list(further_columns(source, rows, (*request.kept, *request.linked)).values())
+    used += request.filters.columns
     told = (", ".join(said) or "files alone") + (f"; also kept: {some(kept, 20)}" if kept else "")
     where = table.where if table.columns else rows.files.stores[0].locate(re.sub(r"/?\*.*", "", _first_pattern(source)))
     found = [Note("read", f"{where}: {told}"), *(unused(each) for each in table.unused)]

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from datamodules.errors import DataError, DataNotFoundError, MediaError
+from datamodules.storage.archives import Archive
 from datamodules.storage.names import stem, suffix
 from datamodules.storage.stores import Store
 from datamodules.tables.cells import TEXT
@@ -71,6 +72,11 @@ def member_table(store: Store, samples: Sequence[str], members: Sequence[str], u
         return joined
 
     return from_records(enumerate(map(record, samples), 1), store.root)
+
+
+def sidecar_of(archive: Archive, ending: str) -> str:
+    """The name of the table beside a shard, as img2dataset writes one."""
+    return f"{posixpath.splitext(archive.name)[0]}.{ending}"
 
 
 def _disagree(store: Store, members: list[str], name: str) -> DataError:

@@ -64,7 +64,7 @@ class Finder:
         self._suffixes = {*MEDIA_SUFFIXES, *request.suffixes}
 
     def match(self, samples: Samples, table: Table, source: Source, *, listed: bool = True) -> Samples:
-        """Point every row at a real file, or report all that are missing. Excluded rows may be missing.
+        """Point every row at a real file, or report all that are missing. Excluded or filtered rows may be missing.
 
         With `missing: skip`, those get an empty key. A store that is not `listed` is only asked for some files.
         """
@@ -81,6 +81,7 @@ class Finder:
             )
         keys, missing = [os.fsdecode(key) for key in iter_keys(samples.keys)], {}
         root, search, under = self._parts(store.root), len(absent) == len(samples), source.get("under")
+        unwanted = self.request.filters.leave_out(table)
         for row in absent.tolist():
             if self.request.excluded & {store.locate(keys[row]), keys[row]}:
                 continue
@@ -95,11 +96,13 @@ class Finder:
                 )
                 error.matches = matches
                 raise error
+            if not matches and unwanted[row]:
+                continue
             if not matches:
                 missing[table.numbers[row]] = keys[row]
             keys[row] = next(iter(matches), "")
         if missing and source.get("missing") != "skip":
-            raise _missing(missing, len(keys), table.where, store)
+            raise _missing(missing, int((~unwanted).sum()), table.where, store)
         return replace(samples, keys=pack_keys(keys))
 
     def _preferred(self, keys: list[str], store: Store, source: Source) -> list[str]:

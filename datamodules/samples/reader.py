@@ -24,6 +24,7 @@ from datamodules.samples.request import Request
 from datamodules.samples.rules import Rows
 from datamodules.samples.schema import FIELDS, LOCATION, Source, as_list, from_plain, offering
 from datamodules.samples.table import Note, Samples, from_names, pack_keys
+from datamodules.storage.archives import Archive
 from datamodules.storage.names import IMAGE_SUFFIXES, suffix
 from datamodules.storage.stores import FileSystem, Store
 from datamodules.tables.cells import as_text, filled, whole
@@ -96,9 +97,27 @@ class Reader:
         return rows.take(rules.chosen(source["rows"], rows.table, rows.files)) if by_path else rows
 
     def read(self, source: Source, made: Samples | None = None) -> Samples:
-        """With the cells of labels still `written`, and with excluded files."""
-        keys = (*LOCATION, *FIELDS, "described_by")
+        """With the cells of labels still `written`, and with excluded files. The source may have a `filters` Filter."""
+        keys = (*LOCATION, *FIELDS, "described_by", "filters")
         return self._once("samples", source, keys, lambda: self._read(source) if made is None else made)
+
+    def sidecar(self, store: Store, ending: str) -> Table:
+        if not isinstance(store, Archive):
+            raise DataError(f"The manifest gives {store.root} a `sidecar`, which only an archive has. Use `join`.")
+        place = self.places.keep_file(store.files, formats.sidecar_of(store, ending))
+        return self.table({"table": place, "dialect": {"format": ending}})
+
+    def to_filter(self, source: Source) -> tuple[dict[str, Any], str]:
+        """The columns that a filter can go by, and where they are. Of a dataset's, only those in use are read."""
+        if source.get("format") != "dataset":
+            return (table := self._with_description(source).table).columns, table.where
+        samples = self.read({key: rule for key, rule in source.items() if key != "filters"})
+        return dict.fromkeys(getattr(self._object(source), "column_names", ())) | samples.cells, samples.stores[0].root
+
+    def matches(self, source: Source) -> np.ndarray:
+        """Which of the source's rows its `filters` keep."""
+        keys = (*LOCATION, "described_by", "filters")
+        return self._once("matches", source, keys, lambda: source["filters"].mask(*self.to_filter(source)))
 
     def wanted(self, samples: Samples) -> np.ndarray:
         """Which rows are not excluded."""
@@ -143,6 +162,8 @@ class Reader:
             return _alone(loose_files(self._object(source), self.request))
         if "table" not in source and "object" not in source:
             rows = self._listed(source)
+            if "sidecar" in source:
+                rows = _with_sidecar(rows, self.sidecar(rows.files.stores[0], source["sidecar"]))
             return rows.take(rules.chosen(source["rows"], rows.table, rows.files)) if "rows" in source else rows
         table = self.columns(source)
         table = rules.take(table, rules.chosen(source["rows"], table)) if "rows" in source else table
@@ -196,18 +217,24 @@ class Reader:
         used = {"label", "cls", "class", *self.request.kept, *map(str, as_list(self.request.columns.get("label")))}
         return Rows(formats.member_table(store, keys, sorted(members), used), from_names(store, keys, None))
 
+    def _with_description(self, source: Source) -> Rows:
+        if "described_by" not in source:
+            return self.rows(source)
+        return _described(self.rows(source), self.rows({"root": source["root"]} | source["described_by"]))
+
     def _read(self, source: Source) -> Samples:
         request = self.request
+        if source.get("format") == "dataset" and "filters" in source:
+            return self.read({key: rule for key, rule in source.items() if key != "filters"}).take(self.matches(source))
         if source.get("format") == "dataset":
             asked = replace(request, columns=source.get("columns", {}), split="predict")
             return read_dataset(self._object(source), asked)
-        rows = self.rows(source)
-        if "described_by" in source:
-            rows = _described(rows, self.rows({"root": source["root"]} | source["described_by"]))
-            source = source | {key: rule for key, rule in source["described_by"].items() if key in FIELDS}
+        rows = self._with_description(source)
+        rows = rows.take(self.matches(source)) if "filters" in source else rows
+        source = source | {key: rule for key, rule in source.get("described_by", {}).items() if key in FIELDS}
         if request.linked:
             rows = rows.take(self.wanted(rows.files))  # an excluded image needs no mask
-        kept = fields.further_columns(source, rows, request.kept)
+        kept = fields.further_columns(source, rows, (*request.kept, *request.filters.columns))
         samples = replace(
             rows.files.with_columns(**fields.facts(source, rows, request)),
             cells={name: pa.chunked_array([rows.table.columns[column]]) for name, column in kept.items()},
@@ -277,6 +304,12 @@ def _joined(table: Table, other: Table, by: str | None) -> Table:
         absent = own.filter(rows.is_null()).to_pylist()
         raise DataError(f"{other.where} has no line for the {by} {some(absent)}. Copy it again.")
     return replace(table, columns=rules.take(other, rows.to_numpy()).columns | table.columns)
+
+
+def _with_sidecar(rows: Rows, sidecar: Table) -> Rows:
+    """A sample's `key` is its member's name up to the first dot. What its own members say goes first."""
+    keys = rules.as_cells(rules.value({"replace": [r"\.[^/]*$", ""]}, rows.table, rows.files))
+    return Rows(_joined(replace(rows.table, columns=rows.table.columns | {"key": keys}), sidecar, "key"), rows.files)
 
 
 def _described(rows: Rows, other: Rows) -> Rows:

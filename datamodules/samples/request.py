@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from datamodules.samples.filtering import Filters
 from datamodules.storage.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_about_the_data
 from datamodules.storage.stores import Store
 
@@ -34,6 +35,7 @@ class Request:
     root: Store | None = None
     """Where listed files are, if not beside their list."""
     excluded: frozenset[str] = frozenset()
+    filters: Filters = field(default_factory=Filters)
     split: str | None = None
     """The split that the user gave this source for."""
     target: str | None = None

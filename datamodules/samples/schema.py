@@ -61,6 +61,7 @@ LOCATION = _TABLE | {
     "frames": bool,
     "order": {"folder", "path"},
     "members": [str],
+    "sidecar": {"parquet"},
     "rest": re.Pattern,
     "join": [_TABLE | {"table": str, "by": str}],
     "actions": {"column": str, "sample": {"action", "video"}},

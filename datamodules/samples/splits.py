@@ -17,7 +17,7 @@ from datamodules.samples.masks import MASK
 from datamodules.samples.reader import Reader
 from datamodules.samples.request import Request
 from datamodules.samples.schema import Source, as_list, from_plain
-from datamodules.samples.table import UNLABELLED, Samples, Splits, concatenate
+from datamodules.samples.table import UNLABELLED, Note, Samples, Splits, concatenate
 from datamodules.samples.targets import Cells, Target, read_labels
 from datamodules.tables.cells import matching, whole, with_one_type
 
@@ -33,7 +33,8 @@ def read_splits(manifest: Manifest, reader: Reader) -> Splits:
         for source in own:
             _check_choices(source, split, reader, only=len(own) == 1)
     splits: Splits = {}
-    for split, own in sources.items():
+    filtered, reports = _with_filters(sources, reader)
+    for split, own in filtered.items():
         sets = defaultdict(list)
         for source in own:
             samples = labelled(source, reader)
@@ -43,12 +44,42 @@ def read_splits(manifest: Manifest, reader: Reader) -> Splits:
                 for each in sources[other] if isinstance(other, str) else [{"root": source["root"]} | other]:
                     held = reader.rows(each).files
                     samples = samples.take(~np.asarray(pc.is_in(samples.keys, held.keys)))
+            samples = _without_filter_columns(samples, reader.request)
             sets[source.get("set", split)].append(samples.take(reader.wanted(samples)))
-        splits[split] = {name: _joined(parts, name) for name, parts in sets.items()}
+        splits[split] = {name: _joined(parts, name).noting(*reports[split, name]) for name, parts in sets.items()}
     if not splits:
         raise DataNotFoundError("The manifest has no splits. Give each one a source.")
     _check_heic(splits)
     return _with_cells(splits, reader.request)
+
+
+def _with_filters(
+    sources: dict[str, list[Source]], reader: Reader
+) -> tuple[dict[str, list[Source]], dict[tuple[str, str], list[Note]]]:
+    """Each source with its set's filter, and each set's note on what that keeps."""
+    filters, sets = reader.request.filters, defaultdict(list)
+    found, notes = defaultdict(list), defaultdict[tuple[str, str], list[Note]](list)
+    if not filters:
+        return sources, notes
+    for split, own in sources.items():
+        for source in own:
+            sets[split, source.get("set", split)].append(source)
+    filters.check_scopes(sets)
+    for (split, name), own in sets.items():
+        columns = {column for source in own for column in reader.to_filter(source)[0]}
+        counts = None
+        if chosen := filters.of_set(split, name, columns, trains="train" in sources):
+            own = [source | {"filters": chosen} for source in own]
+            matches = np.concatenate(list(map(reader.matches, own)))
+            counts = int(matches.sum()), len(matches)
+        found[split] += own
+        notes[split, name].append(Note("filters", *filters.report(split, name, counts)))
+    return found, notes
+
+
+def _without_filter_columns(samples: Samples, request: Request) -> Samples:
+    spent = set(request.filters.columns) - set(request.kept)
+    return replace(samples, cells={name: cells for name, cells in samples.cells.items() if name not in spent})
 
 
 def _check_choices(source: Source, split: str, reader: Reader, *, only: bool) -> None:

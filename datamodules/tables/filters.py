@@ -90,7 +90,8 @@ class Filter:
             if name not in names:
                 has = f"It has {some(names, 30)}" if names else "It has no columns. Give a table that lists the files"
                 raise SettingError(
-                    f"`filters` names the column {name!r}, which {where} lacks.{suggest(name, names)} {has}."
+                    f"`filters` names the column {name!r}, which {where} lacks.{suggest(name, names)} {has}. "
+                    "To filter only a part of the data, name that, as in filters={'train': {'web': [...]}}."
                 )
         columns = {name: whole(table[name]) for name in self.columns}
         if self.expression is not None:

@@ -41,6 +41,7 @@ from datamodules.samplers.nesting import weight_columns
 from datamodules.samplers.plan import Shape
 from datamodules.samples.catalog import Catalog
 from datamodules.samples.export import as_table
+from datamodules.samples.filtering import Filters
 from datamodules.samples.holding_out.division import Division
 from datamodules.samples.holding_out.grouping import as_column
 from datamodules.samples.manifest import Manifest
@@ -153,6 +154,7 @@ class DataModule(Options, lightning.LightningDataModule):
             target=self.target if any(isinstance(field, Label) for field in found) else "none",
             layouts=LAYOUTS,
             label_separator=self.label_separator,
+            filters=Filters.of(self.filters),
             extras=tuple(self.extras),
             cells=(*named, *as_column(self.group_by), *weight_columns(self.sampler)),
             linked=tuple(field.column for field in found if field.column and field.is_file),

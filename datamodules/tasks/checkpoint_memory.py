@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from datamodules.errors import SettingError, some, warn
 from datamodules.lightning.checkpoints import data_state
-from datamodules.lightning.memory import BY_SPLIT, Memory
-from datamodules.lightning.plain_values import from_plain, spelt, vars_of, without_defaults
+from datamodules.lightning.memory import BY_SPLIT, Memory, as_lists
+from datamodules.lightning.plain_values import from_plain, spelt, to_plain, vars_of, without_defaults
 from datamodules.lightning.trained_models import trained_with
 from datamodules.loading.position import State
 from datamodules.samples.catalog import Catalog
@@ -176,6 +176,13 @@ class CheckpointMemory:
         told = [f"{name} was {spelt(was)}, and is {spelt(now)}" for name, (was, now) in changed.items()]
         if catalog.given and not self.dm.open_classes and memory.classes and catalog.classes != memory.classes:
             told.append(f"the classes were {some(memory.classes)}, and are {some(catalog.classes)}")
+        was, pool = memory.settings.get("filters"), self.dm.catalog_reader.pool
+        held = split == "val" and pool is not None and pool.held is not None
+        if held and as_lists(was) != as_lists(now := to_plain(self.dm.filters, "filters", [])):
+            told.append(
+                f"the filters were {spelt(was)}, and are {spelt(now)}, so val has only the samples that were held out "
+                "then and that match now"
+            )
         if set(told) - self._told:
             self._told |= set(told)
             warn(f"Your settings take the place of those that the model was trained with: {'; '.join(told)}.")

@@ -62,6 +62,7 @@ class CheckpointSplit:
         if any(name in keep and getattr(dm, name) != was[name] for name in ("val_split", "folds")):
             return
         if memory.record is not None and pool is not None and "val" not in pool.stated and memory.record.is_of(pool):
+            was |= {"filters": memory.settings["filters"]} if "filters" in memory.settings else {}
             for name in was.keys() - {*keep, *memory.unstored}:
                 setattr(dm, name, was[name])
 

@@ -46,6 +46,8 @@ class Options:
         layout: The name of a benchmark's layout, where its files leave doubt. "folders" ignores such files.
         classes: Class names in order, a mapping from name to index, or a file that lists them.
         exclude: Files or folders to leave out, or a file with one a line, as `datamodules check` writes.
+        filters: Keeps the rows that match, as in `[("similarity", ">", 0.28)]` or any form that `pandas.read_parquet`
+            takes. To filter only some splits or named sets, give a mapping such as `{"train": [...]}`.
         storage_options: Passed to fsspec for URLs.
         sharded_stream: The iterable dataset already gives each rank its own items.
         val_split: The share of each class that is held out when `data` has no validation split.
@@ -98,6 +100,7 @@ class Options:
     layout: str | None = None
     classes: Sequence[str] | Mapping[str, int] | str | os.PathLike | None = None
     exclude: Sequence[str | os.PathLike] | str | os.PathLike | None = None
+    filters: Any = None
     storage_options: Mapping[str, Any] | None = None
     sharded_stream: bool = False
     val_split: float = 0.0
