@@ -54,12 +54,13 @@ def turn(path: Path) -> Iterator[bool]:
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, NotImplementedError):  # a stalled holder, or a folder that takes no lock
             held.enter_context(locked(path, beat, 0.05))
-            held.close() if beats else held.enter_context(_beating(path))
+            held.close() if beats else held.enter_context(beating(path))
         yield not beats
 
 
 @contextlib.contextmanager
-def _beating(path: Path) -> Iterator[None]:
+def beating(path: Path) -> Iterator[None]:
+    """Keeps the file's times fresh for as long as this process runs."""
     ended = threading.Event()
 
     def beat() -> None:

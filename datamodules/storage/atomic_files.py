@@ -31,7 +31,7 @@ def replacing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]
     opener = functools.partial(os.open, mode=0o600 if replaces else 0o666)
     try:
         with open(unfinished, mode, opener=opener, **options) as file:
-            _hold(file)
+            hold(file)
             if replaces:
                 copy_permissions(path, unfinished)
             yield file
@@ -40,7 +40,7 @@ def replacing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]
         unfinished.unlink(missing_ok=True)
 
 
-def _hold(file: IO[Any]) -> bool:
+def hold(file: IO[Any]) -> bool:
     """A lock that ends with its process, however that ends. Windows needs none, as it deletes no open file."""
     try:
         if sys.platform != "win32":
@@ -53,7 +53,7 @@ def _hold(file: IO[Any]) -> bool:
 def is_abandoned(unfinished: Path) -> bool:
     """Whether its writer is gone."""
     with contextlib.suppress(OSError), open(unfinished, "r+b") as file:
-        return _hold(file)
+        return hold(file)
     return False
 
 

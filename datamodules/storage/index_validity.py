@@ -67,7 +67,7 @@ def stamp(status: os.stat_result) -> str:
     unpacked in one instant, once their folders are renamed.
     """
     size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-    inode = "" if _file_system(status.st_dev).startswith(_INVENT_INODES) else f"#{status.st_ino}"
+    inode = "" if file_system(status.st_dev).startswith(_INVENT_INODES) else f"#{status.st_ino}"
     return f"{size}/{status.st_mtime_ns}/{status.st_ctime_ns}{inode}"
 
 
@@ -83,11 +83,12 @@ def has_settled(status: os.stat_result) -> bool:
 
 
 def dates_its_folders(device: int) -> bool:
-    return _file_system(device) in _RELIABLE
+    return file_system(device) in _RELIABLE
 
 
 @functools.cache
-def _file_system(device: int) -> str:
+def file_system(device: int) -> str:
+    """Its type, such as "ext4", where that is known."""
     if sys.platform != "linux":
         return ""
     with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:

@@ -1,5 +1,6 @@
 """What all stores behind a URL share: the connection, the retries, and whose fault an error is."""
 
+import asyncio
 import contextlib
 import datetime
 import functools
@@ -8,7 +9,7 @@ import os
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import IO, Any
 
 import fsspec
@@ -19,10 +20,11 @@ from datamodules.out_of_resources import check_machine
 from datamodules.storage import index_validity, stores
 from datamodules.storage.addresses import split_query
 from datamodules.storage.faults import asked_wait, status_of
-from datamodules.storage.stores import Extent, FileSystem, T, back_off
+from datamodules.storage.stores import Extent, FileSystem, Receiver, Sleep, T, back_off
 
 SECRET_NAMES = re.compile("key|secret|token|pass|auth|connection", re.I)
 _FACTS = ("size", "etag", "lastmodified", "mtime", "updated", "created")
+_PULSE_SECONDS = 0.05
 _INSTALLS = {"s3": "s3fs", "http": "aiohttp"}
 # A forked worker that let go of its parent's clients would close connections that the parent still uses.
 _clients: dict[int, Any] = {}
@@ -45,6 +47,28 @@ def version_of(info: Mapping[str, Any]) -> str:
 def is_dated(version: str) -> bool:
     """A size alone does not show every change."""
     return not version.endswith(", None" * (len(_FACTS) - 1) + "]")
+
+
+def stated_version(facts: Mapping[str, Any]) -> str | None:
+    """That of a reply, if it says enough to be compared with another."""
+    return version if is_dated(version := version_of(facts)) and facts.get("size") is not None else None
+
+
+def receive(system: Any, transfer: Coroutine[Any, Any, Any], receiver: Receiver) -> None:
+    """Run a transfer on fsspec's loop, so that the receiver can end it even while the server is silent."""
+
+    async def pulsed() -> None:
+        task = asyncio.ensure_future(transfer)
+        try:
+            while not (await asyncio.wait([task], timeout=_PULSE_SECONDS))[0]:
+                receiver.pulse()
+        except BaseException:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+            raise
+        task.result()
+
+    fsspec.asyn.sync(system.loop, pulsed)
 
 
 class _Ranges(io.RawIOBase):
@@ -115,7 +139,7 @@ class NetworkFiles(FileSystem):
             text = text.replace(secret, "***")
         return text
 
-    def guarded(self, key: str, action: Callable[[], T]) -> T:
+    def guarded(self, key: str, action: Callable[[], T], sleep: Sleep = time.sleep) -> T:
         for wait in (*stores.RETRY_WAITS, None):
             began = time.monotonic()
             try:
@@ -124,7 +148,7 @@ class NetworkFiles(FileSystem):
                 raise
             except Exception as error:  # every backend has its own kinds of network error
                 cause, asked = self._judge(key, error)
-            back_off(wait and max(wait - (time.monotonic() - began), asked, 0.01), self.locate(key), cause)
+            back_off(wait and max(wait - (time.monotonic() - began), asked, 0.01), self.locate(key), cause, sleep)
         raise AssertionError
 
     def _judge(self, key: str, error: BaseException) -> tuple[str, float]:
@@ -158,10 +182,22 @@ class NetworkFiles(FileSystem):
         return index_validity.has_seen((self.root, "dated_listing", ""))
 
     def version(self, key: str) -> str:
-        version = version_of(self.guarded(key, lambda: self.facts(key)))
+        return self._seen(key, self.guarded(key, lambda: self.facts(key)))
+
+    def _seen(self, key: str, facts: Mapping[str, Any]) -> str:
+        version = version_of(facts)
         if not self._is_vouched_for():
             self.saw("version", key, version, sure=is_dated(version))
         return version
+
+    def state(self, key: str) -> tuple[int, str]:
+        facts = self.guarded(key, lambda: self.facts(key))
+        if facts["size"] is None:
+            raise StorageError(
+                f"The server does not say how large {self.locate(key)} is. Let it send Content-Length, without "
+                "compressing the file, or download the data."
+            )
+        return facts["size"], self._seen(key, facts)
 
     def kind(self, key: str) -> str | None:
         kind = None

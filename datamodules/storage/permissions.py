@@ -98,9 +98,9 @@ def narrow(path: str | Path, readers: int) -> bool:
     return not status.st_mode & closed
 
 
-def usable(path: Path) -> Path:
+def usable(path: Path, rights: int = os.R_OK) -> Path:
     """`path`, or if another user has closed that, a name of this user's own beside it."""
-    if os.name == "nt" or not os.path.exists(path) or os.access(path, os.R_OK, effective_ids=True):
+    if os.name == "nt" or not os.path.exists(path) or os.access(path, rights, effective_ids=True):
         return path
     return path.with_stem(f"{path.stem}-u{os.geteuid()}")
 

@@ -5,20 +5,22 @@ import copy
 import functools
 import os
 import posixpath
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
 import fsspec.asyn
 
-from datamodules.errors import MediaError
+from datamodules.errors import AccessError, MediaError
 from datamodules.storage import index_validity, parallel
 from datamodules.storage.faults import status_of
-from datamodules.storage.network import NetworkFiles, is_dated, version_of
-from datamodules.storage.stores import ByKey, Listing, by_folder, check_file_size, hash_keys
+from datamodules.storage.network import NetworkFiles, is_dated, receive, stated_version, version_of
+from datamodules.storage.stores import ByKey, Listing, Receiver, by_folder, check_file_size, hash_keys
 
 _LEVELS_APART = 2
 _WORTH_A_REQUEST = 100
+_WORTH_A_LISTING = 4
 _FLAT = ("s3", "s3a", "gs", "gcs", "az", "abfs")
 """Storage that lists all that is below a prefix at once."""
 
@@ -86,13 +88,41 @@ class RemoteFiles(NetworkFiles):
         system, path = self._connect(key)
         if not hasattr(type(system), "call_s3"):
             return system.cat_file(path, **span), {}
-        # S3's reply says which version it is from, which saves a second request.
-        bucket, name, version = system.split_path(path)
-        options = system.req_kw | ({"VersionId": version} if version else {})
-        options |= {"Range": f"bytes={span['start']}-{span['end'] - 1}"} if span else {}
-        reply = system.call_s3("get_object", Bucket=bucket, Key=name, **options)
-        size = reply.get("ContentRange", "").rpartition("/")[2] if span else str(reply.get("ContentLength"))
-        return fsspec.asyn.sync(system.loop, _body, reply), reply | {"size": int(size)} if size.isdecimal() else {}
+        reply, facts = fsspec.asyn.sync(system.loop, _get_object, system, path, **span)
+        return fsspec.asyn.sync(system.loop, _body, reply), facts
+
+    def send(self, key: str, start: int, stop: int, receiver: Receiver) -> None:
+        system, path = self._connect(key)
+
+        async def transfer() -> None:
+            reply, facts = await _get_object(system, path, **({"start": start, "end": stop} if start else {}))
+            with contextlib.closing(reply["Body"]) as body:
+                receiver.begin(start if "ContentRange" in reply else 0, stated_version(facts))
+                while piece := await body.read(2**20):
+                    receiver.write(piece)
+
+        if hasattr(type(system), "call_s3"):
+            receive(system, transfer(), receiver)
+        else:
+            super().send(key, start, stop, receiver)
+
+    def states(self, keys: list[str]) -> Iterator[tuple[int, str] | None]:
+        """A folder's listing tells of a thousand files in one request."""
+        listed: dict[str, tuple[int, str]] = {}
+        for folder, count in Counter(map(posixpath.dirname, keys)).items():
+            with contextlib.suppress(AccessError):  # a bucket may give its files, and no listing
+                listed |= self._listed(folder) if self._is_flat and count >= _WORTH_A_LISTING else {}
+        others = super().states([key for key in keys if key not in listed])
+        for key in keys:
+            if key in listed and not self._is_vouched_for():
+                self.saw("version", key, listed[key][1])
+            yield listed.get(key) or next(others)
+
+    def _listed(self, folder: str) -> dict[str, tuple[int, str]]:
+        infos = self._infos(folder, flat=False, listed=False)
+        states = [(info.get("size"), version_of(info)) for info in infos]
+        named = zip(self._relative(info["name"] for info in infos), states)
+        return {key: (size, version) for key, (size, version) in named if size and is_dated(version)}
 
     def version(self, key: str) -> str:
         listed = self._inventory
@@ -143,9 +173,8 @@ class RemoteFiles(NetworkFiles):
         found = parallel.each(functools.partial(self._find, whole=whole), folders, f"Listing {self.root}")
         return dict(entry for part in found for entry in part)
 
-    def _find(self, folder: str, *, whole: bool, listed: bool = True) -> list[tuple[str, str | None]]:
-        """Files with their versions, and folders with None. A folder that its parent has `listed` must be there."""
-        (system, path), flat, infos = self._connect(folder), whole and self._is_flat, []
+    def _infos(self, folder: str, *, flat: bool, listed: bool) -> list[Any]:
+        system, path = self._connect(folder)
 
         def attempt() -> list[Any]:
             try:  # wherever fsspec's `find` goes folder by folder, it takes one that it fails to list for an empty one
@@ -156,7 +185,12 @@ class RemoteFiles(NetworkFiles):
                 raise
 
         with contextlib.suppress(MediaError):
-            infos = self.guarded(folder, attempt)
+            return self.guarded(folder, attempt)
+        return []
+
+    def _find(self, folder: str, *, whole: bool, listed: bool = True) -> list[tuple[str, str | None]]:
+        """Files with their versions, and folders with None. A folder that its parent has `listed` must be there."""
+        infos = self._infos(folder, flat=(flat := whole and self._is_flat), listed=listed)
         named = list(zip(self._relative(info["name"] for info in infos), infos))
         folders = {key.rstrip("/") for key, info in named if info["type"] == "directory" or key.endswith("/")}
         files = {key: info for key, info in named if info["type"] != "directory" and not key.endswith("/")}
@@ -178,6 +212,16 @@ class RemoteFiles(NetworkFiles):
     @property
     def edition(self) -> object:
         return self._inventory and self._inventory.digest
+
+
+async def _get_object(system: Any, path: str, **span: int) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """S3's reply, and the facts in it. It says which version it is from, which saves a second request."""
+    bucket, name, version = system.split_path(path)
+    options = system.req_kw | ({"VersionId": version} if version else {})
+    options |= {"Range": f"bytes={span['start']}-{span['end'] - 1}"} if span else {}
+    reply = await system._call_s3("get_object", Bucket=bucket, Key=name, **options)  # fsspec names coroutines so
+    size = reply.get("ContentRange", "").rpartition("/")[2] if span else str(reply.get("ContentLength"))
+    return reply, reply | {"size": int(size)} if size.isdecimal() else {}
 
 
 async def _body(reply: Mapping[str, Any]) -> bytes:

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
 import fsspec.utils
 import numpy as np
@@ -29,9 +29,11 @@ from datamodules.storage.names import MEDIA_SUFFIXES, suffix
 T = TypeVar("T")
 Listing = Iterator[tuple[str, list[str]]]
 """Folders relative to the root, each with the names of its files."""
+Sleep = Callable[[float], None]
 
 MAX_FILE_BYTES = 2**30
 RETRY_WAITS = (0.25, 0.5, 1, 2, 4, 8, 16)
+_PIECE_BYTES = 2**24
 _NETWORK_ERRNOS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 
 
@@ -42,6 +44,18 @@ class Extent(NamedTuple):
     version: str
     read: Callable[[int, int], bytes] | None
     remote: bool = False
+
+
+class Receiver(Protocol):
+    """Takes a file as it arrives. Each method may raise, to end the transfer."""
+
+    def begin(self, start: int, version: str | None) -> None:
+        """What follows is the file from `start` on. It is at `version`, if the reply tells."""
+
+    def write(self, piece: bytes) -> None: ...
+
+    def pulse(self) -> None:
+        """Called often while nothing arrives."""
 
 
 class Store(ABC):
@@ -135,6 +149,28 @@ class FileSystem(Store):
     def read_unchanged(self, key: str, start: int, stop: int, version: str) -> bytes:
         """A range of the file as it was at `version`, or else ChangedError."""
 
+    def send(self, key: str, start: int, stop: int, receiver: Receiver) -> None:
+        """One try at a sequential read to the file's end, `stop`. Without ranges, it starts at 0 instead."""
+        receiver.begin(start, None)
+        for at in range(start, stop, _PIECE_BYTES):
+            receiver.write(piece := self.read_range(key, at, min(at + _PIECE_BYTES, stop)))
+            if len(piece) < _PIECE_BYTES:
+                return
+
+    def states(self, keys: list[str]) -> Iterator[tuple[int, str] | None]:
+        """Each file's size and version, or None for one that is missing."""
+
+        def state(key: str) -> tuple[int, str] | None:
+            try:
+                return self.state(key)
+            except MediaError:
+                return None
+
+        return parallel.each(state, keys, f"Looking at the files in {self.root}")
+
+    def state(self, key: str) -> tuple[int, str]:
+        return self.extent(key)[:2]
+
     @abstractmethod
     def kind(self, key: str) -> str | None:
         """ "file", "directory", or None if there is nothing."""
@@ -164,7 +200,7 @@ class FileSystem(Store):
         index_validity.saw((self.root, method, key), answer, sure=sure)
 
     @abstractmethod
-    def guarded(self, key: str, action: Callable[[], T]) -> T:
+    def guarded(self, key: str, action: Callable[[], T], sleep: Sleep = time.sleep) -> T:
         """Run a read, retrying network faults."""
 
 
@@ -173,7 +209,7 @@ class LocalFiles(FileSystem):
         self.root = absolute(root)
         self._origins: dict[str, str] = {}
 
-    def guarded(self, key: str, action: Callable[[], T]) -> T:
+    def guarded(self, key: str, action: Callable[[], T], sleep: Sleep = time.sleep) -> T:
         for wait in (*RETRY_WAITS, None):
             try:
                 return action()
@@ -181,7 +217,7 @@ class LocalFiles(FileSystem):
                 check_machine(error)
                 if error.errno not in _NETWORK_ERRNOS:
                     raise MediaError(error.strerror or str(error)) from None
-                back_off(wait, self.locate(key), str(error))
+                back_off(wait, self.locate(key), str(error), sleep)
         raise AssertionError
 
     def _stat(self, key: str) -> os.stat_result:
@@ -400,13 +436,13 @@ def check_file_size(size: int) -> None:
         )
 
 
-def back_off(wait: float | None, location: str, cause: str) -> None:
+def back_off(wait: float | None, location: str, cause: str, sleep: Sleep) -> None:
     if wait is None:
         raise StorageError(
             f"Could not read {location} in {len(RETRY_WAITS) + 1} tries over at least {sum(RETRY_WAITS):.0f} s "
             f"({cause}). Check the storage, then resume from the last checkpoint."
         ) from None
-    time.sleep(wait)
+    sleep(wait)
 
 
 class Inside(Store):

@@ -23,8 +23,8 @@ from datamodules.storage import index_validity, parallel, stores
 from datamodules.storage.addresses import split_query
 from datamodules.storage.downloads import Copy, copies, make_copy
 from datamodules.storage.names import MEDIA_SUFFIXES, suffix
-from datamodules.storage.network import NetworkFiles, version_of
-from datamodules.storage.stores import ByKey, Extent, Listing, check_file_size, is_visible
+from datamodules.storage.network import NetworkFiles, receive, stated_version, version_of
+from datamodules.storage.stores import ByKey, Extent, Listing, Receiver, check_file_size, is_visible
 
 STALL_SECONDS = 30.0
 _DEEPEST = 20
@@ -70,6 +70,13 @@ class WebFiles(NetworkFiles):
         """One request. Its body goes to `sink`, unless it is a whole file in place of the `span`."""
         system = self.connect("http://")[0]
         return fsspec.asyn.sync(system.loop, _request, system, method, self._address(key), span, sink)
+
+    def send(self, key: str, start: int, stop: int, receiver: Receiver) -> None:
+        def begin(facts: Mapping[str, Any]) -> None:
+            receiver.begin(facts["start"] or 0, stated_version(facts))
+
+        system, span = self.connect("http://")[0], f"{start}-{stop - 1}" if start else ""
+        receive(system, _request(system, "GET", self._address(key), span, receiver.write, begin), receiver)
 
     def facts(self, key: str) -> Mapping[str, Any]:
         try:
@@ -217,7 +224,10 @@ async def _session(**options: Any) -> Any:
     return aiohttp.ClientSession(**options)
 
 
-async def _request(system: Any, method: str, url: str, span: str, sink: _Sink | None) -> dict[str, Any]:
+async def _request(
+    system: Any, method: str, url: str, span: str, sink: _Sink | None, begin: Callable[[Any], None] | None = None
+) -> dict[str, Any]:
+    """`begin` gets the facts before `sink` gets the body, and so can take a whole file in place of the `span`."""
     import aiohttp
     import yarl
 
@@ -234,20 +244,22 @@ async def _request(system: Any, method: str, url: str, span: str, sink: _Sink | 
     async with request as reply:
         if reply.status != 416:
             reply.raise_for_status()
-        headers, received = reply.headers, 0
+        headers = reply.headers
         start, size = re.findall(r"(?:(\d+)-\d+|\*)/(\d*)|$", headers.get("Content-Range", ""))[0]
         whole = reply.status not in (206, 416)
-        if reply.status == 206 or (sink and whole and not span):
-            async for piece in reply.content.iter_any():
-                received += len(piece)
-                sink and sink(piece)
         plain = headers.get("Content-Encoding", "identity") == "identity"
-        return {name: headers.get(name) for name in ("ETag", "Last-Modified")} | {
+        facts: dict[str, Any] = {name: headers.get(name) for name in ("ETag", "Last-Modified")} | {
             "size": (reply.content_length if plain else None) if whole else int(size) if size else None,
             "start": int(start) if start and not whole else None,
             "past_the_end": reply.status == 416,
-            "received": received,
+            "received": 0,
             "open_ended": reply.content_length is None and "Transfer-Encoding" not in headers and plain,
             "page": reply.content_type == "text/html",
             "folder": reply.url.path.endswith("/"),
         }
+        begin and begin(facts)
+        if reply.status == 206 or (sink and whole and (begin or not span)):
+            async for piece in reply.content.iter_any():
+                facts["received"] += len(piece)
+                sink and sink(piece)
+        return facts

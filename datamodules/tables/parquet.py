@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -25,6 +26,13 @@ REMEMBERED_BYTES = 2**28
 _groups: OrderedDict[tuple[str, str, str, int], Any] = OrderedDict()
 
 
+class Unpacking(FileSystem):
+    """Files on which a Parquet file's images are at hand one by one."""
+
+    @abstractmethod
+    def read_cell(self, key: str, column: str, row: int) -> bytes | None: ...
+
+
 class Embedded(Store):
     """A column of encoded images. A key is the row's position, then the file's name if the table has kept it."""
 
@@ -32,14 +40,14 @@ class Embedded(Store):
         self.root, self._images = root, images
 
     def read(self, key: str) -> bytes:
-        cell = self._cell(int(key.partition("/")[0])).as_py()
+        cell = self._cell(int(key.partition("/")[0]))
         data = cell["bytes"] if isinstance(cell, dict) else cell
         if data is None:
             raise MediaError("its row holds no image")
         return data
 
     def _cell(self, row: int) -> Any:
-        return self._images[row]
+        return self._images[row].as_py()
 
     def version(self, key: str) -> str:
         return xxhash.xxh3_64_hexdigest(self.read(key))
@@ -61,6 +69,8 @@ class ParquetImages(Inside, Embedded):
             )
 
     def _cell(self, row: int) -> Any:
+        if isinstance(self.files, Unpacking):
+            return self.files.read_cell(self.name, self._column, row)
         group = int(self._starts.searchsorted(row, "right")) - 1
         identity = self.root, self.indexed, self._column, group
         images = _groups.pop(identity, None)
@@ -70,7 +80,7 @@ class ParquetImages(Inside, Embedded):
                 while sum(each.nbytes for each in list(_groups.values())) + images.nbytes > REMEMBERED_BYTES:
                     _groups.popitem(last=False)
         _groups[identity] = images
-        return images[row - self._starts[group]]
+        return images[row - self._starts[group]].as_py()
 
     def _read_group(self, group: int) -> Any:
         def read(file: Any) -> Any:
