@@ -1,7 +1,7 @@
 # A random resized crop and a flip, with the model's own preprocessing.
 _target_: datamodules.Augment
 size: null
-crop: null  # resized; in segmentation rescaled, and for regression the whole picture
+crop: null  # resized; in segmentation rescaled, in detection jittered, and for regression the whole picture
 scale: [0.08, 1.0]
 ratio: [0.75, 1.3333333333333333]
 rescale: [0.5, 2.0]
@@ -12,6 +12,7 @@ hflip: null  # 0.5, or for regression 0
 vflip: 0.0
 quarter_turns: false
 rotate: 0.0
+mosaic: 0.0
 auto_augment: null
 color_jitter: null
 color_jitter_prob: 1.0

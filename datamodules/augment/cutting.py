@@ -23,14 +23,28 @@ def enough_for(views: Sequence[View], box: Box) -> Size:
     return round(box.height * scale), round(box.width * scale)
 
 
-def in_one_pass(view: View) -> tuple[Size, bool] | None:
-    """The window's corner and whether it is flipped, if the resize can make all of the view's moves."""
-    moves, corner = view.moves, (0, 0)
+def in_one_pass(view: View, out: np.ndarray) -> tuple[np.ndarray, Size, bool] | None:
+    """If the resize can make all of the view's moves: the part of `out` that it is to write, the corner at which that
+    starts in the resized picture, and whether it is flipped. The rest of `out` is padded here.
+    """
+    moves, window, fill = view.moves, Box(0, 0, *out.shape[:2]), None
     if moves and moves[0][0] == "window":
-        top, left, height, width = moves[0][1]
-        if 0 <= top <= view.size[0] - height and 0 <= left <= view.size[1] - width:
-            moves, corner = moves[1:], (top, left)
-    return (corner, bool(moves)) if not moves or moves == (("hflip",),) else None
+        (_, window, fill), moves = moves[0], moves[1:]
+    if moves and moves != (("hflip",),):
+        return None
+    top, left = max(window.top, 0), max(window.left, 0)
+    bottom, right = (min(window[axis] + window[axis + 2], int(view.size[axis])) for axis in (0, 1))
+    inner = Box(top - window.top, left - window.left, bottom - top, right - left)
+    if inner[2:] == window[2:]:
+        return out, (top, left), bool(moves)
+    if fill is None or out.dtype != np.uint8 or min(inner[2:]) <= 0:
+        return None
+    inner = inner._replace(left=window.width - inner.left - inner.width) if moves else inner
+    row = np.full(out.shape[1:], fill, np.uint8)  # whole rows are copied far more quickly than pixels
+    out[: inner.top] = out[inner.top + inner.height :] = row
+    beside = out[inner.top : inner.top + inner.height]
+    beside[:, : inner.left], beside[:, inner.left + inner.width :] = row[: inner.left], row[inner.left + inner.width :]
+    return inner.cut(out), (top, left), bool(moves)
 
 
 def trimmed(view: View) -> View:

@@ -1,6 +1,8 @@
 """Draws one training view from an Augment's settings."""
 
+import math
 import random
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,25 +18,36 @@ _SOLARIZED = np.minimum(np.arange(256), 255 - np.arange(256))
 
 
 def training_view(augment: Augment, box: Box, size: Size, rng: random.Random, *, may_flip: bool = True) -> View:
-    interpolation = (
-        rng.choice(("bilinear", "bicubic")) if augment.interpolation == "random" else str(augment.interpolation)
-    )
+    chosen = interpolation(augment, rng)
+    view = mirrored(augment, lambda sides: cropped(augment, box, sides, chosen, rng), size, rng, may_flip=may_flip)
+    view.ops = operations(augment, size, chosen, rng)
+    return view
+
+
+def interpolation(augment: Augment, rng: random.Random) -> str:
+    return rng.choice(("bilinear", "bicubic")) if augment.interpolation == "random" else str(augment.interpolation)
+
+
+def mirrored(augment: Augment, crop: Callable[[Size], View], size: Size, rng: random.Random, *, may_flip: bool) -> View:
+    """A crop with its flips and quarter turns, which has this size after them."""
     turns = rng.randrange(4) * may_flip if augment.quarter_turns else 0
-    view = _cropped(augment, box, size[::-1] if turns % 2 else size, interpolation, rng)
+    view = crop(size[::-1] if turns % 2 else size)
     if rng.random() < (augment.hflip or 0) and may_flip:
         view.moves += (("hflip",),)
     if rng.random() < augment.vflip and may_flip:
         view.moves += (("vflip",),)
     view.moves += _QUARTER_TURNS[turns]
-    if augment.rotate:
-        view.ops = (
-            ("affine", rotation(rng.uniform(-augment.rotate, augment.rotate), size), interpolation, augment.fill),
-        )
-    view.ops += tuple(_colour_ops(augment, size, rng))
     return view
 
 
-def _cropped(augment: Augment, box: Box, size: Size, interpolation: str, rng: random.Random) -> View:
+def operations(augment: Augment, size: Size, interpolation: str, rng: random.Random) -> tuple[Op, ...]:
+    ops: list[Op] = []
+    if augment.rotate:
+        ops = [("affine", rotation(rng.uniform(-augment.rotate, augment.rotate), size), interpolation, augment.fill)]
+    return *ops, *_colour_ops(augment, size, rng)
+
+
+def cropped(augment: Augment, box: Box, size: Size, interpolation: str, rng: random.Random) -> View:
     if augment.crop == "resized":
         inner = crops.random_box(box[2:], augment.scale, augment.ratio, rng)
         return View(Box(box.top + inner.top, box.left + inner.left, *inner[2:]), size, interpolation)
@@ -48,6 +61,9 @@ def _cropped(augment: Augment, box: Box, size: Size, interpolation: str, rng: ra
         return augment.evaluation_view(box, size)
     if augment.short_side:
         scale = round(rng.uniform(*augment.short_side)) / min(box[2:])
+    elif augment.crop == "jittered":  # enlarging is as likely as shrinking by the same factor
+        base = 1 if augment.crop_mode == "own" else min(size[0] / box.height, size[1] / box.width)
+        scale = base * math.exp(rng.uniform(*map(math.log, augment.rescale)))
     else:
         base = 1 if augment.crop_mode == "own" else max(size[0] / box.height, size[1] / box.width)
         scale = base * rng.uniform(*augment.rescale)

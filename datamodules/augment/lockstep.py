@@ -25,13 +25,12 @@ def _planned(media: Media, views: Sequence[View], room: Any, reduced: bool) -> t
     if len(views) != 1 or views[0].interpolation not in TORCH_INTERPOLATIONS:
         return None
     progress()
-    if (last := in_one_pass(view := trimmed(views[0]))) is None:
-        return None
+    view = trimmed(views[0])
     enough = enough_for([view], view.box) if reduced else None
     files = {index: media.as_jpeg(index, view.box, enough) for index in sorted(set(view.frames))}
     clips, crops = make_clips(media, views, room), []
     for index, out in zip(view.frames, clips[0]):
-        if (file := files[index]) is None:
+        if (file := files[index]) is None or (last := in_one_pass(view, out)) is None:
             return None
-        crops.append((*file, out, native_resize(file[1][2:], view.size, view.interpolation, *last)))
+        crops.append((*file, last[0], native_resize(file[1][2:], view.size, view.interpolation, *last[1:])))
     return clips, crops

@@ -23,7 +23,7 @@ _EVALUATION = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "cent
 }
 _USUAL = _TRAINING | _EVALUATION
 _FOR_EVALUATION = {*_EVALUATION, "model", "backend", "size", "eval_size", "eval_short_side"}
-_NOT_IN_TIMM = "quarter_turns", "rotate", "solarize_prob", "eval_short_side"
+_NOT_IN_TIMM = "quarter_turns", "rotate", "mosaic", "solarize_prob", "eval_short_side"
 
 
 @settings
@@ -36,12 +36,12 @@ class Augment:
         size: Of the training crop, as an integer or (height, width). The DataModule's `image_size` by default.
         crop: In training: "resized" for a random resized crop, "padded" for CIFAR's random crop of the padded
             image, "rescaled" for a random crop of the randomly rescaled image, or "center" for the evaluation
-            crop. "letterbox" fits the whole picture in and pads it, in evaluation too. "resized" by default, and
-            "rescaled" in segmentation.
+            crop. "letterbox" fits the whole picture in and pads it, in evaluation too, and "jittered" does so at a
+            random scale. "resized" by default, "rescaled" in segmentation and "jittered" in detection.
         scale: The range of a resized crop's share of the area.
         ratio: The range of a resized crop's width over its height.
-        rescale: The range of a rescaled crop's factor. At 1, the image just covers the crop, or with
-            crop_mode="own" keeps its size.
+        rescale: The range of a rescaled or jittered crop's factor. At 1, the image just covers a rescaled crop and
+            just fits a jittered one, or with crop_mode="own" keeps its size.
         short_side: In place of `rescale`, the range of the rescaled image's shorter side in pixels, as in video
             recipes. It selects crop="rescaled".
         padding: Pixels on each side of a padded crop.
@@ -50,6 +50,7 @@ class Augment:
         vflip: The probability of an upside-down flip.
         quarter_turns: Turn by 0, 90, 180 or 270 degrees at random, for data that has no up.
         rotate: Rotate by up to this many degrees either way; 180 gives any angle. Corners take the mean colour.
+        mosaic: The probability of making an image from parts of four, where masks, boxes or the like follow it.
         auto_augment: A timm policy, such as "rand-m9-mstd0.5-inc1", "original", "v0", "3a" or "augmix-m5-w4", or
             "fixmatch" for that paper's RandAugment and Cutout.
         color_jitter: One strength for brightness, contrast and saturation, or those three and optionally hue.
@@ -89,6 +90,7 @@ class Augment:
     vflip: float = 0.0
     quarter_turns: bool = False
     rotate: float = 0.0
+    mosaic: float = 0.0
     auto_augment: str | None = None
     color_jitter: float | Sequence[float] | None = None
     color_jitter_prob: float = 1.0
@@ -154,14 +156,14 @@ class Augment:
         usual = _USUAL | {name: known["_config"][name] for name in _USUAL if known["_config"].get(name)} | task
         usual |= ({"crop": "resized"} if shaped else {}) | ({"crop_pct": 1.0} if self.crop == "padded" else {})
         usual |= {"crop": "rescaled"} if self.short_side else {}
-        usual |= {"crop_pct": 1.0, "crop_mode": "border"} if self.crop == "letterbox" else {}
+        usual |= {"crop_pct": 1.0, "crop_mode": "border"} if self.crop in ("letterbox", "jittered") else {}
         filled = {name for name in _USUAL if known[name] is None or name in known.get("_filled", ())}
         known.update({name: usual[name] for name in filled}, _filled=frozenset(filled), _task=task)
         known.update(mean=_per_channel("mean", self.mean, -255), std=_per_channel("std", self.std, 1e-6))
         self._check()
 
     def _check(self) -> None:
-        check_choice("crop", self.crop, ("resized", "padded", "rescaled", "center", "letterbox"))
+        check_choice("crop", self.crop, ("resized", "padded", "rescaled", "jittered", "center", "letterbox"))
         check_choice("padding_mode", self.padding_mode, ("black", "reflect"))
         check_choice("quarter_turns", self.quarter_turns, (False, True))
         check_number("rotate", self.rotate, 0, 180)
@@ -175,6 +177,7 @@ class Augment:
         for name in (
             "hflip",
             "vflip",
+            "mosaic",
             "color_jitter_prob",
             "grayscale_prob",
             "blur_prob",

@@ -47,6 +47,10 @@ class Recipe:
         return not self.hooks and draws_from_torch_alone(self.transform)
 
     @property
+    def mosaic(self) -> bool:
+        return self.training and self.augment.mosaic > 0
+
+    @property
     def is_ours(self) -> bool:
         """No one else's code runs, so nothing depends on the global generators."""
         return self.transform is None and not self.hooks and self.augment.backend == "fast"

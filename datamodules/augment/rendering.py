@@ -46,12 +46,12 @@ def render(
     return [
         [Encoded(media.data, views[0])]  # type: ignore[attr-defined]
         if clips is None
-        else [_coloured(clips.pop(0), view, room, hooked) for view in views]
+        else [coloured(clips.pop(0), view, room, hooked) for view in views]
         for (media, views, room), clips in zip(jobs, placed)
     ]
 
 
-def _coloured(clip: np.ndarray, view: View, room: np.ndarray | None, hooked: _Hooked | None) -> Rendered:
+def coloured(clip: np.ndarray, view: View, room: np.ndarray | None, hooked: _Hooked | None) -> Rendered:
     if hooked is not None:
         clip = hooked("augmented", kernels.apply(hooked("cropped", clip), view.ops))
     elif view.ops and clip is room:
@@ -96,8 +96,8 @@ def place(
 
 
 def _move(out: np.ndarray, frame: np.ndarray, view: View) -> None:
-    if (last := in_one_pass(view)) is not None:
-        return resize_into(out, frame, view.size, view.interpolation, *last)
+    if (last := in_one_pass(view, out)) is not None:
+        return resize_into(last[0], frame, view.size, view.interpolation, *last[1:])
     pixels = np.empty((int(view.size[0]), int(view.size[1]), out.shape[2]), out.dtype)
     resize_into(pixels, frame, view.size, view.interpolation)
     for name, *args in view.moves:

@@ -1,11 +1,14 @@
 """A view is everything that was drawn for one output image or clip, as plain data."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamodules.augment import polygons
+from datamodules.augment.warping import Matrix
 from datamodules.decoding.media import Box
 from datamodules.errors import DataError
 from datamodules.settings import Size
@@ -57,9 +60,58 @@ class View:
         """
         points, visible = np.array(xy, float).reshape(-1, 2), True
         for back, size in self._geometry():
-            points = (points - back[:, 2]) @ np.linalg.inv(back[:, :2]).T
+            matrix = np.array(back, float).reshape(2, 3)
+            points = (points - matrix[:, 2]) @ np.linalg.inv(matrix[:, :2]).T
             visible = visible & ((points >= 0) & (points <= size[::-1])).all(1)
         return points, np.asarray(visible)
+
+    def boxes(self, xyxy: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The upright box around what is in sight of each of `[N, 4]` boxes, and what share of its area that is.
+
+        Boxes are (left, top, right, bottom), in the coordinates of `points`.
+        """
+        given, matrix, sight = np.array(xyxy, float).reshape(-1, 4), self.matrix, self.sight
+        forward: Any = tuple(matrix.ravel().tolist())
+        source = polygons.moved(sight, polygons.inverse(forward))
+        left, top, right, bottom = polygons.bounds(source)
+        seen = given.clip((left, top, left, top), (right, bottom, right, bottom))
+        areas = (seen[:, 2:] - seen[:, :2]).prod(1)
+        corners = seen.reshape(-1, 2, 2) @ matrix[:, :2].T + matrix[:, 2]
+        boxes = np.sort(corners, 1).reshape(-1, 4)
+        for at in np.flatnonzero(areas) if self.turned else ():
+            part = polygons.clipped(source, given[at].tolist())
+            boxes[at], areas[at] = polygons.bounds(polygons.moved(part, forward)), polygons.area(part)
+        shares = areas / np.maximum((given[:, 2:] - given[:, :2]).prod(1), 1e-12)
+        return boxes.clip(0, self.output_size[::-1] * 2), shares
+
+    @property
+    def turned(self) -> bool:
+        """Whether a step rotates, shears or shifts the output, so that what is in sight may be no upright box."""
+        return any(op[0] == "affine" for op in self.ops)
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """The `[2, 3]` affine map from the image's (x, y, 1) to the output's (x, y)."""
+        origin, across, down = functools.reduce(
+            polygons.moved,
+            (polygons.inverse(back) for back, _ in self._geometry()),
+            [(0.0, 0.0), (1.0, 0.0), (0.0, 1.0)],
+        )
+        return np.array([[across[axis] - origin[axis], down[axis] - origin[axis], origin[axis]] for axis in (0, 1)])
+
+    @property
+    def sight(self) -> list[tuple[float, float]]:
+        """The corners of the part of the output that shows the image. The rest is padding."""
+        top, left, height, width = self.box
+        polygon: polygons.Polygon = [
+            (left, top),
+            (left + width, top),
+            (left + width, top + height),
+            (left, top + height),
+        ]
+        for back, (height, width) in self._geometry():
+            polygon = polygons.clipped(polygons.moved(polygon, polygons.inverse(back)), (0, 0, width, height))
+        return polygon
 
     def mask(self, values: np.ndarray, fill: Any) -> np.ndarray:
         """An `[H, W, ...]` array of the image's size, moved as the image is by taking each nearest value.
@@ -70,8 +122,7 @@ class View:
             raise DataError(
                 f"view.mask got the shape {values.shape}, but the image is {self.source}. Resize it to that."
             )
-        for back, (height, width) in self._geometry():
-            (a, b, c), (d, e, f) = back.tolist()
+        for (a, b, c, d, e, f), (height, width) in self._geometry():
             y, x = np.arange(height)[:, None] + 0.5, np.arange(width) + 0.5
             columns, rows = (a * x + b * y + c, d * x + e * y + f) if b or d else (a * x + c, e * y + f)
             # The nudge sends a centre that falls on an edge the way that it goes in the image.
@@ -81,8 +132,9 @@ class View:
             values[(inside[0] != rows) | (inside[1] != columns)] = fill
         return values
 
-    def _geometry(self) -> Iterator[tuple[np.ndarray, Size]]:
+    def _geometry(self) -> Iterator[tuple[Matrix, Size]]:
         """For each step, the map from its output back to its input, and the size of its output."""
+        back: Matrix
         size = self.box[2:]
         for name, *args in (("window", self.box), ("resize", self.size), *self.moves, *self.ops):
             match name:
@@ -100,4 +152,4 @@ class View:
                     back = args[0]
                 case _:
                     continue
-            yield np.array(back, float).reshape(2, 3), size
+            yield back, size

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from datamodules.augment.mixup import Mix
+from datamodules.augment.mosaic import Piece
 from datamodules.augment.recipe import Recipe
 from datamodules.augment.views import View
-from datamodules.batch import Original
 from datamodules.errors import DataError, MediaError, SettingError
 from datamodules.fields.collate import collate
 from datamodules.fields.seeding import seeded
@@ -33,7 +33,8 @@ class Sample:
         rows: How many rows of the batch it makes. Any further outputs are views of them.
         values: What each field has rendered.
         room: Its slot in the batch's memory, if that is taken already.
-        original: In evaluation, its mask as the file has it.
+        original: In evaluation, its mask or objects as the file has them.
+        piece: Its part of a mosaic, if it does not fill the output alone.
     """
 
     table: Samples
@@ -49,7 +50,8 @@ class Sample:
     rows: int = 1
     values: dict[str, list[Any]] = field(default_factory=dict)
     room: np.ndarray | None = None
-    original: Original | None = None
+    original: Any = None
+    piece: Piece | None = None
 
     @property
     def path(self) -> str:
@@ -81,8 +83,9 @@ class Share(NamedTuple):
 class Field:
     """One thing that a sample has. Subclass it, override what differs, and name it in `DataModule.make_fields`.
 
-    `load`, `follow`, `mix`, `pad` and `stack` run in the workers. They may draw from `random`, `numpy.random`,
-    `torch` or a generator that the field keeps: each is seeded for the sample, or in `pad` and `stack` for the batch.
+    `load`, `follow`, `combine`, `mix`, `pad` and `stack` run in the workers. They may draw from `random`,
+    `numpy.random`, `torch` or a generator that the field keeps: each is seeded for the sample, or in `pad` and `stack`
+    for the batch.
 
     Args:
         column: The table's column, or the part of a dataset's item, that it reads.
@@ -117,6 +120,14 @@ class Field:
         and a field that overrides `follow` refuses `mixup`.
         """
         return value
+
+    def combine(self, values: list[Any]) -> Any:
+        """Under `mosaic`, one value from what `follow` gave for each of the images, of which the row's own is first.
+
+        Each view shows only its own part of the output. By default a row keeps its own value, and a field that
+        overrides `follow` refuses `mosaic`.
+        """
+        return values[0]
 
     def pad(self, value: Any) -> Any:
         """The value for a padding row, given that of some sample. That same value by default."""
@@ -160,6 +171,10 @@ class Field:
         """A copy for one pass, which has that `recipe`. Extend it to refuse settings that the field cannot follow."""
         if recipe.mixup is not None and self.follows and type(self).mix is Field.mix:
             raise SettingError(f"{type(self).__name__} follows the image but has no `mix`. Write one, or drop `mixup`.")
+        if recipe.mosaic and self.follows and type(self).combine is Field.combine:
+            raise SettingError(
+                f"{type(self).__name__} follows the image but has no `combine`. Write one, or drop `mosaic`."
+            )
         if self.follows and (opaque := _unfollowable(recipe)):
             raise SettingError(
                 f"{type(self).__name__} follows the image, but cannot know where {opaque} moves it. Use `augment` "

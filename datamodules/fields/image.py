@@ -3,12 +3,13 @@
 import functools
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
-from datamodules.augment import drawing
+from datamodules.augment import drawing, mosaic
 from datamodules.augment.array_rendering import render_together, three_channels
 from datamodules.augment.device_rendering import Encoded
 from datamodules.augment.finish import Finish
@@ -17,7 +18,7 @@ from datamodules.augment.generators import Caller
 from datamodules.augment.multiview import Views
 from datamodules.augment.options import Augment
 from datamodules.augment.recipe import Recipe
-from datamodules.augment.rendering import Rendered, place, render
+from datamodules.augment.rendering import Rendered, coloured, place, render
 from datamodules.augment.transform_check import check_counterpart
 from datamodules.augment.user_steps import as_clip
 from datamodules.augment.view_steps import ViewSteps, bgr_statistics
@@ -33,6 +34,7 @@ from datamodules.fields.user_code import UserCode
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
 from datamodules.samples.table import Samples
+from datamodules.seeds import derive
 from datamodules.settings import Size
 from datamodules.storage.stores import Store
 
@@ -69,6 +71,8 @@ class Image(Field):
             raise SettingError("Masks and other fields cannot follow a function in `eval_views`. Use its named steps.")
         if steps and recipe.transform is not None:
             raise SettingError("`eval_views` and `transform` both prepare evaluation images. Give one.")
+        if recipe.mosaic and (self.video or not recipe.followed):
+            raise SettingError("`mosaic` is for images with targets that follow them, such as masks or boxes. Drop it.")
         if self.video and recipe.pixels.edition():
             raise SettingError(
                 f"pixels={recipe.pixels!r} is for images. Videos are read as 8-bit RGB, so leave it unset."
@@ -143,7 +147,9 @@ class Image(Field):
             for sample in samples:
                 rng = random.Random(sample.seed)
                 sample.views = self._draw(sample, sample.media, self._outputs(sample, rng), rng)
-            outputs = render([(sample.media, sample.views, sample.room) for sample in samples], self.recipe.decode)
+            # Pieces are pasted together in the worker.
+            decode = self.recipe.decode.replace("device", "cpu") if self.recipe.mosaic else self.recipe.decode
+            outputs = render([(sample.media, sample.views, sample.room) for sample in samples], decode)
         else:
             outputs = [self._with_user_code(sample) for sample in samples]
         for sample, made in zip(samples, outputs):
@@ -152,11 +158,35 @@ class Image(Field):
             sample.size = _size_of(made[0])
             if self._changed and sample.views and ("hflip",) in sample.views[0].moves:
                 self._swap_label(sample)
+            if sample.piece is not None:
+                sample.views, sample.size = list(map(sample.piece.in_whole, sample.views)), sample.shape.size
         return outputs
 
+    def pieces(self, sample: Sample, partners: Sequence[int]) -> list[Sample]:
+        """The samples to load for this one: itself, and if it is drawn to be a mosaic, its partners after it."""
+        rng = random.Random(derive(sample.seed, "mosaic"))
+        if not (drawn := mosaic.draw_pieces(self.recipe.augment, sample.shape.size, rng)):
+            return [sample]
+        sample.piece = drawn[0]
+        return [sample] + [
+            Sample(sample.table, row, rng.getrandbits(64), sample.shape, piece=piece)
+            for row, piece in zip(partners, drawn[1:], strict=True)
+        ]
+
+    def compose(self, samples: list[Sample], outputs: list[Rendered]) -> list[Any]:
+        """A mosaic's output from its pieces', with all that comes after cropping and flipping."""
+        own, pieces = samples[0], [sample.piece for sample in samples if sample.piece]
+        clip, view = mosaic.pasted(pieces, [output.clip for output in outputs], own.room), pieces[0].whole
+        rng = random.Random(derive(own.seed, "erasures"))
+        view.erasures = drawing.erasures(self.recipe.augment, view.size, 1, rng, clip.shape[3])
+        if self.recipe.is_ours:
+            return [coloured(clip, view, own.room, None)]
+        user = self._user_code(replace(own, seed=derive(own.seed, "whole")))
+        return user.normalized([coloured(clip, view, None, user.hooked)])
+
     def may_flip(self, sample: Sample) -> bool:
-        if not self._changed or self.recipe.followed:  # a mask may show any of the classes
-            return not self._changed
+        if not self._changed or (self.recipe.followed and not isinstance(sample.label, list)):
+            return not self._changed  # a mask may show any of the classes
         changes = [self._changed[label] for label in np.ravel(sample.label).tolist() if label in self._changed]
         return not changes or (None not in changes and sample.shape.clips == 1)
 
@@ -227,7 +257,9 @@ class Image(Field):
     def _draw(self, sample: Sample, media: Media, outputs: Sequence[_Output], rng: random.Random) -> list[View]:
         views = []
         for frames, augment, size in outputs:
-            if self.recipe.training:
+            if sample.piece is not None:
+                drawn = [sample.piece.view(augment, media.whole, rng, may_flip=self.may_flip(sample))]
+            elif self.recipe.training:
                 drawn = [drawing.training_view(augment, media.whole, size, rng, may_flip=self.may_flip(sample))]
                 drawn[0].erasures = drawing.erasures(augment, size, len(frames), rng, media.bands or 3)
             else:
@@ -261,8 +293,9 @@ class Image(Field):
         for source, chosen in sources:
             views = self._draw(sample, source, chosen, user.rng)
             sample.views += views
-            outputs += render([(source, views, None)], self.recipe.decode, user.hooked)[0]
-        return user.normalized(outputs)
+            hooked = user.hooked if sample.piece is None else lambda stage, clip: clip  # `compose` runs those steps
+            outputs += render([(source, views, None)], self.recipe.decode, hooked)[0]
+        return user.normalized(outputs) if sample.piece is None else outputs
 
     def made(self, output: Any) -> bool:
         """Whether an output is pixels of ours, and not something that the user's code has finished."""

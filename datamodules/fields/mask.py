@@ -108,6 +108,9 @@ class Mask(Field):
     def follow(self, value: np.ndarray, view: View) -> np.ndarray:
         return view.mask(value, self.ignore_index)
 
+    def combine(self, values: list[np.ndarray]) -> np.ndarray:
+        return functools.reduce(lambda own, other: np.where(own == self.ignore_index, other, own), values)
+
     def mix(self, value: np.ndarray, other: np.ndarray, mix: Mix) -> np.ndarray:
         if mix.box is not None:
             value = value.copy()

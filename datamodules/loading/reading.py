@@ -194,7 +194,9 @@ class Reader:
             ThreadPoolExecutor(CONCURRENT_READS) as threads,
         ):
             try:
-                for group in self._opened(samples, threads, failures):
+                mosaics = [self.image.pieces(*each) for each in zip(samples, work.partners)]
+                loaded = list(itertools.chain(*mosaics)) or samples
+                for group in self._opened(loaded, threads, failures):
                     try:
                         self._render(group)
                     except MediaError as error:
@@ -204,12 +206,25 @@ class Reader:
                 threads.shutdown(cancel_futures=True)
             if self.table.stream is None and 0 < len(samples) < len(self.table) and 2 * len(failures) >= len(samples):
                 check_most(*self._survey(work.shape))
+            for pieces in (pieces for pieces in mosaics if len(pieces) > 1):
+                self._combine(pieces)
         good = [sample for sample in samples if sample.values]
         if good and self.image.recipe.training:  # a stream has no others to draw from
             return [sample if sample.values else good[at % len(good)] for at, sample in enumerate(samples)]
         if left_out is not None and not self.image.recipe.training:
             left_out += [sample for sample in samples if not sample.values]
         return good
+
+    def _combine(self, pieces: list[Sample]) -> None:
+        """Give a mosaic's first sample the values of the whole."""
+        progress()
+        own = pieces[0]
+        for name, field in self.fields.items():
+            values = [piece.values[name][0] for piece in pieces]
+            with seeded(field, own.seed, "combine", name):
+                own.values[name] = (
+                    self.image.compose(pieces, values) if field is self.image else [field.combine(values)]
+                )
 
     def unread(self, samples: list[Sample]) -> Unread:
         """What a score needs of samples that were left out."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ class Work:
         keep: The rows that are this rank's. Others are here only as Mixup partners.
         size: Pad the batch to this many rows.
         items: For a stream, the samples themselves, or one to shape the padding if there are no rows.
+        partners: For each row, the further rows that a mosaic would be made with.
     """
 
     rows: list[int]
@@ -37,6 +38,7 @@ class Work:
     size: int = 1
     source: str | None = None
     items: list[Any] | None = None
+    partners: Sequence[Sequence[int]] = ()
 
 
 class Feed(ABC):
@@ -82,6 +84,15 @@ def sliced(step: Step, epoch: int, seed: int, world: World, *, pairs: bool) -> W
     return Work(rows, seeds, step.shape, epoch, derive(key, "step", step.position), start, keep, source=step.source)
 
 
+def _partners(step: Step, work: Work, count: int) -> list[list[int]]:
+    assert step.stream is not None
+    found = []
+    for at, seed in enumerate(work.seeds, work.first):
+        draws, node = derive_each(seed, "partner", numbers=range(count)), at * step.nodes // len(step.indices)
+        found.append([step.stream.partner(step.position + at, node, draw) for draw in draws])
+    return found
+
+
 class TrainingFeed(ResumableFeed):
     def __init__(
         self,
@@ -90,9 +101,11 @@ class TrainingFeed(ResumableFeed):
         world: World,
         *,
         pairs: bool = False,
+        partners: int = 0,
         negatives: Callable[[int], np.ndarray | None] = lambda epoch: None,
     ) -> None:
         self._seed, self._ranks, self._pairs, self._negatives = job.seed, world, pairs, negatives
+        self._partners = partners
         self._mined: np.ndarray | None = None
         self.plan = sampler.make_plan(replace(job, negatives=lambda: self._mined))
         self.length, self.substitutes, self.batch_sizes = len(self.plan), self.plan.rows, self.plan.batch_sizes
@@ -103,7 +116,8 @@ class TrainingFeed(ResumableFeed):
         mined = self._negatives(epoch)
         for index in range(step, len(self.plan)):
             self._mined = mined  # at every step, as another pass may be reading this plan too
-            yield sliced(self.plan.step(epoch, index), epoch, self._seed, self._ranks, pairs=self._pairs)
+            work = sliced(planned := self.plan.step(epoch, index), epoch, self._seed, self._ranks, pairs=self._pairs)
+            yield replace(work, partners=_partners(planned, work, self._partners)) if self._partners else work
 
     def place(self, epoch: int, step: int) -> Place:
         return self.plan.place(epoch, step)

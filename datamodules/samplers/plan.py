@@ -62,6 +62,8 @@ class Step:
     nodes: int = 1
     replicated: bool = False
     source: str | None = None
+    stream: Stream | None = None
+    """What it was taken from."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,7 @@ class StreamPlan(Plan):
         shapes, bounds = self._epoch(epoch)
         start, stream = int(bounds[index]), self._schedule.stream
         indices = stream.take(start, int(bounds[index + 1]))
-        return Step(indices, start, shapes[index], stream.group, stream.nodes, self._schedule.replicated)
+        return Step(indices, start, shapes[index], stream.group, stream.nodes, self._schedule.replicated, stream=stream)
 
     def place(self, epoch: int, index: int) -> Place:
         return Place(epoch, [index], [self._steps], [int(self._epoch(epoch)[1][index])])

@@ -24,6 +24,13 @@ class Stream:
     group: int = 1
     nodes: int = 1
 
+    def partner(self, position: int, node: int, draw: int) -> int:
+        """A sample of this node from anywhere in the position's pass, so it is as likely as the sampler makes it."""
+        unit = self.group * self.nodes
+        draw, member = divmod(draw, self.group)
+        start = position // self.length * self.length + draw % (self.length // unit) * unit
+        return int(self.take(start, start + unit)[node * self.group + member])
+
 
 def from_passes(order: Callable[[int], np.ndarray], rows: np.ndarray) -> Stream:
     """Join the passes `order(0)`, `order(1)` and so on, which must be equally long."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from datamodules.augment.mosaic import PARTNERS
 from datamodules.errors import (
     DataError,
     SettingError,
@@ -147,6 +148,7 @@ class Planner:
             shape,
             world.devices if self.dm.batch_size else 1,
             self.dm.mixup is not None,
+            PARTNERS if self.dm.make_augment().mosaic else 0,
             self.dm.sharded_stream,
         )
         key = table, seed, how, contents(sampler) or id(self.dm.sampler)
@@ -245,9 +247,12 @@ def _training_feed(
     shape: Shape,
     batch_factor: int,
     pairs: bool,
+    partners: int,
     sharded: bool,
     seed: int,
 ) -> ResumableFeed:
+    if table.stream is not None and partners:
+        raise SettingError("`mosaic` draws further samples from anywhere in the data, which a stream cannot give.")
     if table.stream is not None:
         (drop_last, limit), world = stream_choices(sampler), World() if gives_whole_batches(sampler) else world
         return StreamFeed(table.stream, size, shape, seed, world, drop_last, pairs, sharded=sharded, limit=limit)
@@ -255,9 +260,8 @@ def _training_feed(
         raise SettingError(f"global_batch_size={size} is smaller than the {world.devices} devices. Raise it.")
     rows, place = np.arange(len(table), dtype=np.int32), (world.devices, world.nodes, world.rank // world.per_node)
     job = Job(table.first_labels, rows, size, shape, seed, table.names, dict(sources), batch_factor, *place)
-    return TrainingFeed(
-        sampler, replace(job, table=table), world, pairs=pairs, negatives=functools.partial(mined_for, mined)
-    )
+    negatives = functools.partial(mined_for, mined)
+    return TrainingFeed(sampler, replace(job, table=table), world, pairs=pairs, partners=partners, negatives=negatives)
 
 
 def _facts(catalog: Catalog, sampler: Sampler, shape: Shape, seed: int, mined: Mined) -> dict[str, Any]:
