@@ -16,7 +16,7 @@ from datamodules.samples.catalog import Catalog
 from datamodules.samples.table import UNLABELLED, Samples
 from datamodules.writing.signatures import unsigned, unsigned_column
 
-_NOT_REACHED = "not predicted"
+NOT_REACHED = "not predicted"
 _NOT_A_NUMBER = "the model gave NaN"
 
 
@@ -37,11 +37,11 @@ def assemble(
             column = further.get(name) or further.setdefault(name, [None] * len(paths))
             for row, cell in zip(rows, cells):
                 column[row] = cell
-        for row, label in piece["unread"].items():
+        for row, label in piece["unread"].items() if "" in further else ():
             further[""][row] = label
     faults = (_NOT_A_NUMBER if lost else None for lost in np.ravel(np.isnan(outputs).all(1)))
     errors = texts(
-        fault if done else failures.get(path, _NOT_REACHED) for path, done, fault in zip(paths, answered, faults)
+        fault if done else failures.get(path, NOT_REACHED) for path, done, fault in zip(paths, answered, faults)
     )
     places = {"path": texts(paths)}
     if len(sets := catalog.sets(split)) > 1:

@@ -145,7 +145,8 @@ class Gatherer(Callback):
         further = {name: each for name, each in batch.extras.items() if name in trainer.datamodule.extras}
         further = {name: each for name, each in further.items() if name not in self._table.cells}
         first = [indices.index(row) for row in rows.tolist()] if further or self._works is None else []
-        for name, each in (further | ({"": batch.labels} if self._works is None else {})).items():
+        further |= {"": batch.labels} if self._works is None and self.answers is None else {}
+        for name, each in further.items():
             cells = map((each.tolist() if isinstance(each, Tensor) else list(each)).__getitem__, first)
             step["further"][name] = [unsigned(cell if isinstance(cell, _CELL) else str(cell)) for cell in cells]
         if self._unchecked:

@@ -21,7 +21,7 @@ from datamodules.lightning.memory import Memory
 from datamodules.metrics.outputs import KINDS, out_of_range
 from datamodules.metrics.pixel_scores import NO_ANSWER, at_file_size, best_classes, is_single, score_maps
 from datamodules.prediction.answers import NO_SKETCH, Answers, as_piece
-from datamodules.prediction.assembly import texts
+from datamodules.prediction.assembly import NOT_REACHED, texts
 from datamodules.prediction.file_names import output_names
 from datamodules.prediction.meaning import Meaning, model_classes
 from datamodules.prediction.progress import Piece
@@ -115,7 +115,8 @@ class MaskWriter(Answers):
 
     def table(self, rows: PredictionTable, meaning: Meaning, answers: list[Any]) -> PredictionTable:
         files = [self.path(row) for row in range(len(answers))]
-        for stale in {*files} - {path for path, answer in zip(files, answers) if answer}:
+        failed = {path for path, error in zip(files, rows["error"]) if error not in (None, NOT_REACHED)}
+        for stale in failed - {path for path, answer in zip(files, answers) if answer}:
             with contextlib.suppress(FileNotFoundError):  # an earlier run's mask would pass for this model's
                 if self._names and is_ours(stale):
                     stale.unlink()

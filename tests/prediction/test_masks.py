@@ -167,3 +167,15 @@ def test_it_goes_on_only_with_masks_that_still_hold(monkeypatch):
     assert calls(lambda: os.remove("out/images/val/0.png")) == 3
     assert calls(lambda: [shutil.copy(f"data/{k}/val/0.png", f"data/{k}/val/1.png") for k in ("images", "masks")]) == 3
     assert calls(then=lambda scores: -scores) == 5
+
+
+@pytest.mark.filterwarnings("ignore:Cannot read")
+def test_a_streams_masks_are_numbered():
+    mask = kit.regions(0, 32, 32, 2)
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter([(PAINT[mask], mask), (b"no", mask), (PAINT[2 - mask], mask)])
+
+    table = predict(make({"val": Stream()}, classes=list("abc")))
+    assert files() == ["0.png", "2.png"] and (np.array(Image.open(table["prediction"][2])) == 2 - mask).all()
