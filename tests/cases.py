@@ -34,6 +34,7 @@ SAMPLERS = {
     "weighted": d.WeightedSampler(),
     "chain": d.ChainSampler({"b": d.WeightedSampler()}, batch_sizes={"b": 4}),
     "interleave": d.ChainSampler({"a": d.MultiScaleSampler(**SCALES)}, batch_sizes={"b": 4}, mode="interleave"),
+    "mixture": d.ChainSampler(batch_sizes={"b": 4}, weights={"a": 3, "b": 4}),
     "node_local": d.NodeLocalSampler(),
     "full_batch": d.FullBatchSampler(),
     "steps": d.EpochSampler(steps=5),

@@ -2,3 +2,4 @@ _target_: datamodules.ChainSampler
 samplers: null
 batch_sizes: null
 mode: sequential
+weights: null

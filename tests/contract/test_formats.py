@@ -43,6 +43,7 @@ PLANS_1 = {
     "weighted": "0efe2cb9",
     "chain": "cd9e1ae3",
     "interleave": "280cdd4d",
+    "mixture": "e2aa70a6",
     "node_local": "2a0eed34",
     "full_batch": "2a0eed34",
     "steps": "8b8559f9",

@@ -96,6 +96,51 @@ def test_a_chain_names_each_source(mode, order):
     assert sorted(np.concatenate([step.indices for step in found])) == list(range(23))
 
 
+SOURCES = {"web": range(600), "clean": range(600, 650), "idle": range(650, 660)}
+MIXTURE = d.ChainSampler(weights={"web": 0.75, "clean": 0.25, "idle": 0})
+
+
+def test_weights_share_out_the_steps_and_the_smaller_source_goes_round():
+    epochs = [steps(MIXTURE, [0] * 660, 4, epoch, sources=SOURCES) for epoch in range(2)]
+    orders = [[step.source for step in found] for found in epochs]
+    assert [Counter(order) for order in orders] == [{"web": 150, "clean": 50}] * 2 and orders[0] != orders[1]
+    assert all(5 < orders[0][start : start + 50].count("clean") < 20 for start in range(0, 200, 50))
+    for found in epochs:
+        assert sorted(index for step in found if step.source == "web" for index in step.indices) == list(range(600))
+    rounds = np.concatenate([step.indices for found in epochs for step in found if step.source == "clean"])
+    assert (np.sort(rounds.reshape(8, 50)) == range(600, 650)).all() and (rounds[:50] != rounds[50:100]).any()
+
+
+def test_a_mixture_goes_on_from_the_same_samples_with_another_batch_size():
+    def drawn(plan, epoch, indices):
+        found = [plan.step(epoch, index) for index in indices]
+        return [index for step in found if step.source == "clean" for index in step.indices]
+
+    plan, other = (MIXTURE.make_plan(kit.job([0] * 660, size, sources=SOURCES)) for size in (4, 7))
+    other.resume(place := other.convert(plan.place(1, 77)))
+    whole = [index for epoch in range(1, 4) for index in drawn(plan, epoch, range(200))]
+    joined = drawn(plan, 1, range(77)) + drawn(other, 1, range(sum(place.steps), len(other)))
+    joined += drawn(other, 2, range(len(other)))
+    assert joined == whole[: len(joined)] and len(joined) > 380
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"weights": {"web": 1}}, "lacks clean, idle"),
+        ({"weights": {"wbe": 1}}, "names wbe"),
+        ({"weights": [1, 2]}, "must be a Mapping"),
+        ({"weights": {"web": -1}}, "must be a number"),
+        ({"weights": {"web": 0}}, "draws from no source"),
+        ({"weights": {"web": 1}, "mode": "interleave"}, "Give one"),
+        ({"weights": {"web": 1e-9, "clean": 1, "idle": 1}}, "past the limit"),
+    ],
+)
+def test_weights_that_cannot_work_are_refused(settings, message):
+    with pytest.raises(d.SettingError, match=message):
+        steps(d.ChainSampler(**settings), [0] * 660, 4, sources=SOURCES)
+
+
 @given(st.integers(2, 5), st.integers(1, 4), st.integers(0, 50))
 def test_each_node_keeps_to_its_part(nodes, per_node, spare):
     devices, count, seen = nodes * per_node, 100 + spare, [set() for _ in range(nodes)]
