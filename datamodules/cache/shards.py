@@ -139,7 +139,7 @@ class ShardFolder:
         for _ in range(_TRIES):
             if file := self._find(shard, kind):
                 return file
-            self._make(shard, kind, pulse, ahead=False)
+            self._obtain(shard, kind, pulse, ahead=False)
         raise StorageError(
             f"The copy of {shard.location} keeps vanishing from {self.path}. Raise `cache_gb`, or set `cache_dir` to a "
             "folder that nothing else empties."
@@ -165,7 +165,7 @@ class ShardFolder:
     def fetch(self, shard: Shard, pulse: Pulse) -> None:
         """Ahead of need, unless another process is at it."""
         for kind in self._kinds(shard):
-            if not self._has(shard, kind) and not self._make(shard, kind, pulse, ahead=True):
+            if not self._has(shard, kind) and not self._obtain(shard, kind, pulse, ahead=True):
                 return
 
     def _find(self, shard: Shard, kind: str) -> IO[bytes] | None:
@@ -189,7 +189,7 @@ class ShardFolder:
 
     # Filling
 
-    def _make(self, shard: Shard, kind: str, pulse: Pulse, *, ahead: bool) -> bool:
+    def _obtain(self, shard: Shard, kind: str, pulse: Pulse, *, ahead: bool) -> bool:
         if kind == "shard":
             return self._store(shard, kind, shard.size, functools.partial(transfer, shard), pulse, ahead=ahead)
         try:

@@ -175,10 +175,10 @@ class NetworkFiles(FileSystem):
 
     def witness(self, key: str) -> None:
         """Before a file is read for an index."""
-        if not index_validity.has_seen((self.root, "version", key)) and not self._is_vouched_for():
+        if not index_validity.has_seen((self.root, "version", key)) and not self.is_vouched_for():
             self.version(key)
 
-    def _is_vouched_for(self) -> bool:
+    def is_vouched_for(self) -> bool:
         return index_validity.has_seen((self.root, "dated_listing", ""))
 
     def version(self, key: str) -> str:
@@ -186,7 +186,7 @@ class NetworkFiles(FileSystem):
 
     def _seen(self, key: str, facts: Mapping[str, Any]) -> str:
         version = version_of(facts)
-        if not self._is_vouched_for():
+        if not self.is_vouched_for():
             self.saw("version", key, version, sure=is_dated(version))
         return version
 
@@ -203,7 +203,7 @@ class NetworkFiles(FileSystem):
         kind = None
         with contextlib.suppress(MediaError):
             kind = self.guarded(key, lambda: self.facts(key))["type"]
-        if not self._is_vouched_for():
+        if not self.is_vouched_for():
             self.saw("kind", key, kind)
         return kind
 

@@ -114,7 +114,7 @@ class RemoteFiles(NetworkFiles):
                 listed |= self._listed(folder) if self._is_flat and count >= _WORTH_A_LISTING else {}
         others = super().states([key for key in keys if key not in listed])
         for key in keys:
-            if key in listed and not self._is_vouched_for():
+            if key in listed and not self.is_vouched_for():
                 self.saw("version", key, listed[key][1])
             yield listed.get(key) or next(others)
 
