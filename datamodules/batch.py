@@ -36,11 +36,11 @@ class Original(NamedTuple):
 
 
 class Unread(NamedTuple):
-    """The samples of a step that could not be read, each with its label and mask, or None where that is unknown."""
+    """The samples of a step that could not be read, each with its label and original, or None where that is unknown."""
 
     indices: np.ndarray
     labels: list[Any]
-    originals: list[Original | None]
+    originals: list[Any]
 
 
 def upload(tensor: Tensor, device: torch.device | str, non_blocking: bool = True) -> Tensor:
@@ -61,9 +61,9 @@ class Batch:
     Attributes:
         inputs: `[B, C, H, W]` images or `[B, C, T, H, W]` clips. A list of them where an image has several views.
         targets: What the loss takes: the labels, `[B, classes]` probabilities under Mixup, `[B]` or `[B, K]` float32
-            values, or `[B, H, W]` masks.
+            values, `[B, H, W]` masks, or in detection a list with a dict of tensors for each image.
         labels: The unmixed labels: `[B]` integers, or `[B, classes]` ones and zeros for multi-label data.
-            Values are here unmixed, and masks are repeated here.
+            Values are here unmixed, and masks and objects are repeated here.
         indices: Each row's position in `dm.paths(split)`; -1 for padding.
         valid: False for padding rows.
         source: The training source that a `ChainSampler` drew from.
@@ -75,14 +75,14 @@ class Batch:
         times: With `windows`, `[B, 2]` float32: each row's start and end in seconds; NaN for padding.
         unread: In evaluation, the `indices` and `labels` of this step's files that could not be read, and so have no
             row. None if there are none.
-        originals: In segmentation's evaluation, each row's mask at its size in the file, which `MeanIoU` counts.
+        originals: In evaluation, each row's mask or objects as the file has them, which `dm.metric()` counts.
         padded: Whether any row is padding. Unlike `valid`, it is read without waiting for the device.
         soft: Whether `targets` are class probabilities.
     """
 
     inputs: Any
-    targets: Tensor
-    labels: Tensor
+    targets: Any
+    labels: Any
     indices: Tensor
     valid: Tensor
     source: str | None = None
@@ -92,7 +92,7 @@ class Batch:
     extras: dict[str, Any] = field(default_factory=dict)
     times: Tensor | None = None
     unread: Unread | None = None
-    originals: list[Original | None] | None = None
+    originals: list[Any] | None = None
     padded: bool = False
     soft: bool = False
 
@@ -140,6 +140,7 @@ class Batch:
 
     def __repr__(self) -> str:
         shapes = tree_map_only(Tensor, lambda t: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}", vars(self))
+        shapes |= {"labels": None} if isinstance(self.labels, list) else {}  # they only repeat the targets
         shapes |= {"unread": self.unread and self.unread.indices.tolist()} | dict.fromkeys(
             ("originals", "padded", "soft")
         )

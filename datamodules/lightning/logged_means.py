@@ -29,6 +29,8 @@ class LoggedMeans:
 
     def begin_step(self, results: Any, batch: Any, number: int, *, training: bool) -> None:
         """Only a padded step is looked at, as that waits for the GPU."""
+        if isinstance(batch, Batch) and results is not None:  # Lightning would count each image's boxes too
+            results.batch_size = len(batch.valid)
         waiting, valid = self.collated[training], None
         for _ in range(next((at + 1 for at, each in enumerate(waiting) if each[0] == number), 0)):
             valid = waiting.popleft()[1]

@@ -223,11 +223,16 @@ class DataModule(Options, lightning.LightningDataModule):
     @property  # type: ignore[override]
     def classes(self) -> list[str]:
         """The class names. A label is a position in this list."""
-        return list(self.read_catalog().classes)
+        return [*self.reserved_classes, *self.read_catalog().classes]
 
     @classes.setter
     def classes(self, value: Any) -> None:
         self.given_classes = value
+
+    @property
+    def reserved_classes(self) -> tuple[str, ...]:
+        """Names that a task puts first in `classes` for its models' sake, such as "background". No sample has them."""
+        return ()
 
     @property
     def num_classes(self) -> int:
@@ -235,14 +240,15 @@ class DataModule(Options, lightning.LightningDataModule):
         catalog = self.read_catalog()
         if not catalog.classes and "train" in catalog and catalog.is_stream("train"):
             raise DataError("A stream does not list its classes. Pass them as `classes`.")
-        return len(catalog.classes)
+        return len(self.reserved_classes) + len(catalog.classes)
 
     @property
     def class_counts(self) -> list[int]:
         """The training samples of each class, before any sampler. Without a training split, the first split's."""
         catalog = self.read_catalog()
         split = "train" if "train" in catalog else catalog.splits()[0]
-        return self.catalog_reader.labelled(split).label_counts()[: self.num_classes].tolist()
+        counts = self.catalog_reader.labelled(split).label_counts()[: len(catalog.classes)].tolist()
+        return [0] * len(self.reserved_classes) + counts
 
     @property
     def num_channels(self) -> int:

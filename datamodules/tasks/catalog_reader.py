@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -20,6 +21,7 @@ from datamodules.lightning.memory import DIGEST
 from datamodules.lightning.plain_values import place_to_plain
 from datamodules.out_of_resources import checking_machine
 from datamodules.samples.catalog import Catalog
+from datamodules.samples.class_map import as_class_list
 from datamodules.samples.holding_out.division import Pool, divided, held_out
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.masks import MASK, with_mask_values
@@ -88,7 +90,7 @@ class CatalogReader:
                 self.dm.make_request(), layout=self.dm.layout, columns=self.dm.columns or {}, storage_options=options
             ),
             root=self.dm.root,
-            classes=self.dm.given_classes,
+            classes=self.without_reserved(self.dm.given_classes),
             exclude=self.dm.exclude,
             cache=cache_root(self.dm.cache_dir),
         )
@@ -106,9 +108,16 @@ class CatalogReader:
         INPUTS[catalog] = [place_to_plain(each, "", []) for each in named] + self._manifest.places()
         return catalog
 
+    def without_reserved(self, classes: Any) -> Any:
+        """The data's own classes, so that `dm.classes` and a checkpoint's can be given back."""
+        if not (reserved := list(self.dm.reserved_classes)) or isinstance(classes, str | os.PathLike | None):
+            return classes
+        names = as_class_list(classes) if isinstance(classes, Mapping) else list(map(str, classes))
+        return names[len(reserved) :] if names[: len(reserved)] == reserved else names
+
     def adopt_classes(self, saved: list[str], *, resuming: bool) -> None:
         # A run that resumes with classes of its own is refused later, for its changed data.
-        catalog = self.read()
+        catalog, saved = self.read(), self.without_reserved(saved)
         fits = not resuming or set(catalog.classes) <= set(saved)
         if fits and saved != catalog.classes and not catalog.given and not self.dm.open_classes:
             self._adopted = saved

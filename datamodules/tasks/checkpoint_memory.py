@@ -174,8 +174,8 @@ class CheckpointMemory:
                 "code. Give them to `add_transform` again. To do without, add a step that returns its image."
             )
         told = [f"{name} was {spelt(was)}, and is {spelt(now)}" for name, (was, now) in changed.items()]
-        if catalog.given and not self.dm.open_classes and memory.classes and catalog.classes != memory.classes:
-            told.append(f"the classes were {some(memory.classes)}, and are {some(catalog.classes)}")
+        if catalog.given and not self.dm.open_classes and memory.classes and self.dm.classes != memory.classes:
+            told.append(f"the classes were {some(memory.classes)}, and are {some(self.dm.classes)}")
         was, pool = memory.settings.get("filters"), self.dm.catalog_reader.pool
         held = split == "val" and pool is not None and pool.held is not None
         if held and as_lists(was) != as_lists(now := to_plain(self.dm.filters, "filters", [])):

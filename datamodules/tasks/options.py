@@ -22,7 +22,7 @@ LOADING_SETTINGS = frozenset(
     """sharded_stream batch_size global_batch_size eval_batch_size pad_label image_size pixels augment mixup sampler
     transform collate normalize channels_last seed on_error timeout on_changed_data num_workers prefetch
     persistent_workers pin_memory start_method numa device decode cache cache_dir cache_gb cache_max_side
-    cache_eval""".split()  # noqa: SIM905
+    cache_eval mosaic""".split()  # noqa: SIM905
 )
 """Those that leave the table of samples as it is."""
 PerSplit = Callable[..., Any] | Mapping[str, Callable[..., Any] | None] | None

@@ -46,7 +46,7 @@ def eval_transform(dm: "DataModule", split: str) -> Callable[[Any], Any]:
     check_choice("split", split, ("val", "test", "predict"))
     classes = loaded.classes if (loaded := dm.checkpoint_memory.loaded) and dm.given_classes is None else None
     if classes is None and isinstance(dm.given_classes, list):
-        classes = list(map(str, dm.given_classes))
+        classes = [*dm.reserved_classes, *dm.catalog_reader.without_reserved(dm.given_classes)]
     if classes is None and not isinstance(dm.data, Absent):
         with contextlib.suppress(DataNotFoundError):
             classes = dm.classes

@@ -29,12 +29,13 @@ OF_MACHINE = _names(
 )
 OF_CACHE = _names("cache cache_max_side cache_eval")
 OF_FILES = _names(
-    """root masks layout exclude sharded_stream distractors camera_pattern frame_rate time_unit val_split folds fold
-    group_by sampler"""
+    """root masks layout exclude filters sharded_stream distractors camera_pattern frame_rate time_unit val_split folds
+    fold group_by sampler"""
 )
 """Settings that say nothing of other data."""
 _PREPROCESSING = _names(
-    "normalize num_frames axes slowfast_alpha eval_views combine normalize_views gem_power ignore_index mask_values"
+    """normalize num_frames axes slowfast_alpha eval_views combine normalize_views gem_power ignore_index mask_values
+    style"""
 )
 OF_EVALUATION = _names("interpolation mean std crop_pct crop_mode eval_short_side")
 """An Augment's settings that are not for training alone."""
