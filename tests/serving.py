@@ -34,7 +34,10 @@ class Server(http.server.ThreadingHTTPServer):
         self.fail()
 
     def fail(self, *faults, where=""):
-        """Each distinct request that has `where` in it meets these in turn: a status, "cut", "drop" or "stall"."""
+        """Each distinct request that has `where` in it meets these in turn: a status, "cut", "drop" or "stall".
+
+        A function is called when half of the body has been sent.
+        """
         self.faults, self.where, self.tries = faults, where, collections.Counter()
 
     def close(self):
@@ -74,6 +77,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.end_headers()
         with contextlib.suppress(OSError):
             self.wfile.write(b"" if self.command == "HEAD" else body[: len(body) // 2] if fault else body)
+            if callable(fault) and self.command == "GET":
+                fault()
+                self.wfile.write(body[len(body) // 2 :])
         if fault == "stall":
             server.ended.wait(30)
 

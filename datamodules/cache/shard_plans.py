@@ -27,9 +27,13 @@ class PlanFile:
             self.close()
             raise
 
-    def advance(self, step: int) -> None:
-        self.file.seek(0)
-        self.file.write(_packed(step))
+    def advance(self, step: int) -> bool:
+        """False if the file is gone, or cannot be written."""
+        with contextlib.suppress(OSError):
+            self.file.seek(0)
+            self.file.write(_packed(step))
+            return self.path.exists()
+        return False
 
     def close(self) -> None:
         self.file.close()

@@ -28,7 +28,7 @@ from datamodules.cache.folder import name_for
 from datamodules.cache.shard_files import ShardFiles
 from datamodules.cache.shard_plans import PlanFile
 from datamodules.decoding.watchdog import progress
-from datamodules.errors import DataError, DataModulesError, MediaError, StorageError, redact
+from datamodules.errors import DataError, DataModulesError, StorageError, redact
 from datamodules.out_of_resources import check_machine
 from datamodules.storage.atomic_files import UNFINISHED, is_abandoned, replacing
 from datamodules.storage.network import is_dated
@@ -41,7 +41,8 @@ HEAD_START_SECONDS = 2.0
 """A reader leaves a planned shard to the look-ahead for this long, which has its connections open already."""
 ROOM_SECONDS = 120.0
 """How long a reader waits for room while no shard is arriving."""
-COPY = re.compile(rf"\.?([0-9a-f]{{32}})-(\d+)\.(shard|cells|\w+\.index)(\.[0-9a-f]{{32}}{re.escape(UNFINISHED)})?")
+_FOLDER = re.compile(r"v\d+-shards-[0-9a-f]{16}(-u\d+)?")
+_COPY = re.compile(rf"\.?([0-9a-f]{{32}})-(\d+)\.(shard|cells|\w+\.index)(\.[0-9a-f]{{32}}{re.escape(UNFINISHED)})?")
 _POLL_SECONDS = 0.01, 0.2
 _TRIES = 8
 
@@ -82,6 +83,22 @@ class _Stored(NamedTuple):
         return not self.whole and time.time() - self.changed < locks.PATIENCE_SECONDS
 
 
+def _stored_in(folder: Path) -> list[_Stored]:
+    """What killed writers have left is removed on the way."""
+    found = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        for name in filter(None, map(_COPY.fullmatch, os.listdir(folder))):
+            with contextlib.suppress(OSError):
+                status, whole = (path := folder / name[0]).stat(), not name[4]
+                size = max(status.st_size, 0 if whole else int(name[2]))
+                each = _Stored(path, f"{name[1]}-{name[2]}.{name[3]}", size, status.st_mtime, whole)
+                if whole or each.is_arriving or not is_abandoned(path):
+                    found.append(each)
+                else:
+                    path.unlink()
+    return found
+
+
 class ShardFolder:
     def __init__(self, root: Path, data: str, budget_gb: float | None) -> None:
         self._root, self._data, self._budget_gb = root, data, budget_gb
@@ -112,7 +129,7 @@ class ShardFolder:
         return int(_digest(shard)[:16], 16)
 
     def budget(self) -> float:
-        return self._budget(self._stored())
+        return self._budget(_stored_in(self.path))
 
     def _budget(self, stored: list[_Stored]) -> float:
         disk = next(filter(os.path.exists, (self.path, *self.path.parents)))
@@ -123,14 +140,15 @@ class ShardFolder:
         budget = self.budget()
         if self._budget_gb is not None and budget == self._budget_gb * 1e9:
             return f"cache_gb={self._budget_gb:g} allows {gigabytes(budget)}"
-        share = "only" if self._budget_gb is not None else "`cache_gb` is by default half the free disk,"
-        return f"{share} {gigabytes(budget)} {'is free ' * (self._budget_gb is not None)}in {self._root}"
+        if self._budget_gb is not None:
+            return f"the disk of {self._root} has room for only {gigabytes(budget)}"
+        return f"`cache_gb` allows {gigabytes(budget)} by default, half of what is free in {self._root}"
 
     # Reading
 
-    def open(self, shard: Shard, pulse: Pulse = progress) -> IO[bytes]:
-        """The whole shard. An open file stays whole, even if it is evicted."""
-        return self._open(shard, "shard", pulse) if self.copies(shard) else _in_place(shard)
+    def open(self, shard: Shard) -> IO[bytes]:
+        """The copy. An open file stays whole, even if it is evicted."""
+        return self._open(shard, "shard", progress)
 
     def open_cells(self, shard: Shard) -> IO[bytes]:
         return self._open(shard, "cells", progress)
@@ -193,7 +211,7 @@ class ShardFolder:
         if kind == "shard":
             return self._store(shard, kind, shard.size, functools.partial(transfer, shard), pulse, ahead=ahead)
         try:
-            with self.open(shard, pulse) as file:
+            with self._open(shard, "shard", pulse) if self.copies(shard) else shard.files.open(shard.name) as file:
                 _held_open.add(file)
                 unpacker = cells.Unpacker(file)
 
@@ -205,7 +223,7 @@ class ShardFolder:
         except (pa.ArrowException, OSError, MemoryError) as error:
             check_machine(error)
             self.files(shard).version(shard.name)
-            raise DataError(f"{shard.location} is damaged ({error}). {how_to_exclude(shard)}") from None
+            raise DataError(f"Cannot read the shard {shard.location}: {error}. {how_to_exclude(shard)}") from None
 
     def _store(self, shard: Shard, kind: str, size: int, fill: _Fill, pulse: Pulse, *, ahead: bool) -> bool:
         """Write the file once there is room, unless another process does. False if that was not waited for."""
@@ -218,7 +236,7 @@ class ShardFolder:
                 with self._locked(shard):
                     if self._has(shard, kind):
                         return True
-                    stored = self._stored()
+                    stored = _stored_in(self.path)
                     arriving = {each.name for each in stored if each.is_arriving}
                     if name in arriving and ahead:
                         return False
@@ -269,27 +287,12 @@ class ShardFolder:
                 return True
         return False
 
-    def _stored(self) -> list[_Stored]:
-        """What killed writers have left is removed on the way."""
-        found = []
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            for name in filter(None, map(COPY.fullmatch, os.listdir(self.path))):
-                with contextlib.suppress(OSError):
-                    status, whole = (path := self.path / name[0]).stat(), not name[4]
-                    size = max(status.st_size, 0 if whole else int(name[2]))
-                    each = _Stored(path, f"{name[1]}-{name[2]}.{name[3]}", size, status.st_mtime, whole)
-                    if whole or each.is_arriving or not is_abandoned(path):
-                        found.append(each)
-                    else:
-                        path.unlink()
-        return found
-
     def announce(self, firsts: Mapping[Shard, int], step: int) -> PlanFile:
         """Tell all who use the folder which shards a pass needs, and from which steps on."""
         with self._on_disk(), self._locked(next(iter(firsts))):
             plan = PlanFile(self.path, {self.key(shard): first for shard, first in firsts.items()}, step)
             _held_open.add(plan.file)
-            self._make_room(self._stored(), 0, 0, sys.maxsize)  # indexes take theirs without asking
+            self._make_room(_stored_in(self.path), 0, 0, sys.maxsize)  # indexes take theirs without asking
         return plan
 
     @contextlib.contextmanager
@@ -303,7 +306,7 @@ class ShardFolder:
                     "folder of your own."
                 )
             with contextlib.suppress(OSError, NotImplementedError):  # a suspended holder, or a folder without locks
-                held.enter_context(locks.locked(self.path / "lock", lambda: self.path.stat().st_mtime_ns, 0.002))
+                held.enter_context(locks.locked(self.path / "folder.lock", lambda: self.path.stat().st_mtime_ns, 0.002))
             if not (about := self.path / "about.json").exists():
                 with contextlib.suppress(PermissionError), replacing(about) as file:
                     file.write(json.dumps({"version": VERSION, "data": redact(self._data)}).encode())
@@ -356,11 +359,20 @@ def _asked_at(shard: Shard) -> float:
     return (shard.files.asks_since or 0) - 0.05  # files are dated by a coarser clock
 
 
-def _in_place(shard: Shard) -> IO[bytes]:
-    try:
-        return shard.files.guarded(shard.name, lambda: shard.files.open(shard.name))
-    except MediaError as error:
-        raise DataError(f"Cannot read the shard {shard.location}: {error}. {how_to_exclude(shard)}") from None
+def stored_shards(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Our folders under `root`, with what each holds, as `stored_caches` gives the others."""
+    for folder in sorted(root.glob("v*-shards-*")):
+        if _FOLDER.fullmatch(folder.name) and os.access(folder, os.R_OK):
+            about: dict[str, Any] = {"data": "Unknown data", "mode": "shards", "max_side": None}
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                about["data"] = str(json.loads((folder / "about.json").read_bytes())["data"])
+            stored = _stored_in(folder)
+            yield folder, about | {"entries": len({each.key for each in stored}), "bytes": sum(e.size for e in stored)}
+
+
+def shard_files_of(folder: Path) -> list[Path]:
+    """Those that we wrote. The description comes last, to be deleted last."""
+    return [*(each.path for each in _stored_in(folder)), *sorted(folder.glob("*.lock")), folder / "about.json"]
 
 
 def gigabytes(size: float) -> str:

@@ -11,6 +11,8 @@ from datamodules.cache.entry import Entry
 from datamodules.cache.files import cache_root
 from datamodules.cache.folder import files_of, name_for, stored_caches
 from datamodules.cache.index_folder import stored_indexes
+from datamodules.cache.shard_plans import live_plans
+from datamodules.cache.shards import shard_files_of, stored_shards
 from datamodules.cli.config import build_datamodule
 from datamodules.cli.scan import distinct_splits, visit
 from datamodules.errors import SettingError, StorageError, warn
@@ -58,10 +60,13 @@ def show(config: DictConfig) -> None:
 def clear(config: DictConfig) -> None:
     """Delete what `cache show` lists."""
     caches = _chosen(config)
+    if busy := [str(folder) for folder, _ in caches if live_plans(folder)]:
+        print(f"Kept the shards in {', '.join(busy)}, as a running job reads them")
+        caches = [(folder, about) for folder, about in caches if str(folder) not in busy]
     freed = sum(about["bytes"] for _, about in caches)
     try:
-        for folder, _ in caches:
-            for path in files_of(folder):
+        for folder, about in caches:
+            for path in shard_files_of(folder) if about["mode"] == "shards" else files_of(folder):
                 path.unlink(missing_ok=True)
             for path in *folder.glob("??"), folder / "unfinished", folder:
                 with contextlib.suppress(OSError):  # it holds a file of the user's
@@ -90,7 +95,8 @@ def _chosen(config: DictConfig) -> list[tuple[Path, dict[str, Any]]]:
     settings = config.datamodule
     data = None if OmegaConf.is_missing(settings, "data") else build_datamodule(config).read_catalog().location()
     editions = f"{data} (8-bit channels ", f"{data} (stored channels "  # as `Pixels` names them
-    stored = stored_caches(cache_root(settings.cache_dir))
+    root = cache_root(settings.cache_dir)
+    stored = [*stored_caches(root), *stored_shards(root)]
     return [
         (folder, about)
         for folder, about in stored

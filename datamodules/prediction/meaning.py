@@ -81,7 +81,8 @@ class Meaning:
             raise SettingError(
                 f"The model gave {got} for a batch of {len(valid)}. Let `predict_step` return a float tensor with one "
                 "row of scores, values or features for each sample, or a list of those for several views."
-                + " To write masks, give a folder as `save_to`." * (isinstance(view, Tensor) and view.ndim == 4)
+                + " To write masks, give a folder as `save_to`."
+                * (isinstance(view, Tensor) and view.ndim == 4)
             )
         rows = view.detach().reshape(len(valid), view.shape[1:].numel()).float().cpu()[valid]
         binary = self.target == "class" and len(self.names) == 2 and rows.shape[1] == 1

@@ -1,0 +1,173 @@
+"""Fetches the shards that a pass will read next, while it runs."""
+
+import contextlib
+import heapq
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from datamodules.cache.shard_plans import PlanFile
+from datamodules.cache.shards import ShardFolder, gigabytes
+from datamodules.errors import DataModulesError, SettingError, StorageError
+from datamodules.storage.shards import Shard
+
+TRANSFERS = 8
+"""At once, on a node."""
+_LEAST_AHEAD = 4
+_SCANNED_A_STEP = 8
+_RECURRENCE = 16
+"""A shard is finished if it does not come up in this many rows for each shard that does."""
+_MOST_ROWS_AT_ONCE = 2**16
+_PARTING_SECONDS = 5.0
+
+
+def working_set(folder: ShardFolder, shards: Iterable[Shard], most_open: int) -> int:
+    """The most bytes that so many of the shards take."""
+    return sum(heapq.nlargest(most_open, map(folder.room_for, shards)))
+
+
+def check_room(folder: ShardFolder, needed: int) -> None:
+    if needed and needed > folder.budget():
+        raise SettingError(
+            f"The shards that this node reads at one time take up to {gigabytes(needed)}, but "
+            f"{folder.describe_budget()}. Raise `cache_gb`, set `cache_dir` to a larger disk, or read fewer at a time "
+            "with a lower `lanes` or `window` of ShardSampler."
+        )
+
+
+@dataclass
+class _Span:
+    first: int
+    last: int
+    room: int
+    is_tried: bool = False
+
+
+class _Unwanted(DataModulesError):
+    """Ends a transfer."""
+
+
+class LookAhead:
+    """It only saves time. A worker fetches whatever it misses, and so meets any fault at that shard's own step."""
+
+    def __init__(
+        self,
+        folder: ShardFolder,
+        steps: Iterator[tuple[int, list[Shard]]],
+        step: int,
+        *,
+        lead: int,
+        room: float,
+        ranks: int,
+    ) -> None:
+        """
+        Args:
+            steps: From `step` on, the number of this rank's rows at each, and their shards.
+            lead: How many steps the workers are ahead of the batch that is handed out.
+            room: The bytes for all `ranks` of the node.
+        """
+        self._folder, self._steps, self._lead = folder, steps, lead
+        self._room, self._most_threads = room / ranks, max(TRANSFERS // ranks, 2)
+        self._step, self._counts, self._rows = step, deque[int](), 0
+        """The number of rows at each step that has been scanned, from this one on, and their sum."""
+        self._spans: dict[Shard, _Span] = {}
+        """In the order of need."""
+        self._plan: PlanFile | None = None
+        self._announced: set[Shard] = set()
+        self._lock, self._waiting = threading.Lock(), deque[Shard]()
+        self._threads: list[threading.Thread] = []
+        self._fetching, self._process = 0, os.getpid()
+
+    def advance(self, step: int) -> None:
+        """All steps before this one have been read."""
+        while self._step < step:
+            self._step, self._rows = self._step + 1, self._rows - (self._counts.popleft() if self._counts else 0)
+        self._scan()
+        self._spans = {shard: span for shard, span in self._spans.items() if span.last >= step}
+        self._announce()
+        self._start(self._wanted())
+
+    def _due(self) -> int:
+        """How many shards the workers may be reading."""
+        return sum(span.first <= self._step + self._lead for span in self._spans.values())
+
+    def _scan(self) -> None:
+        """Far enough to know which shards are finished, and a little further each time until it knows the next."""
+        enough, spare = (due := self._due()) + max(due, _LEAST_AHEAD), _SCANNED_A_STEP
+        while True:
+            rows = min(_RECURRENCE * len(self._spans), _MOST_ROWS_AT_ONCE)
+            if len(self._counts) > self._lead and self._rows >= rows:
+                if not spare or len(self._spans) >= enough:
+                    return
+                spare -= 1
+            if (scanned := next(self._steps, None)) is None:
+                return
+            step, (count, shards) = self._step + len(self._counts), scanned
+            self._counts.append(count)
+            self._rows += count
+            for shard in shards:
+                if shard not in self._spans:
+                    self._spans[shard] = _Span(step, step, self._folder.room_for(shard))
+                self._spans[shard].last = step
+
+    def _announce(self) -> None:
+        plan = self._plan
+        if plan is not None and self._announced == self._spans.keys() and plan.advance(self._step):
+            return
+        self._plan, self._announced = None, set(self._spans)
+        with contextlib.suppress(StorageError):  # a worker that needs the folder says what is wrong with it
+            if self._spans:
+                firsts = {shard: span.first for shard, span in self._spans.items()}
+                self._plan = self._folder.announce(firsts, self._step)
+        if plan is not None:
+            plan.close()
+
+    def _wanted(self) -> list[Shard]:
+        """Those in use, and as many again as far as there is room."""
+        due, taken, wanted = self._due(), 0, []
+        for number, (shard, span) in enumerate(self._spans.items()):
+            taken += span.room
+            if number >= due and (taken > self._room or number >= due + max(due, _LEAST_AHEAD)):
+                break
+            if span.room and not span.is_tried:
+                span.is_tried = True
+                wanted.append(shard)
+        return wanted
+
+    def _start(self, shards: list[Shard]) -> None:
+        """A thread lasts only while it has work, as nobody may ever come back to a pass that is left early."""
+        with self._lock:
+            self._waiting += shards
+            more = min(len(shards), self._most_threads - self._fetching)
+            self._fetching += more
+        self._threads = list(filter(threading.Thread.is_alive, self._threads))
+        for _ in range(more):
+            (thread := threading.Thread(target=self._fetch_all, name="datamodules-fetch", daemon=True)).start()
+            self._threads.append(thread)
+
+    def _fetch_all(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._fetching -= 1
+                    return
+                shard = self._waiting.popleft()
+
+            def pulse(shard: Shard = shard) -> None:
+                if shard not in self._spans:
+                    raise _Unwanted
+
+            with contextlib.suppress(DataModulesError):
+                self._folder.fetch(shard, pulse)
+
+    def close(self) -> None:
+        if self._process != os.getpid():  # a forked copy must leave the plan to its parent
+            return
+        self._spans, self._steps = {}, iter(())
+        end = time.monotonic() + _PARTING_SECONDS  # only a read from a disk that hangs cannot be ended
+        for thread in set(self._threads) - {threading.current_thread()}:  # the garbage collector runs in any
+            thread.join(max(end - time.monotonic(), 0))
+        self._announce()
