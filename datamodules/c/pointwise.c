@@ -2,6 +2,9 @@
 
 #include "native.h"
 
+/* A batch is larger than the caches, so normalising mostly waits for memory. It asks for it this many values early. */
+enum { AHEAD = 512 };
+
 /* value * scale + shift for `count` RGB pixels, into three planes that lie `apart` floats from each other. */
 WIDE void to_planes(const uint8_t *in, ssize count, const float *scale, const float *shift, float *restrict out,
                     ssize apart) {
@@ -10,8 +13,10 @@ WIDE void to_planes(const uint8_t *in, ssize count, const float *scale, const fl
     for (int n = 0; n < 24; n++) scales[n / 8][n % 8] = scale[n / 8], shifts[n / 8][n % 8] = shift[n / 8];
     for (; at + 10 <= count; at += 8) {
         Vector pixels = load_halves(in + 3 * at, in + 3 * at + 12);
+        __builtin_prefetch(in + 3 * (at + AHEAD));
         for (int c = 0; c < 3; c++) {
             Vector channel = add32(BYTES(0, -1, -1, -1, 3, -1, -1, -1, 6, -1, -1, -1, 9, -1, -1, -1), all32(c));
+            __builtin_prefetch(out + c * apart + at + AHEAD, 1);
             store_scaled(out + c * apart + at, shuffled(pixels, channel), scales[c], shifts[c]);
         }
     }
@@ -27,19 +32,27 @@ WIDE void to_floats(const uint8_t *restrict in, ssize count, const float *scale,
     for (int n = 0; n < 24; n++) scales[n] = scale[n % 3], shifts[n] = shift[n % 3];
     Vector widened = load((const int32_t[8]){-256, -255, -254, -253, -252, -251, -250, -249}); /* bytes 0 to 7 */
     for (; at + 32 <= 3 * count; at += 24)
-        for (int n = 0; n < 24; n += 8)
+        for (int n = 0; n < 24; n += 8) {
+            __builtin_prefetch(out + at + n + 3 * AHEAD, 1);
             store_scaled(out + at + n, shuffled(load_twice(in + at + n), widened), scales + n, shifts + n);
+        }
     for (; at < 3 * count; at++) out[at] = in[at] * scale[at % 3] + shift[at % 3];
 }
 
-/* A shuffle looks up 16 entries, and gives 0 for an index past 127. So each sixteenth of the table is tried in turn. */
+/* A shuffle looks up 16 entries, and gives 0 for a negative index. So in each half of the table, every sixteen entries
+ * undo those before them, for the indices that reach that far. A value's top bit then picks the half. */
 WIDE void look_up(const uint8_t *in, ssize count, const uint8_t *table, uint8_t *out) {
+    uint8_t changes[256];
     ssize at = 0;
+    for (int n = 0; n < 256; n++) changes[n] = table[n] ^ (n % 128 < 16 ? 0 : table[n - 16]);
     for (; at + 32 <= count; at += 32) {
-        Vector values = load(in + at), found = all8(0);
-        for (int part = 0; part < 16; part++, values = add8(values, all8(-16)))
-            found = either(found, shuffled(load_twice(table + 16 * part), add8_capped(values, all8(112))));
-        store(out + at, found);
+        Vector values = load(in + at), index = both(values, all8(127)), low = all8(0), high = low;
+        for (int part = 0; part < 128; part += 16, index = add8(index, all8(-16))) {
+            low = differing(low, shuffled(load_twice(changes + part), index));
+            high = differing(high, shuffled(load_twice(changes + 128 + part), index));
+        }
+        Vector is_low = shuffled(all8(-1), values);
+        store(out + at, either(both(is_low, low), only_second(is_low, high)));
     }
     for (; at < count; at++) out[at] = table[in[at]];
 }

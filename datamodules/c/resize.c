@@ -2,10 +2,10 @@
 
 #include "native.h"
 
-/* Orders for the bytes of four pixels. */
-#define WIDENED BYTES(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1)
-#define NARROWED BYTES(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1)
+/* Orders for bytes: four pixels by channel, and two neighbours in each of four rows as 16-bit numbers. */
+#define BY_CHANNEL BYTES(0, 3, 6, 9, 1, 4, 7, 10, 2, 5, 8, 11, -1, -1, -1, -1)
 #define TRANSPOSED BYTES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
+#define NEIGHBOURS(n) BYTES(n, -1, n + 1, -1, n + 4, -1, n + 5, -1, n + 8, -1, n + 9, -1, n + 12, -1, n + 13, -1)
 
 /* The usual numbers of taps each get a loop of their own. */
 #define WITH_TAPS(taps, loop, ...)                                                                                     \
@@ -60,7 +60,7 @@ INLINE Vector to_bytes(const Vector sums[4], int bits) {
     return pack8(low, high);
 }
 
-/* Transposes four-byte pixels, in each half of the vectors. */
+/* Transposes groups of four bytes, in each half of the vectors. */
 INLINE void transpose(Vector v[4]) {
     Vector a = zip_low32(v[0], v[1]), b = zip_low32(v[2], v[3]);
     Vector c = zip_high32(v[0], v[1]), d = zip_high32(v[2], v[3]);
@@ -68,29 +68,27 @@ INLINE void transpose(Vector v[4]) {
     v[2] = zip_low64(c, d), v[3] = zip_high64(c, d);
 }
 
+/* Four pixels of each row make three columns. */
+INLINE void three_columns(const uint8_t *const rows[BAND], ssize at, Vector by_channel, Vector (*columns)[3]) {
+    Vector v[4];
+    for (int n = 0; n < 4; n++) v[n] = shuffled(load_halves(rows[n] + at, rows[n + 4] + at), by_channel);
+    transpose(v);
+    for (int n = 0; n < 3; n++)
+        for (int c = 0; c < 3; c++) columns[n][c] = shuffled(v[c], NEIGHBOURS(n));
+}
+
 /* Turns a band into columns. Each is a vector for red, green and blue, in which the pixel of each row lies beside its
- * right neighbour as two 16-bit numbers, ready to be multiplied by a pair of weights. It also writes columns[-1]. */
-WIDE static void to_columns(const uint8_t *rows[BAND], ssize width, int depth, Vector (*columns)[3]) {
-    Vector before = all8(0), zero = before;
-    for (ssize x = 0; x <= width; x += 4) {
-        Vector v[4];
-        if ((width - x) * depth >= 16) {
-            for (int n = 0; n < 4; n++) v[n] = load_halves(rows[n] + x * depth, rows[n + 4] + x * depth);
-        } else { /* a vector would reach past the caller's array */
-            uint8_t ends[BAND][16] = {{0}};
-            for (int n = 0; n < BAND; n++) memcpy(ends[n], rows[n] + x * depth, (width - x) * depth);
-            for (int n = 0; n < 4; n++) v[n] = load_halves(ends[n], ends[n + 4]);
-        }
-        for (int n = 0; n < 4 && depth == 3; n++) v[n] = shuffled(v[n], WIDENED);
-        transpose(v);
-        for (int n = 0; n < 4; n++) {
-            Vector now = shuffled(v[n], TRANSPOSED), low = zip_low8(before, now);
-            columns[x + n - 1][0] = zip_low8(low, zero);
-            columns[x + n - 1][1] = zip_high8(low, zero);
-            columns[x + n - 1][2] = zip_low8(zip_high8(before, now), zero);
-            before = now;
-        }
-    }
+ * right neighbour as two 16-bit numbers, ready to be multiplied by a pair of weights. */
+WIDE static void to_columns(const uint8_t *band[BAND], ssize width, int depth, Vector (*columns)[3]) {
+    Vector by_channel = depth == 3 ? BY_CHANNEL : TRANSPOSED;
+    const uint8_t *rows[BAND]; /* a copy can stay in registers */
+    uint8_t ends[BAND][32] = {{0}};
+    ssize at = 0, bytes = width * depth;
+    memcpy(rows, band, sizeof rows);
+    for (; at + 16 <= bytes; at += 3 * depth, columns += 3) three_columns(rows, at, by_channel, columns);
+    /* From here on, a vector would reach past the caller's array. */
+    for (int n = 0; n < BAND; n++) rows[n] = memcpy(ends[n], band[n] + at, bytes - at);
+    for (bytes -= at, at = 0; at < bytes; at += 3 * depth, columns += 3) three_columns(rows, at, by_channel, columns);
 }
 
 /* Resizes a band's columns across, into rows of RGB. */
@@ -100,26 +98,29 @@ INLINE void across(const int taps, Vector (*columns)[3], const Axis *axis, uint8
     const int bits = axis->bits;
     Vector half = all32(1 << (bits - 1));
     for (ssize left = axis->count; left > 0; left -= 4, out += 12) {
-        Vector v[4];
+        Vector sums[12], v[4] = {half, half, half, half};
 #pragma GCC unroll 4
         for (int n = 0; n < 4; n++, own += taps) {
-            Vector(*from)[3] = columns + *starts++, sums[4] = {half, half, half, half};
+            Vector(*from)[3] = columns + *starts++, *pixel = sums + 3 * n;
+            pixel[0] = pixel[1] = pixel[2] = half;
             for (int tap = 0; tap < taps; tap += 2) {
                 Vector weights = pair_of_weights(own + tap);
-                for (int c = 0; c < 3; c++) sums[c] = add32(sums[c], dot_pairs(from[tap][c], weights));
+                for (int c = 0; c < 3; c++) pixel[c] = add32(pixel[c], dot_pairs(from[tap][c], weights));
             }
-            v[n] = shuffled(to_bytes(sums, bits), TRANSPOSED);
+            /* Each pixel but the first completes four more bytes of every row. */
+            if (n) v[n - 1] = shuffled(to_bytes(sums + 4 * (n - 1), bits), TRANSPOSED);
         }
         transpose(v);
-        for (int n = 0; n < 4; n++) store_halves(out + n * step, out + (n + 4) * step, shuffled(v[n], NARROWED));
+        for (int n = 0; n < 4; n++) store_halves(out + n * step, out + (n + 4) * step, v[n]);
     }
 }
 
-/* Makes one output row from the rows that start at `rows`. */
+/* Makes one output row, of 32 bytes or more, from the rows that start at `rows`. */
 INLINE void down(const int taps, const uint8_t *rows, ssize step, const int16_t *restrict own, int bits, ssize bytes,
                    uint8_t *restrict out) {
     Vector half = all32(1 << (bits - 1)), zero = all8(0);
-    for (ssize x = 0; x < bytes; x += 32) {
+    for (ssize next = 0; next < bytes; next += 32) {
+        ssize x = MIN(next, bytes - 32); /* the last vector overlaps the one before */
         Vector sums[4] = {half, half, half, half};
         for (int tap = 0; tap < taps; tap += 2) {
             Vector weights = pair_of_weights(own + tap);
@@ -128,8 +129,7 @@ INLINE void down(const int taps, const uint8_t *rows, ssize step, const int16_t 
             Vector pairs[4] = {zip_low8(low, zero), zip_high8(low, zero), zip_low8(high, zero), zip_high8(high, zero)};
             for (int n = 0; n < 4; n++) sums[n] = add32(sums[n], dot_pairs(pairs[n], weights));
         }
-        Vector result = to_bytes(sums, bits);
-        bytes - x >= 32 ? memcpy(out + x, &result, 32) : memcpy(out + x, &result, bytes - x);
+        store(out + x, to_bytes(sums, bits));
     }
 }
 
@@ -148,9 +148,9 @@ WIDE int start_resize(Resize *resize) {
  * spare memory of ours, and have the weight 0. A band's rows start at the first column that is needed. */
 WIDE void resize_band(Resize *resize, const uint8_t *band[BAND], int depth, Rows out) {
     const Axis *y = &resize->y, *x = &resize->x;
-    const ssize step = resize->step, row = resize->taken;
+    const ssize step = resize->step, row = resize->taken, bytes = 3 * x->count;
     uint8_t *rows = resize->rows;
-    Vector(*columns)[3] = (Vector(*)[3])(rows + resize->ring * step) + 1;
+    Vector(*columns)[3] = (Vector(*)[3])(rows + resize->ring * step);
     if (row + BAND + y->taps - resize->first > resize->ring) {
         memmove(rows, rows + (row - y->taps - resize->first) * step, y->taps * step);
         resize->first = row - y->taps;
@@ -160,8 +160,10 @@ WIDE void resize_band(Resize *resize, const uint8_t *band[BAND], int depth, Rows
     for (resize->taken += BAND; resize->made < y->count; resize->made++) {
         ssize top = y->begin + y->starts[resize->made];
         if (MIN(top + y->taps, y->end) > resize->taken) break;
+        uint8_t narrow[32], *to = out.pixels + resize->made * out.stride;
         WITH_TAPS(y->taps, down, rows + (top - resize->first) * step, step, y->weights + resize->made * y->taps,
-                  y->bits, 3 * x->count, out.pixels + resize->made * out.stride);
+                  y->bits, MAX(bytes, 32), bytes < 32 ? narrow : to);
+        if (bytes < 32) memcpy(to, narrow, bytes);
     }
 }
 
