@@ -62,11 +62,11 @@ class Finish:
         constants = self.constants
         normalize = functools.partial(_normalize, constants[0].tolist(), constants[1].tolist(), self.bgr)
         scale, shift = torch.from_numpy(constants)[..., None, None]
+        batch = out.numpy()  # an array is far quicker to slice than a tensor
         chunk = 2 * max(_CHUNK_VALUES // out[0].numel(), 1)  # it stays in the processor's cache from first to last
         for start in range(0, len(clips), chunk):
-            sources, rows = clips[start : start + chunk], out[start : start + chunk]
-            work = torch.empty_like(rows, dtype=torch.float32) if self.as_uint8 else rows
-            values = work.numpy()
+            sources, rows = clips[start : start + chunk], batch[start : start + chunk]
+            values = np.empty_like(rows, np.float32) if self.as_uint8 else rows
             if isinstance(sources, np.ndarray) and sources.shape[1:3] == (1, 1):
                 normalize(sources[:, 0, 0], values[:, 0, 0])
             else:
@@ -77,15 +77,23 @@ class Finish:
                 for view in range(out.shape[1]):
                     for box, fill, _ in self.erasures.get((start + sample, view), ()):
                         box.region(values[sample, view])[:] = fill
-            mixes = self.mixes[start : start + chunk]
-            if compiled.native is not None and len(mixes) == 2 and all(m.box is None and m.weight < 1 for m in mixes):
-                compiled.native.blend(values[0].ravel("K"), values[1].ravel("K"), *(1 - mix.weight for mix in mixes))
-            elif mixes:
-                mix_rows(work, mixes)
+            if self.mixes:
+                _mix(values, self.mixes[start : start + chunk])
             if self.as_uint8:
-                rows.copy_(work.sub_(shift).div_(scale).round_().clamp_(0, 255))
+                torch.from_numpy(rows).copy_(torch.from_numpy(values).sub_(shift).div_(scale).round_().clamp_(0, 255))
             elif self.unnormalized:
-                work.sub_(shift).div_(scale * 255).clamp_(0, 1)
+                torch.from_numpy(values).sub_(shift).div_(scale * 255).clamp_(0, 1)
+
+
+def _mix(values: np.ndarray, mixes: Sequence[Mix]) -> None:
+    """`mix_rows`, with quicker ways for a single pair."""
+    if len(mixes) == 2 and (box := mixes[0].box) is not None and box == mixes[1].box:
+        first, second = box.region(values)
+        first[:], second[:] = second, first.copy("K")
+    elif compiled.native is not None and len(mixes) == 2 and all(m.box is None and m.weight < 1 for m in mixes):
+        compiled.native.blend(values[0].ravel("K"), values[1].ravel("K"), *(1 - mix.weight for mix in mixes))
+    else:
+        mix_rows(torch.from_numpy(values), mixes)
 
 
 def _normalize(scale: list[float], shift: list[float], bgr: bool, frames: np.ndarray, out: np.ndarray) -> None:

@@ -40,7 +40,8 @@ def warp(frame: np.ndarray, matrix: Matrix, interpolation: str, fill: tuple[floa
         moved = cv2.warpAffine(frame, centred, size, flags=flag | inverse, borderMode=cv2.BORDER_REPLICATE)
     blank = np.zeros((height, width), np.uint8)
     outside = cv2.warpAffine(blank, centred, size, flags=cv2.INTER_NEAREST | inverse, borderValue=(255,))
-    return cv2.copyTo(cv2.rectangle(np.empty_like(moved), (0, 0), size, fill, cv2.FILLED), outside, moved)
+    filled_row = cv2.rectangle(np.empty_like(moved[:1]), (0, 0), size, fill, cv2.FILLED)
+    return cv2.copyTo(filled_row.repeat(height, 0), outside, moved)
 
 
 def _shift(frame: np.ndarray, axis: int, offset: float) -> np.ndarray:
