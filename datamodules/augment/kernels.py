@@ -116,6 +116,9 @@ def sharpness(clip: np.ndarray, factor: float) -> np.ndarray:
 
 
 def hue(clip: np.ndarray, turn: float) -> np.ndarray:
+    if compiled.native is not None:
+        compiled.native.hue(np.ascontiguousarray(clip), out := np.empty(clip.shape, np.uint8), int(turn * 255) % 255)
+        return out
     # In float, as OpenCV's 8-bit hue is too coarse.
     turned = float_kernels.turn_hue(clip.astype(np.float32), int(turn * 255) / 255)
     return cv2.convertScaleAbs(_tall(turned)).reshape(clip.shape)
@@ -157,5 +160,6 @@ def apply(clip: np.ndarray, ops: Sequence[Any]) -> np.ndarray:
     if clip.dtype != np.uint8:
         return float_kernels.apply(clip, ops)
     for name, *args in ops:
-        clip = OPS[name](clip, *args)
+        if name not in ("contrast", "saturation") or args[0] != 1:  # which jitter draws for a strength of 0
+            clip = OPS[name](clip, *args)
     return clip

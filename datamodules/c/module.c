@@ -140,6 +140,15 @@ static PyObject *smooth(PyObject *module, PyObject *args) {
     return give_back(&in, &out);
 }
 
+static PyObject *hue(PyObject *module, PyObject *args) {
+    Py_buffer in, out;
+    uint8_t steps;
+    if (!PyArg_ParseTuple(args, "y*w*b", &in, &out, &steps)) return NULL;
+    if (in.len == out.len) turn_hue(in.buf, in.len / 3, steps, out.buf);
+    else PyErr_SetString(PyExc_ValueError, "hue needs two arrays of one size");
+    return give_back(&in, &out);
+}
+
 static PyObject *blend(PyObject *module, PyObject *args) {
     Py_buffer a, b;
     float into_a, into_b;
@@ -168,7 +177,8 @@ static PyObject *slide(PyObject *module, PyObject *args) {
 
 #define FUNCTION(name) {#name, name, METH_VARARGS}
 static PyMethodDef functions[] = {FUNCTION(resize), FUNCTION(decode), FUNCTION(normalize), FUNCTION(lookup),
-                                  FUNCTION(smooth), FUNCTION(blend),  FUNCTION(slide),     {NULL}};
+                                  FUNCTION(smooth), FUNCTION(blend),  FUNCTION(slide),     FUNCTION(hue),
+                                  {NULL}};
 
 static int name_vectors(PyObject *module) { return PyModule_AddStringMacro(module, VECTORS); }
 

@@ -67,6 +67,7 @@ void to_floats(const uint8_t *in, ssize count, const float *scale, const float *
 void look_up(const uint8_t *in, ssize count, const uint8_t *table, uint8_t *out);
 void look_up_rgb(const uint8_t *in, ssize count, const uint8_t *table, uint8_t *out);
 void smooth_inside(const uint8_t *in, ssize height, ssize width, uint8_t *out);
+void turn_hue(const uint8_t *in, ssize count, uint8_t steps, uint8_t *out);
 void blend_pair(float *a, float *b, ssize count, float into_a, float into_b);
 void slide_row(const uint8_t *in, ssize width, ssize whole, const float *weights, float *padded, uint8_t *out);
 #pragma GCC visibility pop

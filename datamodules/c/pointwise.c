@@ -78,6 +78,25 @@ WIDE void smooth_inside(const uint8_t *restrict in, ssize height, ssize width, u
         }
 }
 
+/* Turns the hue of `count` RGB pixels by `steps` 255ths of the circle. That keeps each pixel's lowest and highest value,
+ * so its place on the circle is counted in their difference, of which six go round. */
+WIDE void turn_hue(const uint8_t *restrict in, ssize count, uint8_t steps, uint8_t *restrict out) {
+    const uint16_t sixths = 6 * steps / 255, rest = 6 * steps % 255;
+    for (ssize at = 0; at < 3 * count; at += 3) {
+        int16_t r = in[at], g = in[at + 1], b = in[at + 2];
+        int16_t low = MIN(MIN(r, g), b), high = MAX(MAX(r, g), b), span = high - low, circle = 6 * span;
+        int16_t place = high == r ? g - b : high == g ? 2 * span + b - r : 4 * span + r - g;
+        place += span * sixths + (uint16_t)(span * rest + 127) / 255;
+        place += place < 0 ? circle : place > circle ? -circle : 0;
+        int16_t from_cyan = place - 3 * span, from_green = place - 2 * span, from_blue = place - 4 * span;
+        int16_t red = MAX(from_cyan, (int16_t)-from_cyan) - span;
+        int16_t green = 2 * span - MAX(from_green, (int16_t)-from_green);
+        int16_t blue = 2 * span - MAX(from_blue, (int16_t)-from_blue);
+        red = MAX(red, 0), green = MAX(green, 0), blue = MAX(blue, 0);
+        out[at] = low + MIN(red, span), out[at + 1] = low + MIN(green, span), out[at + 2] = low + MIN(blue, span);
+    }
+}
+
 /* Each takes that share of the other. As in torch.lerp, a blend starts from its nearer end. */
 WIDE void blend_pair(float *restrict a, float *restrict b, ssize count, float into_a, float into_b) {
     int near_a = into_a < 0.5f, near_b = into_b < 0.5f;

@@ -45,11 +45,12 @@ def test_the_c_resize_is_pytorchs(height, width, rows, columns, depth, interpola
 
 @needs_native
 @given(sides, sides, st.floats(-3, 3), st.floats(-500, 500))
-def test_the_c_shear_tables_and_smoothing_are_numpys_and_opencvs(height, width, slope, offset):
+def test_the_c_shear_tables_hue_and_smoothing_are_numpys_and_opencvs(height, width, slope, offset):
     clip = NOISE[None, :height, :width, :3].copy()
     shears = (1, slope, offset, 0, 1, 0), (1, 0, 0, slope, 1, offset)
     tables = ("lookup", NOISE[height - 1, :256, 0]), ("lookup", NOISE[height - 1, :256, :3])
-    for op in [*tables, ("sharpness", 0.0), *(("affine", each, "bicubic", (1, 2, 3)) for each in shears)]:
+    colours = *tables, ("hue", slope / 6), ("sharpness", 0.0)
+    for op in [*colours, *(("affine", each, "bicubic", (1, 2, 3)) for each in shears)]:
         found = kernels.apply(clip, [op])
         with mock.patch.object(compiled, "native", None):
             assert np.array_equal(found, kernels.apply(clip, [op]))

@@ -18,6 +18,7 @@ static void show_pointwise(const uint8_t *pixels, ssize count, ssize width, cons
     look_up(pixels, 3 * count, table, bytes), show(bytes, 3 * count);
     look_up_rgb(pixels, count, table, bytes), show(bytes, 3 * count);
     smooth_inside(pixels, count / width, width, bytes), show(bytes, 3 * count);
+    turn_hue(pixels, count, table[0], bytes), show(bytes, 3 * count);
     slide_row(pixels, count, 2, (float[]){-0.06f, 0.87f, 0.23f, -0.04f}, floats, bytes), show(bytes, 3 * count);
     free(planes), free(floats), free(bytes);
 }
