@@ -65,7 +65,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         status, headers, body = self._answer()
         if isinstance(fault, int):
             status, headers, body = fault, {"Retry-After": server.retry_after} if server.retry_after else {}, b""
-        self.close_connection = isinstance(fault, str)
+        self.close_connection = isinstance(fault, str) or callable(fault)
         if fault == "drop":
             return
         if self.command == "GET" or fault != "stall":

@@ -57,7 +57,7 @@ _held_open: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 def _after_fork() -> None:
     """A worker would keep its parent's locks, and the room of shards that are long deleted."""
     for file in list(_held_open):
-        file.close()
+        getattr(file, "raw", file).close()  # a buffer's lock may be held by a thread that is not here
     _turn.release()
 
 

@@ -1,5 +1,6 @@
 """Fetches the shards that a pass will read next, while it runs."""
 
+import atexit
 import contextlib
 import heapq
 import os
@@ -80,6 +81,7 @@ class LookAhead:
         self._lock, self._waiting = threading.Lock(), deque[Shard]()
         self._threads: list[threading.Thread] = []
         self._fetching, self._process = 0, os.getpid()
+        atexit.register(self.close)
 
     def advance(self, step: int) -> None:
         """All steps before this one have been read."""
@@ -160,12 +162,13 @@ class LookAhead:
                 if shard not in self._spans:
                     raise _Unwanted
 
-            with contextlib.suppress(DataModulesError):
+            with contextlib.suppress(Exception):
                 self._folder.fetch(shard, pulse)
 
     def close(self) -> None:
         if self._process != os.getpid():  # a forked copy must leave the plan to its parent
             return
+        atexit.unregister(self.close)
         self._spans, self._steps = {}, iter(())
         end = time.monotonic() + _PARTING_SECONDS  # only a read from a disk that hangs cannot be ended
         for thread in set(self._threads) - {threading.current_thread()}:  # the garbage collector runs in any

@@ -11,7 +11,10 @@ import xxhash
 import cases
 import datamodules as d
 import kit
+from datamodules.cache.shards import ShardFolder
 from datamodules.samplers.feeds import TrainingFeed
+from datamodules.storage.opening import open_files
+from datamodules.storage.shards import Shard
 from datamodules.world import World
 
 STATE_1 = {
@@ -89,6 +92,18 @@ def test_a_saved_position_still_means_the_same_samples_and_seeds():
 def test_a_later_version_is_refused():
     with pytest.raises(d.DataModulesError, match=r"version 99.*Upgrade"):
         numbered().load_state_dict(STATE_1 | {"version": 99})
+
+
+def test_a_shard_folder_written_by_the_manual_is_read():
+    shard = Shard(open_files("memory://data"), "0.parquet", 4, "any")
+    name = xxhash.xxh3_128_hexdigest(b"memory://data/0.parquet\0any")
+    (folder := Path(f"v1-shards-{xxhash.xxh3_64_hexdigest(b'data')}")).mkdir()
+    (folder / f"{name}-4.shard").write_bytes(b"PAR1")
+    header, table = b'{"rows": 2, "columns": ["jpg"]}\n', struct.pack("<4q", -1, -1, 72, 3)
+    (folder / f"{name}-4.cells").write_bytes(struct.pack("<Q", 75) + header + table + b"abc")
+    files = ShardFolder(Path(), "data", None).files(shard)
+    assert files.read(shard.name) == b"PAR1"
+    assert [files.read_cell(shard.name, "jpg", row) for row in (0, 1)] == [None, b"abc"]
 
 
 def test_cache_entries_written_by_the_manual_are_read():
