@@ -47,6 +47,7 @@ __all__ = [
     "ShuffleSampler",
     "StorageError",
     "SubsetSampler",
+    "Tiles",
     "VariableSequenceSampler",
     "VideoDataModule",
     "View",

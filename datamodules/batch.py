@@ -73,6 +73,7 @@ class Batch:
         cameras: For re-identification data, each image's camera.
         extras: The columns in `extras`, and a task's further fields, by name.
         times: With `windows`, `[B, 2]` float32: each row's start and end in seconds; NaN for padding.
+        regions: With `tiles`, `[B, 4]` int64: each row's top, left, height and width in its file; 0 for padding.
         unread: In evaluation, the `indices` and `labels` of this step's files that could not be read, and so have no
             row. None if there are none.
         originals: In evaluation, each row's mask or objects as the file has them, which `dm.metric()` counts.
@@ -95,6 +96,7 @@ class Batch:
     originals: list[Any] | None = None
     padded: bool = False
     soft: bool = False
+    regions: Tensor | None = None
 
     def __post_init__(self) -> None:
         if self.unread or self.originals or self.padded:

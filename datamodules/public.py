@@ -32,6 +32,7 @@ from datamodules.samplers.scales import MultiScaleSampler, VariableSequenceSampl
 from datamodules.samplers.weighted import WeightedSampler
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.registry import register_dataset
+from datamodules.samples.tiles import Tiles
 from datamodules.samples.windows import Windows
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.classification import ClassificationDataModule

@@ -7,3 +7,4 @@ _target_: datamodules.SegmentationDataModule
 masks: null
 ignore_index: 255
 mask_values: null
+tiles: null  # such as {size: 512, hop: 384}

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from datamodules.augment.kernels import Colour
 from datamodules.augment.views import View
@@ -38,6 +38,14 @@ def rescaled_view(box: Box, size: Size, scale: float, interpolation: str, fill: 
     return View(
         Box._make(corner + kept_size), resized_size, interpolation, (("window", Box._make(margin + size), fill),)
     )
+
+
+def filling(share: Sequence[float], size: Size, fill: Colour, crop: Callable[[Size], View]) -> View:
+    """A crop that fills this share of each side, and is padded. So an image below a tile's size keeps its scale."""
+    view = crop(part := (max(round(size[0] * share[0]), 1), max(round(size[1] * share[1]), 1)))
+    if part != size:
+        view.moves += (("window", Box(0, 0, *size), fill),)
+    return view
 
 
 def cover(source: Size, size: Size) -> Size:

@@ -13,13 +13,18 @@ from datamodules.augment.warping import rotation
 from datamodules.decoding.media import Box
 from datamodules.settings import Size
 
+Share = tuple[float, float]
+"""How much of a tile's height and width an image covers."""
+ALL: Share = 1, 1
 _QUARTER_TURNS = (), (("transpose",), ("vflip",)), (("hflip",), ("vflip",)), (("transpose",), ("hflip",))
 _SOLARIZED = np.minimum(np.arange(256), 255 - np.arange(256))
 
 
-def training_view(augment: Augment, box: Box, size: Size, rng: random.Random, *, may_flip: bool = True) -> View:
+def training_view(
+    augment: Augment, box: Box, size: Size, rng: random.Random, *, may_flip: bool = True, share: Share = ALL
+) -> View:
     chosen = interpolation(augment, rng)
-    view = mirrored(augment, lambda sides: cropped(augment, box, sides, chosen, rng), size, rng, may_flip=may_flip)
+    view = mirrored(augment, lambda to: cropped(augment, box, to, chosen, rng, share), size, rng, may_flip=may_flip)
     view.ops = operations(augment, size, chosen, rng)
     return view
 
@@ -47,7 +52,9 @@ def operations(augment: Augment, size: Size, interpolation: str, rng: random.Ran
     return *ops, *_colour_ops(augment, size, rng)
 
 
-def cropped(augment: Augment, box: Box, size: Size, interpolation: str, rng: random.Random) -> View:
+def cropped(augment: Augment, box: Box, size: Size, interpolation: str, rng: random.Random, share: Share = ALL) -> View:
+    if share != ALL:
+        return crops.filling(share, size, augment.fill, lambda part: cropped(augment, box, part, interpolation, rng))
     if augment.crop == "resized":
         inner = crops.random_box(box[2:], augment.scale, augment.ratio, rng)
         return View(Box(box.top + inner.top, box.left + inner.left, *inner[2:]), size, interpolation)

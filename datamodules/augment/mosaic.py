@@ -22,9 +22,9 @@ class Piece(NamedTuple):
     place: Box
     whole: View
 
-    def view(self, augment: Augment, box: Box, rng: random.Random, *, may_flip: bool) -> View:
+    def view(self, augment: Augment, box: Box, rng: random.Random, *, may_flip: bool, share: drawing.Share) -> View:
         """A random part of `box`, at the scale that the picture would have had alone. Only that part is decoded."""
-        alone = drawing.cropped(augment, box, self.whole.size, self.whole.interpolation, rng)
+        alone = drawing.cropped(augment, box, self.whole.size, self.whole.interpolation, rng, share)
         scale = max(alone.size[0] / alone.box.height, alone.size[1] / alone.box.width)
 
         def crop(size: Size) -> View:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,7 @@ class View:
     frames: Sequence[int] = (0,)
     erasures: Sequence[Erasure] = ()
     source: Size | None = None
+    region: Box | None = None
 
     @property
     def output_size(self) -> Size:
@@ -113,11 +114,19 @@ class View:
             polygon = polygons.clipped(polygons.moved(polygon, polygons.inverse(back)), (0, 0, width, height))
         return polygon
 
+    def in_region(self) -> "View":
+        # For a tile, the same view as if its region were all of the image.
+        if self.region is None:
+            return self
+        return replace(self, box=self.box.within(self.region), source=self.region[2:], region=None)
+
     def mask(self, values: np.ndarray, fill: Any) -> np.ndarray:
         """An `[H, W, ...]` array of the image's size, moved as the image is by taking each nearest value.
 
-        Whatever is padded or rotated in gets `fill`.
+        Whatever is padded or rotated in gets `fill`. For a tile, an array of only its region will do.
         """
+        if self.region is not None and values.shape[:2] == self.region[2:]:
+            return self.in_region().mask(values, fill)
         if self.source not in (None, values.shape[:2]):
             raise DataError(
                 f"view.mask got the shape {values.shape}, but the image is {self.source}. Resize it to that."

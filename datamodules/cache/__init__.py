@@ -23,6 +23,9 @@ An entry has these parts:
 - A trailer: the source's stamp (uint64); displayed height and width, stored height and width, frames, chunks and the
   kind (uint32); `DMCE`; the entry's version, now 3 (uint32); the checksum of everything from the table on (uint64).
 
+For tiles there is a folder of its own, whose entries have version 4. Each band is there a row of chunks, 128 pixels
+wide but for the last, and a mask is an entry too, with one channel of the values that it stores.
+
 Bit 0 of the kind says that there are times, bits 1 to 7 what was lost in decoding, bits 8 to 15 the number type, and
 the rest the channels, or 0 for 8-bit RGB. A remote mask's entry is its bytes, then their checksum with the stamp as the
 seed. A damaged or stale entry is made again in the old one's place if it fits. Otherwise the old one's bytes count

@@ -7,7 +7,6 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from datamodules.cache.entry import Entry
 from datamodules.cache.files import cache_root
 from datamodules.cache.folder import files_of, name_for, stored_caches
 from datamodules.cache.index_folder import stored_indexes
@@ -15,6 +14,7 @@ from datamodules.cache.shard_plans import live_plans
 from datamodules.cache.shards import shard_files_of, stored_shards
 from datamodules.cli.config import build_datamodule
 from datamodules.cli.scan import distinct_splits, visit
+from datamodules.decoding.media import Media
 from datamodules.errors import SettingError, StorageError, warn
 from datamodules.fields.base import Sample
 from datamodules.loading.pipeline import Pipeline
@@ -94,7 +94,7 @@ def _records(config: DictConfig) -> list[Path]:
 def _chosen(config: DictConfig) -> list[tuple[Path, dict[str, Any]]]:
     settings = config.datamodule
     data = None if OmegaConf.is_missing(settings, "data") else build_datamodule(config).read_catalog().location()
-    editions = f"{data} (8-bit channels ", f"{data} (stored channels "  # as `Pixels` names them
+    editions = f"{data} (8-bit channels ", f"{data} (stored channels ", f"{data} (for tiles)"
     root = cache_root(settings.cache_dir)
     stored = [*stored_caches(root), *stored_shards(root)]
     return [
@@ -106,4 +106,4 @@ def _chosen(config: DictConfig) -> list[tuple[Path, dict[str, Any]]]:
 
 
 def _is_stored(pipeline: Pipeline, sample: Sample) -> bool:
-    return isinstance(sample.media, Entry)
+    return isinstance(sample.media, Media) and sample.media.is_cached

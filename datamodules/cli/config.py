@@ -20,7 +20,7 @@ from datamodules.storage.names import words
 from datamodules.tasks.base import DataModule
 
 CONFIG_MODULE = "datamodules.conf"
-_KINDS = {"pixels": "Pixels", "windows": "Windows", "masking": "Masking", "views": "Augment"}
+_KINDS = {"pixels": "Pixels", "windows": "Windows", "tiles": "Tiles", "masking": "Masking", "views": "Augment"}
 _SECRET_WORDS = re.compile("(api)?key|secret|token|password|credentials")
 
 

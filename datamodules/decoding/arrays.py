@@ -9,7 +9,7 @@ import numpy as np
 
 from datamodules.decoding.jpeg import TURNS
 from datamodules.decoding.media import MAX_PIXELS, check_pixels
-from datamodules.errors import MediaError
+from datamodules.errors import DataModulesError, MediaError
 from datamodules.out_of_resources import check_machine
 
 MAX_VALUES = 4 * MAX_PIXELS
@@ -56,7 +56,7 @@ def check_shape(shape: tuple[int, ...]) -> None:
 def reporting() -> Iterator[None]:
     try:
         yield
-    except MediaError:
+    except DataModulesError:
         raise
     except Exception as error:  # damage shows in many ways
         check_machine(error)

@@ -26,12 +26,14 @@ class Bands(NamedTuple):
         alpha: Whether the last band is transparency. A bare array does not say.
         no_data: The value that stands for none.
         inverted: The least value is white.
+        ground: For a part of an image, what `ground_for` gives for the whole.
     """
 
     values: np.ndarray
     alpha: bool | None = None
     no_data: float | None = None
     inverted: bool = False
+    ground: tuple[int, ...] | None = None
 
 
 def read_bands(data: bytes) -> Bands:

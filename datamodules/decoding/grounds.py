@@ -10,24 +10,24 @@ _MOST_HIDDEN = 0.2
 
 
 def on_ground(values: np.ndarray, colour: tuple[int, ...] | None) -> np.ndarray:
-    """`[H, W, C]` values whose last band is alpha, without it."""
+    """`[H, W, C]` values whose last band is alpha, without it. `colour` is by default what `ground_for` gives."""
     picture, full = values[..., :-1], full_scale(values)
-    if values[..., -1].min() >= full:
+    if values[..., -1].min() >= full or not (colour := ground_for(values) if colour is None else colour):
         return picture
     opacity = values[..., -1] / np.float32(full)
-    if colour is None and not opacity.any():  # some programs leave an unused alpha at zero
-        return picture
-    colour = colour or (_ground_for(picture, opacity, full / 255),)
     behind = np.array(colour[:1] if len(set(colour)) == 1 else colour, np.float32) * (full / 255)
     return like(behind + (picture - behind) * opacity[..., None], values)
 
 
-def _ground_for(picture: np.ndarray, opacity: np.ndarray, level: float) -> int:
-    """White, unless that hides much of the drawing's outline. Then black, or else grey."""
+def ground_for(values: np.ndarray) -> tuple[int, ...]:
+    """White, unless that hides much of the drawing's outline. Then black, or else grey. Empty if alpha is unused."""
+    picture, level = values[..., :-1], full_scale(values) / 255
+    if not (opacity := values[..., -1] / np.float32(full_scale(values))).any():  # some programs leave it at zero
+        return ()
     outline = (opacity > 0) & (cv2.erode(opacity, np.ones((3, 3), np.uint8)) < 1)
     colours, weights = picture[outline] / np.float32(level), opacity[outline]
     hidden = [weights[(np.abs(colours - ground) < _NEAR).all(1)].sum() for ground in _GROUNDS]
-    return _GROUNDS[np.argmin(np.maximum(hidden, _MOST_HIDDEN * weights.sum()))]
+    return (_GROUNDS[np.argmin(np.maximum(hidden, _MOST_HIDDEN * weights.sum()))],)
 
 
 def is_measured(alpha: np.ndarray) -> bool:

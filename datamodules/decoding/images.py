@@ -1,7 +1,7 @@
 """Opens image files, and whatever a dataset gives in their place."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from datamodules.decoding.grounds import is_measured
 from datamodules.decoding.jpeg import Jpeg, read_header
 from datamodules.decoding.media import Decoded, Loss, Media
 from datamodules.decoding.pillow import UNKNOWN_RANGE, from_pillow, load_with_pillow, upright
-from datamodules.decoding.tiff import Tiff, is_tiff
+from datamodules.decoding.tiff import Tiff, TiffHeader, is_tiff
 from datamodules.errors import MediaError
 
 _FEW_LEVELS = 64
@@ -33,15 +33,21 @@ def open_image(data: bytes, background: tuple[int, ...] | None = None) -> Media:
         tiff = Tiff(data)
     except MediaError:  # a stack has a first page, and Pillow names any damage
         return open_pillow(load_with_pillow(data), background, Loss.BANDS)
-    deep, image = tiff.dtype.itemsize > 1, _tiff_image(tiff, data)
+    image = _tiff_image(tiff, data)
+    return tiff_as_rgb(tiff, image, lambda: np.atleast_3d(image) if tiff.ordinary else tiff.values(), background)
+
+
+def tiff_as_rgb(
+    tiff: TiffHeader, image: Image.Image, values: Callable[[], np.ndarray], background: tuple[int, ...] | None
+) -> Media:
+    """`image` is the file or a part of it, and `values` gives the same as it is stored."""
     alpha = tiff.alpha and (bool(background) or not is_measured(np.asarray(image)[..., -1]))
     kept = 4 if image.mode == "CMYK" else Image.getmodebands(Image.getmodebase(image.mode)) + alpha
     pixels = from_pillow(image, background)
     pixels = 255 - pixels if tiff.inverted else pixels
     if tiff.no_data:  # zero is black already
-        values = np.atleast_3d(np.asarray(image)) if tiff.ordinary else tiff.values()
-        pixels[(values == tiff.no_data).all(2)] = 0
-    return _decoded(pixels, Loss.DEPTH * deep | Loss.BANDS * (tiff.shape[2] > kept))
+        pixels[(values() == tiff.no_data).all(2)] = 0
+    return _decoded(pixels, Loss.DEPTH * (tiff.dtype.itemsize > 1) | Loss.BANDS * (tiff.shape[2] > kept))
 
 
 def _tiff_image(tiff: Tiff, data: bytes) -> Image.Image:

@@ -99,9 +99,7 @@ class Jpeg(Media):
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
         shrink = _shrink(box, enough)
         transposed, flip_rows, flip_columns = self.turn
-        top = self.size[0] - box.top - box.height if flip_rows else box.top
-        left = self.size[1] - box.left - box.width if flip_columns else box.left
-        stored = Box(left, top, box.width, box.height) if transposed else Box(top, left, box.height, box.width)
+        stored = box.unturned(self.size, self.turn)
         if shrink > 1 or (pixels := decode_box(self.data, stored)) is None:
             if (rows := self._decode(stored.top + stored.height, shrink)) is None:
                 yield box.cut(decode_with_pillow(self.data))

@@ -29,6 +29,23 @@ class Box(NamedTuple):
         """`cut`, for an array or tensor whose last two axes are height and width."""
         return planes[..., self.top : self.top + self.height, self.left : self.left + self.width]  # type: ignore[index]
 
+    def within(self, outer: "Box") -> "Box":
+        """This box, counted from the corner of `outer`."""
+        return Box(self.top - outer.top, self.left - outer.left, self.height, self.width)
+
+    def shared(self, other: "Box") -> "Box":
+        """What lies in both. If nothing does, a side is 0 or less."""
+        top, left = max(self.top, other.top), max(self.left, other.left)
+        bottom, right = (min(self[axis] + self[axis + 2], other[axis] + other[axis + 2]) for axis in (0, 1))
+        return Box(top, left, bottom - top, right - left)
+
+    def unturned(self, size: Size, turn: Sequence[int]) -> "Box":
+        """This box of an upright picture of `size`, in the pixels as they are stored. `turn` is one of `jpeg.TURNS`."""
+        transposed, flip_rows, flip_columns = turn
+        top = size[0] - self.top - self.height if flip_rows else self.top
+        left = size[1] - self.left - self.width if flip_columns else self.left
+        return Box(left, top, self.width, self.height) if transposed else Box(top, left, self.height, self.width)
+
     def scaled(self, size: Size, to: Sequence[int]) -> "Box":
         """This box of a `size` picture, in a copy of it whose size is `to`."""
         if size == to:
@@ -64,6 +81,7 @@ class Media(ABC):
     loss = Loss(0)
     has_jpegs = False
     """Whether `as_jpeg` is worth asking."""
+    is_cached = False
 
     @abstractmethod
     def frames(self, indices: Sequence[int], box: Box, enough: Size | None = None) -> Iterator[np.ndarray]:
@@ -88,7 +106,12 @@ class Media(ABC):
 
     @property
     def whole(self) -> Box:
+        """All that can be asked for. Of a tile, that is its region."""
         return Box(0, 0, *self.size)
+
+    def levels(self) -> np.ndarray:
+        """Values that show the image's number type, and its least and greatest."""
+        return next(self.frames([0], self.whole))
 
 
 class Decoded(Media):

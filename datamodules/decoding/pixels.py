@@ -31,7 +31,7 @@ LOSSES = {
     Loss.BANDS: "has further bands or pages, which are left out. Read them with `pixels=Pixels(channels='all')`, "
     "or pick some, as in channels=[0, 1, 2]. If the last band is transparency, give a `background` instead.",
 }
-_WIDENED = {np.dtype(np.uint8): Loss.UINT8, np.dtype(np.uint16): Loss.UINT16}
+WIDENED = {np.dtype(np.uint8): Loss.UINT8, np.dtype(np.uint16): Loss.UINT16}
 
 
 @settings
@@ -95,6 +95,11 @@ class Pixels:
         )
 
     @property
+    def behind(self) -> tuple[int, ...] | None:
+        # The background as red, green and blue.
+        return self._behind
+
+    @property
     def formats(self) -> tuple[str, ...]:
         return tuple(self.suffixes or (*IMAGE_SUFFIXES, *["npy"] * (not self.plain), *_FOR_READERS * bool(self.reader)))
 
@@ -110,7 +115,7 @@ class Pixels:
         if self.plain:
             return open_image(data, self._behind)
         if self.reader is None:
-            return self._chosen(read_bands(data))
+            return self.chosen(read_bands(data))
         try:
             result = self.reader(io.BytesIO(data))
         except (DataModulesError, ImportError, NameError):  # the reader's own mistakes
@@ -121,7 +126,7 @@ class Pixels:
             raise MediaError(f"the reader raised {type(error).__name__}: {error}{hint}") from None
         if not isinstance(result, Image.Image | np.ndarray | Tensor):
             raise SettingError(f"`reader` returned {type(result).__name__}. Return the pixels, as an array.")
-        return self._chosen(
+        return self.chosen(
             from_image(upright(result)) if isinstance(result, Image.Image) else from_array(result, last=True)
         )
 
@@ -130,7 +135,7 @@ class Pixels:
         if isinstance(value, Image.Image):
             try:
                 value = upright(value)
-                return open_pillow(value, self._behind) if self.plain else self._chosen(from_image(value))
+                return open_pillow(value, self._behind) if self.plain else self.chosen(from_image(value))
             except OSError as error:
                 raise MediaError(str(error)) from None
         if self.plain:
@@ -141,16 +146,16 @@ class Pixels:
             return Decoded([as_pixels(value)], loss=bands_lost(values))  # type: ignore[list-item]
         if not isinstance(value, np.ndarray | Tensor):
             raise SettingError(f"`pixels` needs images or arrays, but the dataset gives {type(value).__name__}.")
-        return self._chosen(from_array(value))
+        return self.chosen(from_array(value))
 
-    def _chosen(self, bands: Bands) -> Media:
-        (values, alpha, no_data, inverted), loss = bands, Loss(0)
+    def chosen(self, bands: Bands) -> Media:
+        (values, alpha, no_data, inverted, ground), loss = bands, Loss(0)
         gaps = None if no_data is None else _holds(values, no_data)
         kept = self._behind is None and self.channels not in (1, 3)
         if (alpha or (alpha is None and self._behind)) and not kept and values.shape[2] in (2, 4):
-            values, gaps = on_ground(values, self._behind), None if gaps is None else gaps[..., :-1]
+            values, gaps = on_ground(values, self.behind or ground), None if gaps is None else gaps[..., :-1]
         if gaps is not None and gaps.any():
-            loss = _WIDENED.get(values.dtype, loss)
+            loss = WIDENED.get(values.dtype, loss)
             values = np.where(gaps, np.nan, values.astype(np.result_type(values.dtype, np.float32)))
         if isinstance(self.channels, tuple):
             if max(self.channels) >= values.shape[2]:
@@ -173,8 +178,8 @@ class Scaled(Media):
     def __init__(self, source: Media, span: Any, name: str) -> None:
         self._source, self.size, self.bands = source, source.size, source.bands
         if span is None or isinstance(span, str):
-            (whole,) = source.frames([0], source.whole)
-            span = _extremes(whole) if span else self._usual(whole, name)
+            whole = source.levels()
+            span = extremes(whole) if span else self._usual(whole, name)
         low, high = np.array(span, float).reshape(-1, 2).T
         if len(low) not in (1, self.bands):
             raise MediaError(f"it has {self.bands} bands, but `range` has {len(low)} pairs")
@@ -183,17 +188,21 @@ class Scaled(Media):
             self._low, self._gain = high, -self._gain
 
     def _usual(self, whole: np.ndarray, name: str) -> tuple[float, float]:
-        stored: Any = next((kind for kind, sign in _WIDENED.items() if sign & self._source.loss), whole.dtype)
-        if stored == np.uint16 and 0 < _extremes(whole)[1] < _DARK:
+        stored: Any = next((kind for kind, sign in WIDENED.items() if sign & self._source.loss), whole.dtype)
+        if stored == np.uint16 and 0 < extremes(whole)[1] < _DARK:
             self.loss = Loss.DARK
-        elif stored not in _WIDENED:
-            low, high = _extremes(whole)
+        elif stored not in WIDENED:
+            low, high = extremes(whole)
             if whole.dtype.kind != "f" or low < -1e-3 or high > 1 + 1e-3:
                 raise SettingError(
                     f"{name} has {whole.dtype} values from {low:g} to {high:g}, so what is black and white is unknown. "
                     "Give `Pixels` a range=(low, high), or range='image' for each image's own."
                 )
-        return 0, np.iinfo(stored).max if stored in _WIDENED else 1
+        return 0, np.iinfo(stored).max if stored in WIDENED else 1
+
+    @property
+    def whole(self) -> Box:
+        return self._source.whole
 
     def with_gaps(self, box: Box) -> np.ndarray:
         """NaN is still NaN."""
@@ -217,9 +226,9 @@ def _holds(values: np.ndarray, number: float) -> np.ndarray:
         return values == (values.dtype.type(number) if values.dtype.kind == "f" else number)
 
 
-def _extremes(values: np.ndarray) -> tuple[float, float]:
+def extremes(values: np.ndarray, otherwise: Any = (0, 1)) -> tuple[float, float]:
     finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
-    return (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+    return (float(finite.min()), float(finite.max())) if finite.size else otherwise
 
 
 def _as_ranges(given: Any, count: int | None) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import operator
+from typing import IO, Any
 
 import numpy as np
 
@@ -17,44 +18,58 @@ def is_tiff(data: bytes) -> bool:
     return data[:4] in _STARTS
 
 
-class Tiff:
+class TiffHeader:
     """Pages of one size are its bands.
 
     Attributes:
         shape: `[H, W, C]`.
+        page: tifffile's first page.
+        picture: It is one page of 8 or 16 bits, grey or RGB, with no further band but alpha.
         ordinary: It is one page that Pillow reads whole and as it should be shown, with any compression.
         misread: It is a grey or RGB picture, but in a layout that Pillow refuses or scrambles.
         inverted: It has one band, whose `values` are white at zero.
         no_data: The value that GDAL writes where nothing was measured.
     """
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         import tifffile
 
         with reporting():
-            every = tifffile.TiffFile(io.BytesIO(data)).series
-            series, self._size = every[0], len(data)
+            every = tifffile.TiffFile(file).series
+            series = every[0]
             self._series = [each for each in every if (each.shape, each.dtype) == (series.shape, series.dtype)]
             self._stored, self._axis = _three_axes((len(self._series), *series.shape), "I" + series.axes)
         page, bands, dtype = series.keyframe, self._stored[self._axis], series.dtype
         self.shape, self.dtype = (*self._stored[: self._axis], *self._stored[self._axis + 1 :], bands), dtype
-        check_shape(self.shape)
+        self.page = page
         self.alpha = bool(page.extrasamples) and page.extrasamples[-1] != 0 and bands in (2, 4)
         self.inverted = page.photometric == _WHITE_IS_ZERO and bands == 1 and dtype not in (np.uint8, bool)
         colour = page.photometric == _RGB and dtype == np.uint8 and bands == 3 + self.alpha
         grey = bands == 1 and dtype in (np.uint8, np.uint16, np.float32, bool)
         measured = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
         picture = dtype in (np.uint8, np.uint16) and page.photometric in (_BLACK_IS_ZERO, _RGB)
-        picture = picture and bands == page.samplesperpixel == self.alpha + (3 if page.photometric == _RGB else 1)
+        self.picture = picture and bands == page.samplesperpixel == self.alpha + (3 if page.photometric == _RGB else 1)
         deep_planes = bands > 1 and dtype == np.uint16 and (page.planarconfig, page.compression) == (2, 1)
-        self.misread = picture and (deep_planes or data[:4] == b"MM\0+")
+        self.misread = self.picture and (deep_planes or (page.parent.is_bigtiff and page.parent.byteorder == ">"))
         self.ordinary = (colour or grey or not measured) and not self.misread
         self.no_data: float | None = None
         with contextlib.suppress(TypeError, ValueError):
             self.no_data = float(page.tags.valueof("GDAL_NODATA")) if measured else None
 
+    def pages(self) -> list[Any]:
+        return [page for series in self._series for page in series.pages]
+
+
+class Tiff(TiffHeader):
+    """A file that is read whole."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data))
+        check_shape(self.shape)
+        self._size = len(data)
+
     def values(self) -> np.ndarray:
-        page = self._series[0].keyframe
+        page = self.page
         if max(map(operator.add, page.dataoffsets, page.databytecounts), default=0) > self._size:
             raise MediaError("the TIFF is truncated")
         with reporting():

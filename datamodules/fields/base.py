@@ -1,7 +1,7 @@
 """The base of all fields, and the sample that they work on."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from datamodules.augment.mixup import Mix
 from datamodules.augment.mosaic import Piece
 from datamodules.augment.recipe import Recipe
 from datamodules.augment.views import View
+from datamodules.decoding.media import Media
 from datamodules.errors import DataError, MediaError, SettingError
 from datamodules.fields.collate import collate
 from datamodules.fields.seeding import seeded
@@ -19,6 +20,10 @@ from datamodules.samples.datasets import Items
 from datamodules.samples.request import Request
 from datamodules.samples.table import Samples, Splits
 from datamodules.settings import Size
+from datamodules.storage.stores import Store
+
+Source = tuple[Callable[[], Media], list[str], str]
+"""How to open a sample, the files that hold it, and which part of them it is."""
 
 
 @dataclass(slots=True)
@@ -28,7 +33,7 @@ class Sample:
     Attributes:
         media: A Media, or the input of a dataset that has prepared it already.
         item: The whole item, if the sample comes from a dataset.
-        files: The bytes of its linked files.
+        files: The bytes of its linked files, or for a tile the Region of each that a field's `source` opens.
         size: Of its first output, if that is an image.
         rows: How many rows of the batch it makes. Any further outputs are views of them.
         values: What each field has rendered.
@@ -44,7 +49,7 @@ class Sample:
     media: Any = None
     label: Any = None
     item: Any = None
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: dict[str, Any] = field(default_factory=dict)
     views: list[View] = field(default_factory=list)
     size: Size | None = None
     rows: int = 1
@@ -158,6 +163,10 @@ class Field:
                         + " ".join(note.text for note in table.notes)
                     )
         return splits
+
+    def source(self, store: Store, key: str, table: Samples | None = None, row: int = 0) -> Source | None:
+        """For tiles: how to open its file as pixels, so that only the tile is read. By default it is read whole."""
+        return None
 
     def labelled(self, table: Samples) -> Samples:
         """For "targets": the table with the `labels` that samplers, folds and `class_counts` go by."""

@@ -22,8 +22,8 @@ from datamodules.decoding.frames import FrameFolder, Numbered, frame_names, fram
 from datamodules.decoding.media import Box, Media
 from datamodules.decoding.video import Video
 from datamodules.errors import MediaError, SettingError
-from datamodules.fields.base import Sample
-from datamodules.fields.image import Image, Source
+from datamodules.fields.base import Sample, Source
+from datamodules.fields.image import Image
 from datamodules.fields.timing import is_folder
 from datamodules.samples.table import Samples
 from datamodules.storage.names import VIDEO_SUFFIXES

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from datamodules.augment import drawing, mosaic
+from datamodules.augment import crops, drawing, mosaic
 from datamodules.augment.array_rendering import render_together, three_channels
 from datamodules.augment.device_rendering import Encoded
 from datamodules.augment.finish import Finish
@@ -26,20 +26,20 @@ from datamodules.augment.views import View
 from datamodules.decoding.images import bands_lost
 from datamodules.decoding.media import Box, Decoded, Loss, Media
 from datamodules.decoding.pixels import LOSSES
+from datamodules.decoding.scenes import Region, open_scene
 from datamodules.errors import MediaError, SettingError
-from datamodules.fields.base import Field, Sample, Share
+from datamodules.fields.base import Field, Sample, Share, Source
 from datamodules.fields.lost_content import Losses
 from datamodules.fields.stacking import Axes, Room, Stack, Stacker
 from datamodules.fields.user_code import UserCode
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
 from datamodules.samples.table import Samples
+from datamodules.samples.tiles import REGION, tile_of
 from datamodules.seeds import derive
 from datamodules.settings import Size
 from datamodules.storage.stores import Store
 
-Source = tuple[Callable[[], Media], list[str], str]
-"""How to open a sample, the files that hold it, and which part of them it is."""
 _Output = tuple[list[int], Augment, Size]
 """The frames, recipe and size of one view."""
 
@@ -119,6 +119,8 @@ class Image(Field):
             self._checked.add(count)
 
     def source(self, store: Store, key: str, table: Samples | None = None, row: int = 0) -> Source:
+        if table is not None and REGION in table.columns:
+            return lambda: open_scene(store, key, self.recipe.pixels, in_order=not self.recipe.training), [key], ""
         return lambda: self.from_bytes(store.read(key)), [key], ""
 
     def from_bytes(self, data: bytes) -> Media:
@@ -246,7 +248,8 @@ class Image(Field):
     def evaluation_views(self, sample: Sample, box: Box) -> list[View]:
         augment = self.recipe.augment
         if self.steps is None:
-            return [augment.evaluation_view(box, sample.shape.size)]
+            crop = functools.partial(augment.evaluation_view, box)
+            return [crops.filling(_share(sample, augment), sample.shape.size, augment.fill, crop)]
         return self._stepped(self.steps, sample, box)
 
     def _stepped(self, steps: ViewSteps, sample: Sample, box: Box) -> list[View]:
@@ -255,17 +258,18 @@ class Image(Field):
         return steps.views(box, sample.shape.size, interpolation, listed, landmark=landmark)
 
     def _draw(self, sample: Sample, media: Media, outputs: Sequence[_Output], rng: random.Random) -> list[View]:
-        views = []
+        views, region = [], media.whole if REGION in sample.table.columns else None
         for frames, augment, size in outputs:
+            how: dict[str, Any] = {"may_flip": self.may_flip(sample), "share": _share(sample, augment)}
             if sample.piece is not None:
-                drawn = [sample.piece.view(augment, media.whole, rng, may_flip=self.may_flip(sample))]
+                drawn = [sample.piece.view(augment, media.whole, rng, **how)]
             elif self.recipe.training:
-                drawn = [drawing.training_view(augment, media.whole, size, rng, may_flip=self.may_flip(sample))]
+                drawn = [drawing.training_view(augment, media.whole, size, rng, **how)]
                 drawn[0].erasures = drawing.erasures(augment, size, len(frames), rng, media.bands or 3)
             else:
                 drawn = self.evaluation_views(sample, media.whole)
             for view in drawn:
-                view.frames, view.source = frames, media.size
+                view.frames, view.source, view.region = frames, media.size, region
             views += drawn
         return views
 
@@ -285,6 +289,8 @@ class Image(Field):
         if user.hooks("decoded"):
             clips = [user.hooked("decoded", clip) for clip in _whole(media, picks)]
             sources = [(Decoded(c, plain=plain), [(list(range(len(c))), *how[1:])]) for c, how in zip(clips, wanted)]
+            if REGION in sample.table.columns:  # views are still drawn in the whole file
+                sources = [(Region(clips[0][0], media.whole, media), wanted)]
         for step in self.steps.own if self.steps else ():
             clips = [c for each, _ in sources for c in place(each, self._stepped(step.before, sample, each.whole))]
             made = [new for clip in clips for new in step(clip, user.rng.getrandbits(32))]
@@ -315,6 +321,11 @@ class Image(Field):
         return views[0] if len(views) == 1 else views
 
 
+def _share(sample: Sample, augment: Augment) -> drawing.Share:
+    tile = tile_of(sample.table, sample.row)
+    return drawing.ALL if tile is None or augment.crop_mode == "own" else tile.share
+
+
 def _size_of(output: Any) -> Any:
     return tuple(shape[-2:]) if len(shape := getattr(output, "shape", ())) >= 2 else None
 
@@ -322,7 +333,7 @@ def _size_of(output: Any) -> Any:
 def _whole(media: Media, picks: list[list[int]]) -> list[np.ndarray]:
     if isinstance(media, Decoded) and picks == [[0]]:
         return [next(media.frames([0], media.whole))[None]]
-    return place(media, [View(media.whole, media.size, "bicubic", frames=pick) for pick in picks])
+    return place(media, [View(media.whole, media.whole[2:], "bicubic", frames=pick) for pick in picks])
 
 
 def _listed_box(sample: Sample) -> Box | None:

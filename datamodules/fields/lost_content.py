@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.decoding.images import encoded
-from datamodules.decoding.media import Loss
+from datamodules.decoding.media import Box, Loss
 from datamodules.decoding.pixels import LOSSES, Pixels
+from datamodules.decoding.scenes import Scene, open_scene
 from datamodules.decoding.watchdog import progress
 from datamodules.errors import DataError, MediaError
 from datamodules.fields.base import Sample
 from datamodules.samples.datasets import Items
 from datamodules.samples.table import Samples
+from datamodules.samples.tiles import REGION
 from datamodules.seeds import kept_globals, seed_globals
 
 _SURVEYED = 24
@@ -61,6 +63,9 @@ class Losses:
         progress()
         seed_globals(row)
         with contextlib.suppress(MediaError, OSError):  # a bad file is reported when its turn comes
+            if REGION in table.columns:
+                scene = Scene(open_scene(store, table.key(row), pixels, in_order=False), pixels)
+                return pixels.scaled(scene.cut(Box(0, 0, 1, 1)), table.path(row)).loss
             value = store.read(table.key(row))
             value = store.split_item(value)[0] if isinstance(store, Items) else value
             file = Path(file).read_bytes() if isinstance(file := encoded(value), str) else file

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Self
@@ -18,19 +18,22 @@ from datamodules.augment.views import View
 from datamodules.batch import Original
 from datamodules.decoding.images import encoded
 from datamodules.decoding.masks import palette_of, spell, stored_values
+from datamodules.decoding.media import Box
+from datamodules.decoding.scenes import Region, bands_of, open_mask_scene
 from datamodules.discovery.layouts.segmentation import LAYOUTS
 from datamodules.errors import DataError, MediaError, NoLabelsError, SettingError, some
 from datamodules.fields import mask_codes
-from datamodules.fields.base import Field, Sample
+from datamodules.fields.base import Field, Sample, Source
 from datamodules.fields.mask_codes import UNKNOWN, Lookup
 from datamodules.out_of_resources import check_machine
 from datamodules.samples.datasets import Items
 from datamodules.samples.masks import MASK, from_run_lengths
 from datamodules.samples.request import Request
 from datamodules.samples.table import UNLABELLED, Note, Samples, Splits
+from datamodules.samples.tiles import EMPTY, FILE_SIZE, REGION, rows_by_image, tile_of
 from datamodules.seeds import kept_globals
 from datamodules.storage.names import suffix
-from datamodules.storage.stores import LocalFiles
+from datamodules.storage.stores import LocalFiles, Store
 
 SURVEYED = 1000
 """The most masks that are read to count the classes."""
@@ -49,6 +52,10 @@ class Mask(Field):
         self.folders = dict(folders) if isinstance(folders, Mapping) else {} if folders is None else {None: folders}
         self.values, self.ignore_index = values, ignore_index
 
+    def source(self, store: Store, key: str, table: Samples | None = None, row: int = 0) -> Source:
+        colours = self._lookup.colours
+        return lambda: open_mask_scene(store, key, colours=colours), [key], "\0colours" if colours else "\0values"
+
     def load(self, sample: Sample) -> np.ndarray:
         size = getattr(sample.media, "size", None)
         if not isinstance(size, tuple):
@@ -56,29 +63,37 @@ class Mask(Field):
         if (values := None if sample.row < 0 else self._joined(sample, size)) is None:
             if self.recipe.training:
                 raise DataError(f"{sample.path} has no mask. Name the items' field with columns={{'mask': ...}}.")
-            values = np.full(size, self.ignore_index, np.int16)
+            values = np.full(sample.media.whole[2:], self.ignore_index, np.int16)
         if len(sample.views) == 1 and not self.recipe.training and sample.row >= 0:
-            sample.original = _original(values, sample.views[0])
+            sample.original = _original(self._counted(sample, values), sample.views[0].in_region())
         return values
+
+    def _counted(self, sample: Sample, values: np.ndarray) -> np.ndarray:
+        """A pixel that several tiles show is scored in only one of them."""
+        if (tile := tile_of(sample.table, sample.row)) is None or tile.core == tile.region:
+            return values
+        core, counted = Box(*tile.core).within(Box(*tile.region)), np.full_like(values, self.ignore_index)
+        core.cut(counted)[:] = core.cut(values)
+        return counted
 
     def _joined(self, sample: Sample, size: tuple[int, int]) -> np.ndarray | None:
         """The image's masks as one. An image that the data gives none is all background."""
-        table, row = sample.table, sample.row
+        table, row, box = sample.table, sample.row, sample.media.whole
         if "runs_down" in table.columns:
-            return self._indices(
-                sample, from_run_lengths(sample.cell(MASK), size, down=table.columns["runs_down"][row])
-            )
+            runs = from_run_lengths(sample.cell(MASK), size, box, down=table.columns["runs_down"][row])
+            return self._indices(sample, runs)
         masks = [sample.files[name] for name in _layers(table) if name in sample.files]
         if MASK not in table.linked and (masks := [sample.cell(MASK)])[0] is None:
             return None
-        joined = None if masks else np.zeros(size, np.int16)
-        for values in (self._indices(sample, mask) for mask in masks):
-            if values.shape != size:
+        joined = None if masks else np.zeros(box[2:], np.int16)
+        for mask in masks:
+            values = self._indices(sample, mask)
+            if (found := mask.size if isinstance(mask, Region) else values.shape) != size:
                 turned = " If an EXIF orientation turns the image but not its mask, save all images and masks upright."
                 raise DataError(
-                    f"The mask {_name(table, row)} is {values.shape[1]} x {values.shape[0]} pixels, but its image "
+                    f"The mask {_name(table, row)} is {found[1]} x {found[0]} pixels, but its image "
                     f"{sample.path} is {size[1]} x {size[0]} when upright. Save both at one size, or `exclude` the "
-                    f"image.{turned * (values.shape == size[::-1])}"
+                    f"image.{turned * (found == size[::-1])}"
                 )
             if joined is not None and ((joined != 0) & (values != 0) & (joined != values)).any():
                 raise DataError(f"The masks of {sample.path} give a pixel two classes. Correct them, or `exclude` it.")
@@ -88,7 +103,7 @@ class Mask(Field):
     def label_unread(self, sample: Sample) -> None:
         with contextlib.suppress(MediaError):
             if (mask := sample.files.get(MASK) if sample.item is None else sample.cell(MASK)) is not None:
-                sample.original = _original(self._indices(sample, mask), None)
+                sample.original = _original(self._counted(sample, self._indices(sample, mask)), None)
 
     def _indices(self, sample: Sample, mask: Any) -> np.ndarray:
         try:
@@ -217,17 +232,27 @@ class Mask(Field):
             )
 
     def labelled(self, table: Samples) -> Samples:
-        """Each row's labels are the classes in its mask, the rarest first. It reads every mask once."""
+        """Each row's labels are the classes in its mask, the rarest first. It reads every mask once.
+
+        A tile is empty if it has only the class "background", or else the first class, and ignored pixels.
+        """
         if table not in _labelled:
             lookup = Lookup(table.codes, table.names, self.ignore_index)
             rows = ((table, row) for row in range(len(table) if _has_masks(table) else 0))
-            found = (np.unique(lookup(values)) for values in _distinct(rows, colours=lookup.colours))
+            is_tiled = REGION in table.columns and _has_masks(table)
+            stored = _by_tile(table, colours=lookup.colours) if is_tiled else _distinct(rows, colours=lookup.colours)
+            found = [np.unique(lookup(values)) for values in stored]
             present = [each[(each >= 0) & (each < len(table.names)) & (each != self.ignore_index)] for each in found]
             images = np.bincount(np.concatenate([np.zeros(0, int), *present]))
             labels = np.full((len(table), max([1, *map(len, present)])), UNLABELLED, np.int32)
             for row, each in zip(labels, present):
                 row[: len(each)] = each[np.argsort(images[each], kind="stable")]
             _labelled[table] = replace(table, labels=labels)
+            if is_tiled:  # one that cannot be read is not empty, so that it is drawn and reported
+                names = [name.casefold() for name in table.names]
+                nothing = {names.index("background") if "background" in names else 0, self.ignore_index}
+                empty = [len(each) > 0 and nothing.issuperset(each.tolist()) for each in found]
+                _labelled[table] = _labelled[table].with_columns(**{EMPTY: empty})
         return _labelled[table]
 
 
@@ -285,6 +310,8 @@ def _check_items(table: Samples) -> None:
 
 
 def _stored(mask: Any, *, colours: bool) -> np.ndarray:
+    if isinstance(mask, Region):
+        return mask.pixels[..., 0]
     file = encoded(mask)
     if isinstance(file, str):
         file = LocalFiles(os.path.dirname(file)).read(os.path.basename(file))
@@ -305,11 +332,12 @@ def _distinct(rows: Iterable[tuple[Samples, int]], *, colours: bool = False) -> 
     def read_one(files: Samples, row: int) -> np.ndarray:
         try:
             store = files.store(row)
+            if not isinstance(store, Items) and suffix(files.key(row)) in ("tif", "tiff"):  # it may be of any size
+                bands = bands_of(open_mask_scene(store, files.key(row), colours=colours))
+                return functools.reduce(np.union1d, (_levels(band[..., 0]) for band in bands))
             mask = store.read(files.key(row))
             if (mask := store.part(mask, MASK) if isinstance(store, Items) else mask) is not None:
-                values = _stored(mask, colours=colours)
-                # Masks are mostly long runs, so dropping repeats first spares most of the sort.
-                return np.union1d(values[:, 0], values[:, 1:][values[:, 1:] != values[:, :-1]])
+                return _levels(_stored(mask, colours=colours))
         except (MediaError, OSError, MemoryError) as error:
             check_machine(error)
         return np.zeros(0, np.uint8)
@@ -318,3 +346,39 @@ def _distinct(rows: Iterable[tuple[Samples, int]], *, colours: bool = False) -> 
     with kept_globals(), ThreadPoolExecutor(8) as threads:
         each: Callable[..., Any] = threads.map if all(MASK in table.linked for table, _ in rows) else map
         return list(each(read, rows))
+
+
+def _by_tile(table: Samples, *, colours: bool) -> list[np.ndarray]:
+    """As `_distinct`, for every tile. Each mask is opened once."""
+
+    def read(rows: range) -> list[np.ndarray]:
+        try:
+            layers = list(map(list, _tiles_of_layers(table, rows, colours=colours))) or [
+                [np.zeros(1, np.uint8)] * len(rows)
+            ]
+            return [functools.reduce(np.union1d, found) for found in zip(*layers)]
+        except (MediaError, MemoryError) as error:
+            check_machine(error)
+            return [np.zeros(0, np.uint8)] * len(rows)
+
+    with ThreadPoolExecutor(8) as threads:
+        return [found for image in threads.map(read, rows_by_image(table)) for found in image]
+
+
+def _tiles_of_layers(table: Samples, rows: range, *, colours: bool) -> Iterator[Iterable[np.ndarray]]:
+    """For each of an image's masks, the values in each of its tiles."""
+    first, boxes = rows[0], [Box(*region) for region in table.columns[REGION][rows].tolist()]
+    if not all(size := tuple(table.columns[FILE_SIZE][first].tolist())):
+        raise MediaError("the image has no size")
+    if "runs_down" in table.columns:
+        runs, down = table.cells[MASK][first].as_py(), table.columns["runs_down"][first]
+        yield (_levels(from_run_lengths(runs, size, box, down=down)) for box in boxes)
+    for files in (table.linked[name] for name in _layers(table) if table.linked[name].key(first)):
+        if (mask := open_mask_scene(files.store(first), files.key(first), colours=colours)).size != size:
+            raise MediaError("the mask has another size")
+        yield (_levels(next(mask.frames([0], box))[..., 0]) for box in boxes)
+
+
+def _levels(values: np.ndarray) -> np.ndarray:
+    """Masks are mostly long runs, so dropping repeats first spares most of the sort."""
+    return np.union1d(values[:, 0], values[:, 1:][values[:, 1:] != values[:, :-1]])

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.cache.indexes import indexed
+from datamodules.cache.measures import stored_measures
 from datamodules.cache.videos import open_video, video_length
 from datamodules.decoding.frames import frame_names
 from datamodules.errors import DataError, MediaError, SettingError, warn
 from datamodules.fields.base import Field, Sample
 from datamodules.samples.datasets import Items
 from datamodules.samples.request import Request
-from datamodules.samples.table import Note, Samples, Splits, no_labels
+from datamodules.samples.table import Note, Samples, Splits
 from datamodules.samples.windows import Windows, rows_by_video, with_window_classes
 from datamodules.storage import parallel
 from datamodules.storage.names import VIDEO_SUFFIXES, suffix
@@ -99,14 +99,11 @@ class Times(Field):
                 return count / videos.get("frame_rate", row), count
             return math.nan, math.nan
 
-        def make() -> Splits:
-            found = np.array(list(parallel.each(length, range(len(videos)), "Measuring videos")), float)
-            return {"": {"": Samples((), None, no_labels(len(videos)), columns={"lengths": found})}}
+        def make() -> np.ndarray:
+            return np.array(list(parallel.each(length, range(len(videos)), "Measuring videos")), float)
 
         versions = list(parallel.each(version, range(len(videos)), "Finding videos"))
-        about = repr(("lengths", count_frames, [videos.path(row) for row in range(len(videos))], versions))
-        found = make() if None in versions else indexed(self.root, request.storage_options, about, make)
-        return found[""][""].columns["lengths"]
+        return stored_measures(self.root, request.storage_options, ("lengths", count_frames), videos, versions, make)
 
     def _in_seconds(self, table: Samples, videos: list[np.ndarray], seconds: np.ndarray, frames: np.ndarray) -> Samples:
         times, spans = np.stack([table.column("start"), table.column("end")], axis=1), _frame_spans(table)

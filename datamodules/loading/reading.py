@@ -19,18 +19,22 @@ from datamodules.cache.folder import Cache
 from datamodules.cache.stamps import Origin
 from datamodules.decoding.images import encoded
 from datamodules.decoding.jpeg import Jpeg
-from datamodules.decoding.media import Decoded, Media
+from datamodules.decoding.media import Box, Decoded, Media
+from datamodules.decoding.pixels import Pixels
+from datamodules.decoding.scenes import Region, Scene
 from datamodules.decoding.watchdog import progress, watchdog
 from datamodules.errors import DataModulesError, MediaError, SettingError
-from datamodules.fields.base import Field, Sample
-from datamodules.fields.image import Image, Source
+from datamodules.fields.base import Field, Sample, Source
+from datamodules.fields.image import Image
 from datamodules.fields.seeding import is_users, seeded
 from datamodules.loading.failures import MOST_FAILURES, check_most
+from datamodules.loading.open_scenes import OpenScenes
 from datamodules.out_of_resources import checking_machine
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
 from datamodules.samples.datasets import Items
 from datamodules.samples.table import UNLABELLED, Samples
+from datamodules.samples.tiles import Tile, tile_of
 from datamodules.seeds import derive, kept_globals, seed_globals
 from datamodules.storage.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix
 from datamodules.storage.stores import LocalFiles, Store
@@ -57,6 +61,10 @@ class Reader:
     raises: bool
     timeout: float | None
     substitutes: np.ndarray | None
+
+    def __post_init__(self) -> None:
+        self._scenes: OpenScenes
+        vars(self)["_scenes"] = OpenScenes(1 + len(self.table.linked))
 
     @functools.cached_property
     def image(self) -> Image:
@@ -99,6 +107,16 @@ class Reader:
             seed_globals(derive(sample.seed, "reader"))
         if isinstance(store, Items):
             self._open_item(sample, store)
+        elif (tile := tile_of(table, row)) is not None:
+            key = table.key(row)
+            sample.media = self._cut(
+                store, key, self.image.source(store, key, table, row), tile, self.image.recipe.pixels
+            )
+            if sample.media.size != tile.size:
+                raise MediaError(
+                    f"it has {sample.media.size[1]} x {sample.media.size[0]} pixels, but its header said "
+                    f"{tile.size[1]} x {tile.size[0]} when it was cut into tiles"
+                )
         else:
             key = table.key(row)
             sample.media = self._open_file(store, key, self.image.source(store, key, table, row))
@@ -109,7 +127,7 @@ class Reader:
         for name, files in self.table.linked.items():
             try:
                 if key := files.key(sample.row):
-                    sample.files[name] = self._read_linked(files.store(sample.row), key)
+                    sample.files[name] = self._read_linked(sample, name, files.store(sample.row), key)
             except MediaError as error:
                 raise MediaError(f"its {name} {files.path(sample.row)}: {error}") from None
 
@@ -129,7 +147,13 @@ class Reader:
             if isinstance(store, Items) and store.first_labels is not None
         }
 
-    def _read_linked(self, store: Store, key: str) -> bytes:
+    def _read_linked(self, sample: Sample, name: str, store: Store, key: str) -> bytes | Region:
+        if (tile := tile_of(self.table, sample.row)) is not None:
+            for each in self.fields.values():
+                if each.column == name.partition(" ")[0] and (
+                    source := each.source(store, key, self.table, sample.row)
+                ):
+                    return self._cut(store, key, source, tile)
         if self.cache is None or not store.remote:
             return store.read(key)
         return self.cache.read(store, key)
@@ -139,6 +163,15 @@ class Reader:
         if self.cache is None:
             return opener()
         return self.cache.open(Origin(store.locate(key) + part, store, keys), opener)
+
+    def _cut(self, store: Store, key: str, source: Source, tile: Tile, pixels: Pixels | None = None) -> Region:
+        """Of a file that has another size than the tile expects, it is a corner, for the caller to refuse."""
+        # Asking a server would cost a request for each tile, and reading a part notices a change anyway.
+        name = store.locate(key), source[2], "" if store.remote else store.version(key)
+        scene = self._scenes.get(name, lambda: Scene(self._open_file(store, key, source), pixels))
+        if pixels is None and not any(tile.size):  # all the mask of an image that could not be measured
+            return scene.cut(scene.media.whole)
+        return scene.cut(Box(*tile.region) if scene.media.size == tile.size else Box(0, 0, 1, 1))
 
     def _open_item(self, sample: Sample, store: Items) -> None:
         if self.table.stream is None:

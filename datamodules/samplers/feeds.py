@@ -11,6 +11,7 @@ import numpy as np
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.plan import Job, Place, Shape, Step
 from datamodules.samplers.sharding import evaluation_slice, evaluation_steps, training_slice
+from datamodules.samples.tiles import first_rows
 from datamodules.seeds import derive, derive_each
 from datamodules.world import World
 
@@ -44,7 +45,7 @@ class Work:
 class Feed(ABC):
     length: int | None
     samples: int | None
-    """How many all ranks draw from."""
+    """How many all ranks draw from. An image's tiles count as one."""
     own_size: int
     """The rows of this rank's usual batch."""
     drop_last = False
@@ -109,7 +110,8 @@ class TrainingFeed(ResumableFeed):
         self._mined: np.ndarray | None = None
         self.plan = sampler.make_plan(replace(job, negatives=lambda: self._mined))
         self.length, self.substitutes, self.batch_sizes = len(self.plan), self.plan.rows, self.plan.batch_sizes
-        self.samples, self.drop_last = len(job.rows), self.plan.drop_last
+        self.samples = len(job.rows if job.table is None else first_rows(job.table))
+        self.drop_last = self.plan.drop_last
         self.own_size = math.ceil(job.batch_size / (1 if self.plan.replicated else world.devices))
 
     def works(self, epoch: int, step: int) -> Iterator[Work]:

@@ -7,6 +7,7 @@ from datamodules.samplers.base import ShuffleSampler, Wrapper
 from datamodules.samplers.chain import ChainSampler
 from datamodules.samplers.placement import FullBatchSampler
 from datamodules.samplers.scales import MultiScaleSampler
+from datamodules.samplers.tiles import FewerEmptyTiles
 
 
 def samplers_in(sampler: Any) -> Iterator[Any]:
@@ -30,7 +31,10 @@ def gives_whole_batches(sampler: Any) -> bool:
 
 def uses_labels(sampler: Any) -> bool:
     blind = (ShuffleSampler, Wrapper, ChainSampler)
-    return any(not isinstance(each, blind) or getattr(each, "per_class", None) for each in samplers_in(sampler))
+    return any(
+        not isinstance(each, blind) or isinstance(each, FewerEmptyTiles) or getattr(each, "per_class", None)
+        for each in samplers_in(sampler)
+    )
 
 
 def weight_columns(sampler: Any) -> list[str]:

@@ -113,14 +113,27 @@ def with_run_lengths(samples: Samples, rule: Mapping[str, Any], table: Table) ->
     return marked.with_columns(runs_down=rule["as"] == "runs_down")
 
 
-def from_run_lengths(runs: str, size: tuple[int, int], *, down: bool) -> np.ndarray:
+@functools.lru_cache(maxsize=2)  # for an image's next tile
+def _run_edges(runs: str) -> tuple[np.ndarray, np.ndarray]:
     starts, lengths = np.array(runs.split(), np.int64).reshape(-1, 2).T
-    if (starts < 1).any() or (starts + lengths - 1 > size[0] * size[1]).any():
+    return np.sort(starts - 1), np.sort(starts - 1 + lengths)
+
+
+def from_run_lengths(runs: str, size: tuple[int, int], box: Sequence[int], *, down: bool) -> np.ndarray:
+    """The (top, left, height, width) `box` of a mask that has this size."""
+    starts, ends = _run_edges(runs)
+    if starts.min(initial=0) < 0 or ends.max(initial=0) > size[0] * size[1]:
         raise MediaError(f"its run lengths do not lie within its {size[1]} x {size[0]} pixels, counted from 1")
-    edges = np.zeros(size[0] * size[1] + 1, np.int32)
-    np.add.at(edges, starts - 1, 1)
-    np.add.at(edges, starts + lengths - 1, -1)
-    return np.ascontiguousarray((edges.cumsum()[:-1] > 0).reshape(size, order="F" if down else "C"), np.uint8)
+    # A line is a row, or a column where runs go down.
+    (first, start, lines, length), step = ((box[1], box[0], box[3], box[2]), size[0]) if down else (box, size[1])
+    edges, beginnings = np.zeros((lines, length), np.int32), np.arange(first, first + lines) * step + start
+    for places, sign in (starts, 1), (ends, -1):
+        edges[:, 0] += sign * places.searchsorted(beginnings, "right")
+        line, along = np.divmod(places, step)
+        within = (line >= first) & (line < first + lines) & (along > start) & (along < start + length)
+        np.add.at(edges, (line[within] - first, along[within] - start), np.int32(sign))
+    inside = edges.cumsum(1, dtype=np.int32) > 0
+    return np.ascontiguousarray(inside.T if down else inside, np.uint8)
 
 
 def with_mask_values(manifest: Manifest, splits: Splits, *, given: bool) -> Manifest:

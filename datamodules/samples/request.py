@@ -53,6 +53,8 @@ class Request:
     """Where the user says that the masks are: by split, or under None for all."""
     windows: str = ""
     """The windows that videos are cut into, described. Every row that has times is then a segment of its own."""
+    tiles: str = ""
+    """The tiles that images are cut into, described."""
     time_unit: str | None = None
     """Of a table's times, whatever their columns are called."""
     camera_pattern: str | None = None
@@ -74,7 +76,7 @@ class Request:
 
     @property
     def sample_noun(self) -> str:
-        return "windows" if self.windows else self.noun
+        return "windows" if self.windows else "tiles" if self.tiles else self.noun
 
     @property
     def retrieval(self) -> bool:

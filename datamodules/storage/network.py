@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import datetime
 import functools
-import io
 import os
 import re
 import time
@@ -69,31 +68,6 @@ def receive(system: Any, transfer: Coroutine[Any, Any, Any], receiver: Receiver)
         task.result()
 
     fsspec.asyn.sync(system.loop, pulsed)
-
-
-class _Ranges(io.RawIOBase):
-    """A remote file for zipfile, tarfile and Arrow. Each read is retried by itself, so they never see a fault."""
-
-    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._at = read, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (to := offset + (0, self._at, self._size)[whence]) < 0:
-            raise OSError("the file is shorter than that")
-        self._at = to
-        return to
-
-    def readinto(self, buffer: Any) -> int:
-        stop = min(self._at + len(buffer), self._size)
-        data = self._read(self._at, stop) if self._at < stop else b""
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
 
 
 class NetworkFiles(FileSystem):
@@ -233,8 +207,7 @@ class NetworkFiles(FileSystem):
     def open(self, key: str, ahead: int = 2**20) -> IO[bytes]:
         self.witness(key)
         facts = self.guarded(key, lambda: self.facts(key))
-        size, version = self.size(key, facts), version_of(facts)
-        return io.BufferedReader(_Ranges(functools.partial(self.read_unchanged, key, version=version), size), ahead)
+        return self.extent_by(key, facts)._replace(size=self.size(key, facts)).open(ahead)
 
     def extent(self, key: str) -> Extent:
         return self.extent_by(key, self.guarded(key, lambda: self.facts(key)))

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import io
 import itertools
 import os
 import posixpath
@@ -44,6 +45,36 @@ class Extent(NamedTuple):
     version: str
     read: Callable[[int, int], bytes] | None
     remote: bool = False
+
+    def open(self, ahead: int) -> IO[bytes]:
+        """Each request takes `ahead` bytes or more."""
+        assert self.read is not None
+        return io.BufferedReader(_Ranges(self.read, self.size), ahead)
+
+
+class _Ranges(io.RawIOBase):
+    """A file for zipfile, tarfile, tifffile and Arrow. Each read is retried by itself, so they see no fault."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read, self._size, self._at = read, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (to := offset + (0, self._at, self._size)[whence]) < 0:
+            raise OSError("the file is shorter than that")
+        self._at = to
+        return to
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._at + len(buffer), self._size)
+        data = self._read(self._at, stop) if self._at < stop else b""
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
 
 
 class Receiver(Protocol):

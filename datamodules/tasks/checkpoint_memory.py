@@ -108,8 +108,9 @@ class CheckpointMemory:
             self._replaced.setdefault(name, getattr(self.dm, name))
             vars(self.dm)[name] = value
 
-        if getattr(self.dm, "windows", False) is None and "windows" not in keep:
-            take("windows", from_plain(memory.settings.get("windows")))
+        for name in {"windows", "tiles"} - keep:
+            if getattr(self.dm, name, False) is None:
+                take(name, from_plain(memory.settings.get(name)))
         for name, (was, now) in memory.changed(preprocessing(self.dm), "test").items():
             setting, _, part = name.partition(".")
             if {name, setting} & keep or name == "add_transform":

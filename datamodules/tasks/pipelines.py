@@ -19,11 +19,13 @@ from datamodules.cache.folder import COMPACT_MAX_SIDE, Cache
 from datamodules.errors import SettingError, some
 from datamodules.fields.image import Image
 from datamodules.fields.numbers import Extra
+from datamodules.fields.regions import Regions
 from datamodules.loading.pipeline import EXTRA, Pipeline
 from datamodules.samplers.nesting import changes_size
 from datamodules.samples.datasets import Items
 from datamodules.samples.epochs import Epochs
 from datamodules.samples.table import Samples
+from datamodules.samples.tiles import REGION
 from datamodules.settings import contents, snapshot
 from datamodules.tasks.options import PerSplit, for_split
 from datamodules.workers.tuning import AUTO
@@ -38,6 +40,7 @@ def make_pipeline(
     dm.check_settings()
     table = dm.read_catalog().table(split)
     wanted = dm.make_fields() | {EXTRA + name: Extra(name) for name in dm.extras}
+    wanted |= {"regions": Regions()} if REGION in table.columns else {}
     fields = {name: suited for name, field in wanted.items() if (suited := field.for_table(table))}
     # Training images that are read for evaluation take the validation split's transforms.
     role = "val" if split == "train" and not training else split
@@ -70,7 +73,7 @@ def make_pipeline(
     )
     if dm.decode == "device":
         jpeg_decoder()
-    cache, raises = _cache(dm, training=training), dm.on_error == "raise"
+    cache, raises = _cache(dm, table, training=training), dm.on_error == "raise"
     source = table if cache is None else table.for_caching({})
     stored = cache and (cache.folder, dm.cache_gb, [store.edition for store in source.all_stores])
     key = table, contents((recipe, fields, stored, raises, dm.timeout, substitutes, dm.planner.find_seed())) or object()
@@ -104,15 +107,15 @@ def _check_used(dm: "DataModule", split: str, transform: Any) -> None:
         )
 
 
-def _cache(dm: "DataModule", *, training: bool) -> Cache | None:
+def _cache(dm: "DataModule", table: Samples, *, training: bool) -> Cache | None:
     if dm.cache is None:
         return None
     compact = dm.cache == "compact"
-    codec = Codec(compact, dm.cache_max_side or (COMPACT_MAX_SIDE if compact else None))
-    if training or dm.cache_eval or codec == Codec(False, None):
+    codec = Codec(compact, dm.cache_max_side or (COMPACT_MAX_SIDE if compact else None), REGION in table.columns)
+    if training or dm.cache_eval or codec.is_lossless:
         return Cache(
             cache_root(dm.cache_dir),
-            dm.read_catalog().location() + dm.make_pixels().edition(),
+            dm.read_catalog().location() + dm.make_pixels().edition() + " (for tiles)" * codec.in_blocks,
             codec,
             dm.cache_gb,
         )

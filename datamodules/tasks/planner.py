@@ -28,9 +28,11 @@ from datamodules.samplers.base import Sampler
 from datamodules.samplers.feeds import EvaluationFeed, Feed, ResumableFeed, TrainingFeed
 from datamodules.samplers.nesting import changes_size, gives_whole_batches, uses_labels
 from datamodules.samplers.plan import Job, Shape, check_batch_size
+from datamodules.samplers.tiles import TileFeed
 from datamodules.samples.catalog import Catalog
 from datamodules.samples.epochs import listeners
 from datamodules.samples.table import Paths, Samples
+from datamodules.samples.tiles import REGION, rows_by_image
 from datamodules.seeds import default_seed
 from datamodules.settings import contents, describe
 from datamodules.tasks.pipelines import datasets_of, make_pipeline
@@ -185,6 +187,9 @@ class Planner:
         if name is not None and name not in catalog.sets(split):
             raise SettingError(f"The {split} split no longer has the set {name!r}. Ask for its loaders again.")
         rows = range(len(table)) if name is None else catalog.sets(split)[name]
+        if REGION in table.columns:
+            images = [own for own in rows_by_image(table) if own.start in rows]
+            return TileFeed(images, size, shape, self.find_seed(), world, full=full)
         return EvaluationFeed(rows, size, shape, self.find_seed(), world, full=full)
 
     def _evaluation_batch_size(self, world: World) -> int:

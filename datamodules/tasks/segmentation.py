@@ -11,11 +11,11 @@ from datamodules.fields.mask import Mask
 from datamodules.metrics.overlap import MeanIoU
 from datamodules.prediction.masks import MaskWriter
 from datamodules.settings import check_count, check_number, settings
-from datamodules.tasks.base import DataModule
+from datamodules.tasks.tiled import TiledDataModule, suited_to
 
 
 @settings
-class SegmentationDataModule(DataModule):
+class SegmentationDataModule(TiledDataModule):
     """Images with a class for each pixel, as `[B, 3, H, W]` inputs and `[B, H, W]` int64 targets.
 
     It takes the shared settings too. Training rescales, crops with padding, flips and jitters colour. Evaluation
@@ -56,7 +56,7 @@ class SegmentationDataModule(DataModule):
         chosen = Augment(color_jitter=jitter) if self.augment is None else super().make_augment()
         # Evaluation keeps the aspect that training has, and only a padded crop stretches the image.
         mode = "squash" if chosen.crop == "padded" else "border"
-        return chosen.with_defaults(crop="rescaled", crop_pct=1.0, crop_mode=mode)
+        return suited_to(self.tiles, chosen).with_defaults(crop="rescaled", crop_pct=1.0, crop_mode=mode)
 
     def metric(self, *, per_class: bool = False, outputs: str | None = None) -> MeanIoU:
         """A `MeanIoU` for these classes and this `ignore_index`."""

@@ -12,6 +12,7 @@ from datamodules.errors import (
 )
 from datamodules.lightning.memory import Memory
 from datamodules.lightning.plain_values import place_to_plain, redacted, spelt, to_plain, vars_of
+from datamodules.settings import as_size
 from datamodules.tasks.catalog_reader import Absent
 from datamodules.tasks.options import for_split
 
@@ -82,6 +83,8 @@ def preprocessing(dm: "DataModule") -> dict[str, Any]:
         found |= {"frame_stride": stride, "fps": frames.fps, "segments": frames.segments}
     if windows := getattr(dm, "windows", None):
         found["windows.seconds"] = windows.seconds
+    if tiles := getattr(dm, "tiles", None):
+        found["tiles.size"] = as_size("size", tiles.size)
     splits = "val", "test", "predict"
     by_split = {
         "transform": {split: for_split(dm.transform, split) for split in splits},

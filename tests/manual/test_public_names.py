@@ -13,10 +13,10 @@ SHARED = {
     "Manifest": "objects of places",
     "Masking": "draw",
     "Mixup": "draw",
-    "Pixels": "count edition formats open plain scaled take",
+    "Pixels": "behind chosen count edition formats open plain scaled take",
     "PredictionTable": "answers has_scores pairs places scored scored_rows",
     "Sampler": "make_plan make_schedule make_stream",
-    "View": "erasures frames moves ops size",
+    "View": "erasures frames in_region moves ops region size",
     "Whitening": "fitted project",
 }
 """Members that other modules use, and which therefore cannot have an underscore. They are not public."""
