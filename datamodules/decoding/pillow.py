@@ -16,7 +16,7 @@ from datamodules.out_of_resources import check_machine
 
 # Formats are named because Pillow hands others, such as EPS, to outside programs.
 _AVIF = ("AVIF",) if importlib.util.find_spec("PIL._avif") else ()
-_FORMATS = ("JPEG", "PNG", "WEBP", *_AVIF, "GIF", "BMP", "TIFF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", *_AVIF, "GIF", "BMP", "TIFF", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 UNKNOWN_RANGE = "whose range is unknown; give it as `pixels=Pixels(range=(low, high))`"
 
@@ -33,7 +33,7 @@ def load_with_pillow(data: bytes) -> Image.Image:
     with warnings.catch_warnings(action="ignore"):  # about metadata, and about sizes that are checked here
         needed = 1
         try:
-            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            image = Image.open(io.BytesIO(data), formats=FORMATS)
             check_pixels((image.height, image.width))
             needed = DECODING_BYTES * image.height * image.width
             image.load()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from datamodules.discovery.detection.columns import with_box_forms
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, check_settled, doubt, each
 from datamodules.discovery.masks import with_masks
 from datamodules.discovery.name_patterns import with_folds, with_groups, with_named_classes
@@ -25,7 +26,9 @@ class Given(NamedTuple):
 
 
 def arranged(given: list[Given], request: Search) -> Found:
-    parts = [each(part.found, lambda draft: _tried(draft, request)) for part in given]
+    parts = [part.found for part in given]
+    parts = with_box_forms(parts, request) if request.objects else parts
+    parts = [each(found, lambda draft: _tried(draft, request)) for found in parts]
     parts = with_targets([_without_empty(found, request) for found in parts], request)
     parts = [_equally_wide(found, request) for found in parts]
     splits: Found = {}
@@ -139,7 +142,9 @@ def _as_found(found: Found, request: Search) -> Found:
 
 def _has_labels(draft: Draft, request: Search) -> bool:
     if draft.doubts:
-        return "label" in draft.source or any(each.key == "label" for each in draft.doubts)
+        return bool(draft.source.keys() & {"label", "objects", "format"}) or any(
+            each.key == "label" for each in draft.doubts
+        )
     samples = labelled(draft.source, request.reader)
     return samples.stream is not None or bool(samples.has_target.any())
 

@@ -9,6 +9,7 @@ import platformdirs
 from filelock import FileLock
 
 from datamodules.discovery.across_sources import Given, arranged, with_targets
+from datamodules.discovery.detection.yolo_yaml import is_our_manifest
 from datamodules.discovery.drafts import Draft, Found, Search, each, merge
 from datamodules.discovery.locations import by_names, draft_location
 from datamodules.discovery.name_patterns import with_cameras
@@ -16,7 +17,7 @@ from datamodules.discovery.objects import draft_object, is_paths
 from datamodules.discovery.stated_splits import with_stated_splits, without_overlap
 from datamodules.errors import SettingError, suggest
 from datamodules.samples.fields import takes_cells
-from datamodules.samples.manifest import Manifest, is_manifest
+from datamodules.samples.manifest import Manifest
 from datamodules.samples.places import open_root
 from datamodules.samples.registry import is_registered, provider_of, providers
 from datamodules.samples.request import Request
@@ -50,6 +51,7 @@ def discover(parts: list[Part], root: Root, request: Search) -> tuple[Manifest, 
         location = roots.get(split or "train", roots.get(None))
         store = location and request.reader.places.keep(open_root(os.fspath(location), request.storage_options))
         asked = replace(request, root=store or None, split=split)
+        asked = replace(asked, target="none") if request.objects else asked  # the classes are the objects'
         given.append(Given(split, name, _refined(_draft(data, asked), asked)))
     found = arranged(given, request)
     splits = {split: [draft.source for draft in drafts] for split, drafts in found.items()}
@@ -125,7 +127,7 @@ def provided(data: Any) -> Any:
 
 def _draft(data: Any, request: Search) -> Found:
     data = provided(data)
-    if is_manifest(data):
+    if is_our_manifest(data, request):
         manifest = data if isinstance(data, Manifest) else Manifest.load(data, request.storage_options)
         if manifest.rules.keys() & {"exclude", "class_names"}:
             raise SettingError("A manifest with `exclude` or `class_names` must be all of `data`, and not a part.")

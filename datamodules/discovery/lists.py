@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.discovery import dialects, times
+from datamodules.discovery.detection.columns import OBJECT_ROLES, named_columns, object_columns, with_named_rest
 from datamodules.discovery.drafts import Draft, Found, Search, doubt
 from datamodules.discovery.headerless import rest_rules
 from datamodules.discovery.roles import Roles, are_marks, by_position, find_roles, header_names, roles_of
@@ -70,17 +71,24 @@ def draft_table(source: Source, request: Search, split: str | None = None) -> Fo
     if REST in table.columns:
         check_lengths(table, ["path"], "path")
         check_lengths(table, [REST], "label", MAX_LABEL)
-        source = source | rest_rules(table, request)
+        source = source | ((request.objects and with_named_rest(table)) or rest_rules(table, request))
     columns = request.reader.columns(source)
     if REST in table.columns:  # its other parts have their roles already
         wanted = ("path", "split", *request.linked, *["label"] * ("label" in source))
         columns = replace(columns, columns={name: c for name, c in columns.columns.items() if name in wanted})
+    objects, doubts = object_columns(columns, request) if request.objects else (None, [])
+    if objects is not None:
+        source, taken = source | {"objects": objects}, named_columns(objects, columns)
+        columns = replace(columns, columns={name: c for name, c in columns.columns.items() if name not in taken})
+        request = replace(
+            request, columns={role: c for role, c in request.columns.items() if role not in (*OBJECT_ROLES, *BOX)}
+        )
     roles = find_roles(columns, request)
     if "path" not in roles.named:
         raise DataError(
             f"{table.where} has the columns {list(table.columns)}. Say which names the files: columns={{'path': ...}}."
         )
-    draft = Draft(field_rules(roles, request) | source).remarking(*roles.doubts)
+    draft = Draft(field_rules(roles, request) | source).remarking(*roles.doubts, *doubts)
     if request.video and not {"start", "end", "duration"} & {*roles.named, *request.columns, *draft.source}:
         draft = draft.remarking(*times.doubtful_times(roles.table, roles.spare) * ("frame_count" not in source))
     groups = split_cells(roles.table, roles.named.get("split"), request)
@@ -89,7 +97,7 @@ def draft_table(source: Source, request: Search, split: str | None = None) -> Fo
     found: Found = {}
     for name, cells in groups.items():
         own = draft.but(rows={"column": roles.named["split"], "is": cells}) if name else draft
-        own = _with_files_found(own, roles, request, split or name)
+        own = with_files_found(own, roles, request, split or name)
         in_split = request.split or split == "train" or name or roles.kept
         found[name] = [_with_repeats(_labelled_by_folder(own, request) if unlabelled and in_split else own, request)]
     return found
@@ -163,7 +171,7 @@ def split_cells(table: Table, name: str | None, request: Search) -> dict[str | N
     return {split: cells[split] for split in request.splits if split in cells}
 
 
-def _with_files_found(draft: Draft, roles: Roles, request: Search, split: str | None) -> Draft:
+def with_files_found(draft: Draft, roles: Roles, request: Search, split: str | None) -> Draft:
     """Files that a table names by URL may have been downloaded with it. A folder stands for its images."""
     paths = roles.table.text(roles.named["path"])
     if has_urls(paths):

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 
+from datamodules.discovery.detection import folder as detection
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, each, merge, remarking
 from datamodules.discovery.folders import draft_folders, has_classes
 from datamodules.discovery.label_files import mentions, unlisted, with_label_files
@@ -98,6 +99,8 @@ def _draft_file(files: FileSystem, name: str, request: Search) -> Found:
         return {None: [Draft({"root": files.root, "glob": name})]}
     if (found := draft_layout(files, [name], request, given=True)) is not None:
         return found
+    if request.objects and (found := detection.draft_file(files, name, request)) is not None:
+        return found
     if suffix(name) not in SUFFIXES:
         raise DataError(
             f"{files.locate(name)} is not a kind of file that lists {request.noun}. "
@@ -111,6 +114,8 @@ def _draft_folder(store: Store, request: Search) -> Found:
     shallow = [folder for folder in listing if folder.count("/") < _LAYOUT_DEPTH]
     others = sorted(key for key in patterns.keys_of(request.other_files(store)) if key.count("/") <= _LAYOUT_DEPTH)
     if (found := draft_layout(store, sorted(filter(None, shallow)) + others, request)) is not None:
+        return found
+    if request.objects and (found := detection.draft_folder(store, request)) is not None:
         return found
     metadata = [key for key in others if posixpath.basename(key).lower() in _METADATA]
     if metadata and request.layout != "folders" and (found := _draft_metadata(store, metadata, request)):

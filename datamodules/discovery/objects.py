@@ -38,6 +38,8 @@ def draft_object(source: Any, request: Search) -> Found:
             f"`data` is a tuple of {len(source)} columns. Give (inputs, labels), or for more columns a DataFrame or a "
             "TensorDataset, and name them in `extras`."
         )
+    if request.objects and hasattr(source, "with_format") and hasattr(source, "__len__"):  # Hugging Face's
+        source = source.with_format("arrow")[:]
     if is_frame(source):
         return _draft(read_frame(source), request, split=request.split)
     if is_paths(source):

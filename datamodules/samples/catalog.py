@@ -16,6 +16,7 @@ from datamodules.samples.class_map import (
     encode,
     numbering_doubts,
 )
+from datamodules.samples.objects import OBJECTS, OWN_ID
 from datamodules.samples.table import Note, Samples, Splits, concatenate, first_few, iter_keys, with_values_like
 
 
@@ -157,7 +158,9 @@ class Catalog:
             "value": f"numbers to regress: {some(self.value_names, 8)}",
             "none": "a mask for each image" if any("mask" in (*t.linked, *t.cells) for t in self._all) else "no labels",
         }[self.target]
-        for split, sets in self._splits.items():
+        boxed = any(OBJECTS in table.cells for table in self._all)
+        kind = "a box and a class for each object" if boxed else kind
+        for split, sets in () if boxed else self._splits.items():
             rows, known = (sum(map(count, sets.values())) for count in (len, lambda t: int(t.has_target.sum())))
             if known < rows and (known or split == "train") and self.target != "none":
                 kind += f"; {rows - known:,} of {rows:,} in {split} have none"
@@ -189,7 +192,7 @@ def _example(table: Samples, row: int) -> str:
     facts: dict[str, object] = {
         name: table.columns[name][row] for name in ("start", "end", "camera") if name in table.columns
     }
-    facts |= {name: column[row].as_py() for name, column in table.cells.items()}
+    facts |= {name: column[row].as_py() for name, column in table.cells.items() if name not in (OBJECTS, OWN_ID)}
     details = "".join(f", {name}={value}" for name, value in facts.items() if value == value)
     return redact(f"{table.key(row)}: {target or 'no label'}{details}")
 

@@ -13,14 +13,16 @@ from datamodules.errors import DataError, some
 from datamodules.samples import rules
 from datamodules.samples.files import check_lengths
 from datamodules.samples.formats import BOX
+from datamodules.samples.label_files import objects_rule
 from datamodules.samples.masks import MASK
 from datamodules.samples.request import Request
 from datamodules.samples.rules import Rows
-from datamodules.samples.schema import Rule, Source
+from datamodules.samples.schema import Rule, Source, as_list
 from datamodules.samples.table import Note, Samples, iter_keys, unused
 from datamodules.samples.times import KEYS
 from datamodules.seeds import derive
 from datamodules.storage.stores import hash_keys
+from datamodules.tables.annotations.columns import OUTLINE
 from datamodules.tables.cells import MAX_LABEL, MISSING, as_flag, as_numbers, as_text, each_value, matching, text
 
 
@@ -175,6 +177,13 @@ def notes(source: Source, rows: Rows, request: Request) -> list[Note]:
             said.append("a class for each folder")
         else:
             said.append(role if names == [role] else f"{role} from {some(names, 8) or 'the names of files'}")
+    if request.objects and (objects := objects_rule(source)) is not None:
+        used += [OUTLINE, *(name for names in objects.values() for name in as_list(names))]
+        where = (
+            f"in the {source['format']} format" if "format" in source else f"from {some(as_list(objects.get('box')))}"
+        )
+        said.append(f"boxes {where}, as {objects.get('box_format')} in {objects.get('unit', 'pixels')}")
+        said += [f"classes from {objects['label']}"] if "label" in objects and "format" not in source else []
     kept = list(further_columns(source, rows, (*request.kept, *request.linked)).values())
     used += request.filters.columns
     told = (", ".join(said) or "files alone") + (f"; also kept: {some(kept, 20)}" if kept else "")

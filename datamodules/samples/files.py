@@ -65,6 +65,14 @@ def listed_files(paths: Any, name: str, table: Table, source: Source, finder: Fi
     )
 
 
+def listed_once(paths: Any, name: str, table: Table, source: Source, finder: Finder) -> Samples:
+    """`listed_files`, for a table that may have many rows for a file."""
+    codes = as_text(paths).dictionary_encode().indices.to_numpy()
+    firsts = np.unique(codes, return_index=True)[1]
+    named = replace(table, columns={}, numbers=table.numbers[firsts])
+    return listed_files(paths.take(firsts), name, named, source, finder).take(codes)
+
+
 def _in(store: Store, keys: Any) -> Samples:
     return Samples((store,), pa.chunked_array([keys.cast(pa.large_binary())]), no_labels(len(keys)))
 

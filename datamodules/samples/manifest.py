@@ -132,7 +132,7 @@ def _moved(rules: dict[str, Any], place: Callable[[str], Any], excluded: Callabl
     def move(value: Any, name: str = "") -> Any:
         if isinstance(value, list):
             return type(value)(move(item, name) for item in value)
-        if isinstance(value, dict) and name not in ("columns", "target", "dialect", "values"):
+        if isinstance(value, dict) and name not in ("columns", "target", "dialect", "values", "objects"):
             return {key: move(item, key) for key, item in value.items()}
         return place(value) if name in _PLACES and type(value) is str else value
 

@@ -14,9 +14,11 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError, DataNotFoundError, some
 from datamodules.samples import fields, formats, masks, patterns, rules, times
-from datamodules.samples.classes import read_mask_values
+from datamodules.samples.annotated import Annotated, read_annotated, with_objects
+from datamodules.samples.classes import read_classes, read_mask_values
 from datamodules.samples.datasets import read_dataset
-from datamodules.samples.files import check_lengths, listed_files, loose_files
+from datamodules.samples.files import check_lengths, listed_files, listed_once, loose_files
+from datamodules.samples.label_files import DOCUMENTS, objects_rule
 from datamodules.samples.masks import MASK
 from datamodules.samples.matching import Finder
 from datamodules.samples.places import Listing, Places, fitting
@@ -28,8 +30,10 @@ from datamodules.storage.archives import Archive
 from datamodules.storage.names import IMAGE_SUFFIXES, suffix
 from datamodules.storage.stores import FileSystem, Store
 from datamodules.tables.cells import as_text, filled, whole
+from datamodules.tables.nesting import spread
 from datamodules.tables.reading import read_table
 from datamodules.tables.table import REST, Dialect, Table
+from datamodules.tables.text import read_utf8
 
 T = TypeVar("T")
 _OF_A_TABLE = ("table", "dialect", "lines", "format", "object")
@@ -98,8 +102,18 @@ class Reader:
 
     def read(self, source: Source, made: Samples | None = None) -> Samples:
         """With the cells of labels still `written`, and with excluded files. The source may have a `filters` Filter."""
-        keys = (*LOCATION, *FIELDS, "described_by", "filters")
+        keys = (*LOCATION, *FIELDS, "described_by", "filters", *["classes"] * self.request.objects)
         return self._once("samples", source, keys, lambda: self._read(source) if made is None else made)
+
+    def annotated(self, source: Source) -> Annotated:
+        """The images that are not excluded, measured, and their boxes as they are written."""
+
+        def make() -> Annotated:
+            rows = self.rows(source).take(self.matches(source)) if "filters" in source else self.rows(source)
+            return read_annotated(rows.take(self.wanted(rows.files)), source, self.request)
+
+        files = {key: source.get("objects", {}).get(key) for key in ("folders", "keypoints")}
+        return self._once("annotated", source | {"objects": files}, (*LOCATION, "objects", "filters"), make)
 
     def sidecar(self, store: Store, ending: str) -> Table:
         if not isinstance(store, Archive):
@@ -110,7 +124,7 @@ class Reader:
     def to_filter(self, source: Source) -> tuple[dict[str, Any], str]:
         """The columns that a filter can go by, and where they are. Of a dataset's, only those in use are read."""
         if source.get("format") != "dataset":
-            return (table := self._with_description(source).table).columns, table.where
+            return (table := self._with_description(source, self.rows(source)).table).columns, table.where
         samples = self.read({key: rule for key, rule in source.items() if key != "filters"})
         return dict.fromkeys(getattr(self._object(source), "column_names", ())) | samples.cells, samples.stores[0].root
 
@@ -137,13 +151,15 @@ class Reader:
         store, key = self.places.file(source.get("table", ""))
         if source.get("format") in formats.FORMATS:
             return formats.FORMATS[source["format"]](store, key)
+        if (read := DOCUMENTS.get(source.get("format", ""))) is not None:
+            return read(read_utf8(store, key), store.locate(key), shapes=bool(self.request.shapes))
         if "lines" in source:
             return formats.fixed_lines(store, key, source["lines"])
         return read_table(store, key, from_plain(Dialect, source.get("dialect")))
 
     def columns(self, source: Source) -> Table:
         """The table with all the columns that the source adds to it."""
-        table = self.table(source)
+        table = spread(self.table(source)) if self.request.objects else self.table(source)
         if REST in table.columns:
             columns = {name: cells for name, cells in table.columns.items() if name != REST}
             parts = {"label": table.columns[REST]}
@@ -173,8 +189,8 @@ class Reader:
         if source.get("cut_clips") and spans.keys() >= {"start", "end"}:
             listing = self.places.listing(self.places.store(source["root"]))
             paths = times.cut_clips(paths, spans, listing, self.request)
-        files = listed_files(paths, next(iter(names), "path"), table, source, self._finder).with_columns(**spans)
-        rows = Rows(table, files)
+        find = listed_once if self.request.objects else listed_files
+        rows = Rows(table, find(paths, next(iter(names), "path"), table, source, self._finder).with_columns(**spans))
         if source.get("missing") == "skip":
             rows = self._present(rows, paths, source)
         return _within(self._inside(rows, source) if source.get("folders") else rows, source)
@@ -217,10 +233,10 @@ class Reader:
         used = {"label", "cls", "class", *self.request.kept, *map(str, as_list(self.request.columns.get("label")))}
         return Rows(formats.member_table(store, keys, sorted(members), used), from_names(store, keys, None))
 
-    def _with_description(self, source: Source) -> Rows:
+    def _with_description(self, source: Source, rows: Rows) -> Rows:
         if "described_by" not in source:
-            return self.rows(source)
-        return _described(self.rows(source), self.rows({"root": source["root"]} | source["described_by"]))
+            return rows
+        return _described(rows, self.rows({"root": source["root"]} | source["described_by"]))
 
     def _read(self, source: Source) -> Samples:
         request = self.request
@@ -229,8 +245,11 @@ class Reader:
         if source.get("format") == "dataset":
             asked = replace(request, columns=source.get("columns", {}), split="predict")
             return read_dataset(self._object(source), asked)
-        rows = self._with_description(source)
-        rows = rows.take(self.matches(source)) if "filters" in source else rows
+        if annotated := self.annotated(source) if request.objects and objects_rule(source) is not None else None:
+            rows = self._with_description(source, annotated.rows)
+        else:
+            rows = self._with_description(source, self.rows(source))
+            rows = rows.take(self.matches(source)) if "filters" in source else rows
         source = source | {key: rule for key, rule in source.get("described_by", {}).items() if key in FIELDS}
         if request.linked:
             rows = rows.take(self.wanted(rows.files))  # an excluded image needs no mask
@@ -242,7 +261,10 @@ class Reader:
         )
         if MASK in request.linked and masks.is_run_lengths(source):
             samples = masks.with_run_lengths(samples, source[MASK], rows.table)
-        if "label" in source and request.target != "none":
+        if annotated:
+            listed = read_classes(source.get("classes", []), self.places).names
+            samples = with_objects(samples, annotated, source, listed, request)
+        elif "label" in source and request.target != "none" and not request.objects:
             samples = fields.with_label(samples, source["label"], rows, request)
         if "mask_values" in source:
             samples = replace(samples, codes=read_mask_values(source["mask_values"], self.places))

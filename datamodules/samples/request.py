@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +51,13 @@ class Request:
     """Columns that name a further file of each sample, such as its mask."""
     mask_folders: Mapping[str | None, str] = field(default_factory=dict)
     """Where the user says that the masks are: by split, or under None for all."""
+    objects: bool = False
+    """Whether each image's boxes are wanted."""
+    shapes: str = ""
+    """The outlines of "all" objects, or those that are "known", or none."""
+    box_format: str | None = None
+    measure: Callable[[Store, str], tuple[int, ...]] = field(default=lambda *_: (0,) * 5, repr=False, compare=False)
+    """An image's size and turn, as `decoding.sizes.measure_image` gives them."""
     windows: str = ""
     """The windows that videos are cut into, described. Every row that has times is then a segment of its own."""
     tiles: str = ""

@@ -50,11 +50,31 @@ _CLASS_TABLE = {"file": str, "separator": str, "skip": int, "columns": [str]}
 _CLASSES = Either(([str], _CLASS_TABLE))
 _TABLE = {"table": _some(str), "dialect": _shape_of(Dialect), "lines": re.Pattern}
 _MASK_FILES = {"root": str, "files": _some(str), "image_affix": re.Pattern, "mask_affix": re.Pattern, "neutral": [str]}
+_OBJECTS = dict.fromkeys(("label", "label_id", "crowd", "difficult", "area", "shape", "width", "height", "id"), str) | {
+    "box": _some(str),
+    "box_format": {"xyxy", "xywh", "cxcywh"},
+    "unit": {"pixels", "shares", "percent"},
+    "first_pixel": int,
+    "folders": {str: str},
+    "keypoints": bool,
+}
 
 LOCATION = _TABLE | {
     "root": _some(str),
     "object": str,
-    "format": {"dataset", "paths", "oxford", "revisited", "pyretri"},
+    "format": {
+        "dataset",
+        "paths",
+        "oxford",
+        "revisited",
+        "pyretri",
+        "coco",
+        "cvat",
+        "label_studio",
+        "yolo",
+        "voc",
+        "labelme",
+    },
     "files": _some(str),
     "glob": str,
     "ignore": _some(str),
@@ -87,6 +107,7 @@ FIELDS = {
     "frame_rate": Either((float, _STEPS)),
     "box": [str],
     "box_format": {"xyxy", "xywh"},
+    "objects": _OBJECTS,
     "truth": [str],
     "columns": {str: object},
 }
@@ -97,6 +118,7 @@ SOURCE |= {
     "most_labels": int,
     "classes": _CLASSES,
     "without": Either((str, [Either((str, LOCATION))])),
+    "only": LOCATION,
     "set": str,
 }
 _SPLITS = dict.fromkeys(("train", "val", "test", "predict", "query", "gallery"), _some(SOURCE))

@@ -10,10 +10,12 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError, DataNotFoundError, SettingError, some
 from datamodules.samples import patterns, rules
+from datamodules.samples.annotated import with_objects_everywhere, without_objects
 from datamodules.samples.classes import ClassTable, read_classes
 from datamodules.samples.datasets import Items
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.masks import MASK
+from datamodules.samples.objects import OBJECTS
 from datamodules.samples.reader import Reader
 from datamodules.samples.request import Request
 from datamodules.samples.schema import Source, as_list, from_plain
@@ -44,12 +46,16 @@ def read_splits(manifest: Manifest, reader: Reader) -> Splits:
                 for each in sources[other] if isinstance(other, str) else [{"root": source["root"]} | other]:
                     held = reader.rows(each).files
                     samples = samples.take(~np.asarray(pc.is_in(samples.keys, held.keys)))
+            if "only" in source:
+                listed = reader.rows({"root": source["root"]} | source["only"]).files
+                samples = samples.take(np.asarray(pc.is_in(samples.keys, listed.keys)))
             samples = _without_filter_columns(samples, reader.request)
             sets[source.get("set", split)].append(samples.take(reader.wanted(samples)))
         splits[split] = {name: _joined(parts, name).noting(*reports[split, name]) for name, parts in sets.items()}
     if not splits:
         raise DataNotFoundError("The manifest has no splits. Give each one a source.")
     _check_heic(splits)
+    splits = with_objects_everywhere(splits) if reader.request.objects else splits
     return _with_cells(splits, reader.request)
 
 
@@ -109,6 +115,8 @@ def cells_of(samples: Samples) -> Cells:
 
 def labelled(source: Source, reader: Reader) -> Samples:
     samples = reader.read(source)
+    if reader.request.objects and OBJECTS not in samples.cells:
+        return without_objects(samples.unlabelled())
     if samples.written is not None and not len(samples):
         return samples.unlabelled()
     if samples.written is not None:

@@ -61,6 +61,7 @@ class Samples:
         linked: For each of `Request.linked`, a table of those files, row for row. An empty key is no file, and an
             image's further masks are under "mask 2" and so on.
         codes: What the masks' values mean, if they are not class indices.
+        class_ids: The data's own id for each class name, where it has such.
         stream: An iterable dataset, which has no rows.
         values: Numbers to regress: float32 `[N]` or `[N, K]`, with NaN where one is missing. There are then no labels.
         value_names: The columns that they came from.
@@ -82,6 +83,7 @@ class Samples:
     written: Any = None
     notes: tuple[Note, ...] = ()
     codes: Codes | None = None
+    class_ids: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -238,7 +240,8 @@ def concatenate(parts: Sequence[Samples]) -> Samples:
     joined = Samples(tuple(stores), keys, stack_labels(labels), names, naming, columns, cells, linked, notes=notes)
     if any(part.codes != parts[0].codes for part in parts):
         raise DataError("The sources of one split number their masks differently. Give them as named sets instead.")
-    joined = replace(joined, codes=parts[0].codes)
+    ids = {name: own for part in reversed(parts) for name, own in part.class_ids.items()}
+    joined = replace(joined, codes=parts[0].codes, class_ids=ids)
     valued = next((part for part in parts if part.values is not None), None)
     if valued is None:
         return joined

@@ -126,7 +126,7 @@ class Cells:
         """For each label in a distinct cell, that cell and the label's position in the list that follows."""
         cells = self.single.dictionary
         if separator == BRACKETS:
-            cells = pa.array((SEVERAL.join(_listed(cell)) for cell in cells.to_pylist()), TEXT)
+            cells = pa.array((SEVERAL.join(listed_in(cell)) for cell in cells.to_pylist()), TEXT)
         elif separator:
             cells = pc.replace_substring(cells, separator, SEVERAL)
         lists = pc.split_pattern(cells, SEVERAL)
@@ -204,10 +204,10 @@ def _marks(cells: Cells, target: Target) -> Labels:
 def marked(marks: np.ndarray) -> np.ndarray:
     """The positions that are true in each row, filled with UNLABELLED."""
     rows, positions = np.nonzero(marks)
-    return _padded(rows, positions, len(marks))
+    return padded(rows, positions, len(marks))
 
 
-def _padded(rows: np.ndarray, codes: np.ndarray, count: int) -> np.ndarray:
+def padded(rows: np.ndarray, codes: np.ndarray, count: int) -> np.ndarray:
     places = np.arange(len(rows)) - np.searchsorted(rows, rows)
     labels = np.full((count, places.max(initial=0) + 1), UNLABELLED, np.int32)
     labels[rows, places] = codes
@@ -228,7 +228,7 @@ def _classes(cells: Cells, target: Target) -> Labels:
     codes = np.array([position.get(name, UNLABELLED) for name in names], np.int64)[found]
     once = np.sort(np.unique(owners * (len(position) + 1) + codes, return_index=True)[1])
     once = once[codes[once] != UNLABELLED]
-    labels = _padded(owners[once], codes[once], len(cells.single.dictionary))
+    labels = padded(owners[once], codes[once], len(cells.single.dictionary))
     naming: Any = "given" if cells.classes else "indices" if target.cells == "indices" and position else "sorted"
     return Labels(_shaped(labels[rows], cells, target), list(position), naming)
 
@@ -249,7 +249,7 @@ def is_bracketed(cell: str) -> bool:
     return bool(re.fullmatch(r"""(?s)\[.*\]|[({](['"\d].*)?[)}]|set\(\)""", cell))
 
 
-def _listed(cell: str) -> list[str]:
+def listed_in(cell: str) -> list[str]:
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         return [str(name) for name in json.loads(cell) + [] if name is not None]
     inner = cell.removeprefix("set")[1:-1] if is_bracketed(cell) else cell

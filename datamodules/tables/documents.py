@@ -167,11 +167,22 @@ def _unwrapped(columns: dict[str, Any]) -> dict[str, Any]:
     return columns
 
 
+def category_ids(categories: list[dict[str, Any]], used: set[Any]) -> dict[str, Any]:
+    """Each class's id, in their order. Roboflow adds a parent of all categories, which is no class unless used."""
+    parents = {category.get("supercategory") for category in categories}
+    real = [
+        (category["id"], cell_text(category["name"]))
+        for category in categories
+        if category["id"] in used or category.get("supercategory") != "none" or category["name"] not in parents
+    ]
+    counts = Counter(name for _, name in set(real))
+    return {name if counts[name] == 1 else f"{name} ({key})": key for key, name in sorted(real)}
+
+
 def _coco(document: dict[str, Any], where: str) -> Table:
     annotations = document.get("annotations") or []
-    categories = {category["id"]: cell_text(category["name"]) for category in document.get("categories") or []}
-    counts = Counter(categories.values())
-    names = {key: name if counts[name] == 1 else f"{name} ({key})" for key, name in sorted(categories.items())}
+    ids = category_ids(document.get("categories") or [], {annotation["category_id"] for annotation in annotations})
+    names = {key: name for name, key in ids.items()}
     known = {image["id"] for image in document["images"]}
     labels: dict[Any, dict[Any, None]] = defaultdict(dict)
     for at, annotation in enumerate(annotations, 1):

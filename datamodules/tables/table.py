@@ -53,6 +53,7 @@ class Table:
         columns: Arrow arrays. Those of a CSV file hold the cells as written, so `007` stays `007`.
         numbers: Each row's line or record number.
         classes: The class names in order, for each column whose source lists them.
+        class_ids: The file's own id for each class of its objects.
         stores: For each column that holds the images themselves, where to read them. Its cells are then their keys.
         unused: Sentences about what the file holds besides the table.
     """
@@ -61,6 +62,7 @@ class Table:
     columns: dict[str, Any]
     numbers: np.ndarray
     classes: dict[str, list[str]] = field(default_factory=dict)
+    class_ids: dict[str, Any] = field(default_factory=dict)
     stores: dict[str, Store] = field(default_factory=dict)
     dialect: Dialect = Dialect()
     unused: tuple[str, ...] = ()

@@ -17,7 +17,9 @@ from datamodules.augment.options import Augment
 from datamodules.augment.user_steps import STAGES, Hook
 from datamodules.batch import Batch
 from datamodules.decoding.pixels import Pixels
+from datamodules.decoding.sizes import measure_image
 from datamodules.discovery.data import downloaders
+from datamodules.discovery.detection.columns import OBJECT_ROLES
 from datamodules.discovery.layouts.classification import LAYOUTS
 from datamodules.discovery.roles import ROLES
 from datamodules.errors import (
@@ -139,7 +141,7 @@ class DataModule(Options, lightning.LightningDataModule):
         super().check_settings()
         request = self.make_request()
         check_choice("layout", self.layout, (None, "folders", *request.layouts, *request.list_layouts))
-        check_keys("columns", self.columns, (*ROLES, *request.kept, *request.linked))
+        check_keys("columns", self.columns, (*ROLES, *OBJECT_ROLES * request.objects, *request.kept, *request.linked))
 
     def make_request(self) -> Request:
         """What the task asks of the data. Extend it to add published layouts or further splits."""
@@ -155,6 +157,7 @@ class DataModule(Options, lightning.LightningDataModule):
             layouts=LAYOUTS,
             label_separator=self.label_separator,
             filters=Filters.of(self.filters),
+            measure=functools.partial(measure_image, pixels=self.pixels),
             extras=tuple(self.extras),
             cells=(*named, *as_column(self.group_by), *weight_columns(self.sampler)),
             linked=tuple(field.column for field in found if field.column and field.is_file),

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from datamodules.cache.indexes import indexed
 from datamodules.discovery.class_tables import class_rule
 from datamodules.discovery.data import Part, Root, completed, discover, is_location, parts_of, provided
+from datamodules.discovery.detection.yolo_yaml import is_our_manifest
 from datamodules.discovery.drafts import Search
 from datamodules.discovery.shard_patterns import shortened
 from datamodules.errors import DataNotFoundError, SettingError, warn
 from datamodules.samples.class_map import as_class_list
 from datamodules.samples.classes import read_classes
 from datamodules.samples.exclusions import as_exclusions, read_names
-from datamodules.samples.manifest import Manifest, is_manifest
+from datamodules.samples.manifest import Manifest
 from datamodules.samples.reader import Reader
 from datamodules.samples.request import Request
 from datamodules.samples.splits import read_splits, with_classes
@@ -36,7 +37,7 @@ class Finding(NamedTuple):
 
 def find(data: Any, request: Request, *, root: Root, classes: Any, exclude: Any, cache: Path) -> Finding:
     data, options, stated = provided(data), request.storage_options, {}
-    if is_manifest(data):
+    if is_our_manifest(data, request):
         _check_nothing_else_describes(request, root)
         data = data if isinstance(data, Manifest) else Manifest.load(data, options)
         stated = data.rules
@@ -72,7 +73,8 @@ def find(data: Any, request: Request, *, root: Root, classes: Any, exclude: Any,
 
 def _check_nothing_else_describes(request: Request, root: Root) -> None:
     settings = {
-        name: getattr(request, name) for name in ("columns", "layout", "label_separator", "time_unit", "camera_pattern")
+        name: getattr(request, name)
+        for name in ("columns", "layout", "label_separator", "time_unit", "camera_pattern", "box_format")
     }
     if given := [name for name, value in (settings | {"root": root, "masks": request.mask_folders}).items() if value]:
         raise SettingError(
@@ -111,7 +113,7 @@ def _indexed(data: Any, request: Request, root: Root, cache: Path) -> tuple[Mani
     def make() -> tuple[dict[str, Any], Splits]:
         return _index(data, parts, root, reader)
 
-    if reader.objects or not all(is_location(part) and not is_manifest(part) for *_, part in parts):
+    if reader.objects or not all(is_location(part) and not is_our_manifest(part, request) for *_, part in parts):
         rules, splits = make()
     else:
         about = _spelt(data.rules if isinstance(data, Manifest) else None, parts, request, root)

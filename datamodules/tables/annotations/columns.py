@@ -1,0 +1,52 @@
+"""The columns that all formats give.
+
+An image has its `path`, `image_id` and stated `width` and `height`. The others are lists with an item for each object:
+`box`, which has four, `label`, `iscrowd`, `difficult`, `area`, `segmentation` as COCO's JSON, and OUTLINE.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from datamodules.storage.stores import hash_keys
+from datamodules.tables.cells import TEXT
+
+OUTLINE = "outline"
+"""A hash of the `segmentation`, which tells repeats from objects with one box even where outlines are not kept."""
+LABEL_FILE = "label file"
+"""The file that a row came from, where each image has its own. It is empty for an image without one."""
+
+
+def as_lists(counts: np.ndarray, values: Any) -> Any:
+    return pa.LargeListArray.from_arrays(np.append(0, counts.cumsum()), values)
+
+
+def outlines(texts: Sequence[Any], counts: np.ndarray, *, shapes: bool) -> dict[str, Any]:
+    """`texts` are bytes of JSON. As a dictionary, they are not copied when objects are dropped or rows are taken."""
+    columns = {OUTLINE: as_lists(counts, hash_keys(texts))}
+    if shapes:
+        ends = np.append(0, np.fromiter(map(len, texts), np.int64, len(texts)).cumsum())
+        joined = pa.Array.from_buffers(TEXT, len(texts), [None, pa.py_buffer(ends), pa.py_buffer(b"".join(texts))])
+        numbers = np.arange(len(texts), dtype=np.int32)
+        columns["segmentation"] = as_lists(counts, pa.DictionaryArray.from_arrays(numbers, joined))
+    return columns
+
+
+def around(polygons: Iterable[Sequence[float]]) -> list[float]:
+    """The corners of the box that holds these."""
+    points = np.array([value for polygon in polygons for value in polygon], float).reshape(-1, 2)
+    return [*points.min(0).tolist(), *points.max(0).tolist()]
+
+
+def as_record(objects: Iterable[dict[str, Any]], **image: Any) -> dict[str, Any]:
+    """One image's row. Each object has a `label`, and its corners as `box` or a flat `polygon`."""
+    objects = list(objects)
+    return image | {
+        "box": [value for one in objects for value in one.get("box") or around([one["polygon"]])],
+        "segmentation": [json.dumps([one["polygon"]]) if "polygon" in one else "" for one in objects],
+        "label": [str(one["label"]) for one in objects],
+        **{flag: [one.get(flag) or "0" for one in objects] for flag in ("iscrowd", "difficult")},
+    }
