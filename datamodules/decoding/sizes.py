@@ -40,8 +40,8 @@ def _from_header(store: Store, key: str) -> _Stored | None:
     for count in _HEADS[store.remote :]:
         head = _head(store, key, count)
         if is_tiff(head):
-            with store.open(key, 2**16) if isinstance(store, FileSystem) else io.BytesIO(store.read(key)) as file:
-                return _of_tiff(file)
+            extent = store.extent(key)
+            return _of_tiff(extent.open(2**16) if extent.read else io.BytesIO(store.read(key)))
         if (stored := _of_picture(head)) or len(head) != count:
             return stored
     return _of_picture(store.read(key))
