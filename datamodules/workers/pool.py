@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
@@ -105,6 +106,9 @@ class _Task(Dataset):
         except DataModulesError as error:
             self._error = error
         cv2.setNumThreads(0)
+        # Once glibc has freed a block this large, it keeps twice as much for use again. Otherwise it may hand back each
+        # batch's memory, and the page faults then take up to a tenth of the time.
+        np.empty(2**24, np.uint8)
         gc.freeze()  # a full collection would copy every page of objects that the fork shares
         if self._cores:
             os.sched_setaffinity(0, self._cores)
