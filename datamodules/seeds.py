@@ -21,8 +21,8 @@ def derive(*key: int | str) -> int:
 
 def derive_each(*key: int | str, numbers: Iterable[int]) -> list[int]:
     """`derive(*key, number)` for each number."""
-    digest, prefix = xxhash.xxh3_64_intdigest, "/".join(map(str, key)).encode()
-    return [digest(b"%b/%d" % (prefix, number)) for number in numbers]
+    digest, template = xxhash.xxh3_64_intdigest, "/".join(map(str, key)).replace("%", "%%").encode() + b"/%d"
+    return [digest(template % number) for number in numbers]
 
 
 def generator(*key: int | str) -> np.random.Generator:
