@@ -9,14 +9,14 @@ enum { AHEAD = 512 };
 WIDE void to_planes(const uint8_t *in, ssize count, const float *scale, const float *shift, float *restrict out,
                     ssize apart) {
     float scales[3][8], shifts[3][8];
-    ssize at = 0;
-    for (int n = 0; n < 24; n++) scales[n / 8][n % 8] = scale[n / 8], shifts[n / 8][n % 8] = shift[n / 8];
+    ssize at = 0, ahead = count < 4 * AHEAD ? 3 * count : AHEAD; /* a small frame asks for the next one */
+    for (int c = 0; c < 3; c++)
+        for (int n = 0; n < 8; n++) scales[c][n] = scale[c], shifts[c][n] = shift[c];
     for (; at + 10 <= count; at += 8) {
         Vector pixels = load_halves(in + 3 * at, in + 3 * at + 12);
-        __builtin_prefetch(in + 3 * (at + AHEAD));
         for (int c = 0; c < 3; c++) {
             Vector channel = add32(BYTES(0, -1, -1, -1, 3, -1, -1, -1, 6, -1, -1, -1, 9, -1, -1, -1), all32(c));
-            __builtin_prefetch(out + c * apart + at + AHEAD, 1);
+            __builtin_prefetch(out + c * apart + at + ahead, 1);
             store_scaled(out + c * apart + at, shuffled(pixels, channel), scales[c], shifts[c]);
         }
     }
