@@ -7,7 +7,7 @@ native: Any = None
 _why_not = "they were not built; install a wheel, or install again with GCC or Clang and Python's headers"
 try:
     native = importlib.import_module("datamodules.native")
-    native.VECTORS  # noqa: B018
+    native.hue  # noqa: B018  (the newest loop)
 except AttributeError:
     native, _why_not = None, "they were built from an earlier checkout; run `pip install -e .` again"
 except ModuleNotFoundError:
