@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import os
 import random
 from collections.abc import Iterator, Mapping
@@ -300,7 +301,9 @@ class Reader:
                 yield [sample]
                 continue
             group.append(sample)
-            if (weight := weight + media.weight) >= _GROUP_BYTES or len(group) == _GROUP:
+            # Large JPEGs that are reduced are decoded one by one, so they gain nothing by waiting for others.
+            weight += 3 * math.prod(media.size) if self.image.recipe.decode == "reduced" else media.weight
+            if weight >= _GROUP_BYTES or len(group) == _GROUP:
                 yield group
                 group, weight = [], 0
         if group:
