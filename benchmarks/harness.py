@@ -66,14 +66,23 @@ def first_epoch(epoch):
     """The kinds of output in an epoch that is not counted, and the workers that it started."""
     before = set(psutil.Process().children())
     kinds = {(tuple(inputs.shape[1:]), inputs.dtype) for inputs in epoch()}
-    return kinds, [worker.pid for worker in set(psutil.Process().children()) - before]
+    workers = [worker.pid for worker in set(psutil.Process().children()) - before]
+    for pid in workers:
+        _forget_peak(pid)
+    return kinds, workers
 
 
 def _private_mb(workers):
-    """Of the largest. Batches in shared memory are left out, as their number depends on timing."""
-    maps = (psutil.Process(pid).memory_maps() for pid in workers)
-    sizes = (sum(part.private_dirty for part in each if not part.path.startswith("/dev/shm")) for each in maps)
-    return round(max(sizes, default=0) / 1e6)
+    """Of the largest, at its peak. Whether an idle worker has given a batch's memory back is up to the allocator.
+
+    Batches in shared memory are left out, as their number depends on timing.
+    """
+
+    def peak(pid):
+        own = (part for part in psutil.Process(pid).memory_maps() if not part.path.startswith("/dev/shm"))
+        return sum(part.private_dirty for part in own) / 1e6 + _status_mb("VmHWM", pid) - _status_mb("VmRSS", pid)
+
+    return round(max(map(peak, workers), default=0))
 
 
 def _ratios(ours, theirs):
@@ -112,21 +121,18 @@ def compare(ours, peers, folder, rounds=ROUNDS, earlier=None):
     return result
 
 
-def _status_mb(field):
-    return (
-        next(
-            int(line.split()[1])
-            for line in Path("/proc/self/status").read_text().splitlines()
-            if line.startswith(field)
-        )
-        * 1024
-        / 1e6
-    )
+def _status_mb(field, pid="self"):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def _forget_peak(pid="self"):
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
 
 
 def cost(function):
     """Its result, its seconds, and how many MB its peak lay above the memory in use before."""
-    Path("/proc/self/clear_refs").write_text("5")  # forget the earlier peak
+    _forget_peak()
     before, began = _status_mb("VmRSS"), time.perf_counter()
     result = function()
     return result, time.perf_counter() - began, _status_mb("VmHWM") - before
