@@ -1,4 +1,4 @@
-"""Fast, exact PyTorch Lightning DataModules for image classification, segmentation, video and retrieval."""
+"""Fast, exact PyTorch Lightning DataModules for image classification, detection, segmentation, video and retrieval."""
 
 import importlib
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ __all__ = [
     "DataModulesError",
     "DataNotFoundError",
     "DataWarning",
+    "DetectionDataModule",
     "EpochSampler",
     "Field",
     "FullBatchSampler",

@@ -218,7 +218,7 @@ class Field:
         try:
             return [self.follow(value, view) for view in sample.views if self.follows] or [value]
         except DataError as error:
-            raise DataError(f"The {self.column} of {sample.path}: {error}") from None
+            raise DataError(f"The {self.column or 'target'} of {sample.path}: {error}") from None
 
     def label_unread(self, sample: Sample) -> Any:
         """For "targets": an unreadable sample's label in `batch.unread`, as plain numbers. None if it is unknown."""

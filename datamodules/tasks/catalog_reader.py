@@ -170,7 +170,7 @@ class CatalogReader:
     def without_data(self, split: str, classes: list[str]) -> "DataModule":
         """A copy whose one split is empty, so that it plans without reading anything."""
         other, table = copy.copy(self.dm), Samples((LocalFiles(""),), pack_keys([]), no_labels(0))
-        other.catalog_reader._blank = Catalog({split: {split: table}}, classes or None)
+        other.catalog_reader._blank = Catalog({split: {split: table}}, self.without_reserved(classes) or None)
         other.target = "value" if self.regresses() else self.dm.target
         return other
 
