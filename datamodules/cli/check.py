@@ -20,6 +20,8 @@ from datamodules.errors import MissingFilesError, some
 from datamodules.fields.base import Sample
 from datamodules.loading.pipeline import Pipeline
 from datamodules.samples.exclusions import as_line, read_names
+from datamodules.samples.table import Samples
+from datamodules.samples.tiles import REGION, rows_by_image
 from datamodules.tasks.base import DataModule
 from datamodules.writing.files import writing
 
@@ -36,7 +38,7 @@ def run(config: DictConfig) -> None:
     dm.prepare_data()
     before = read_names(dm.exclude, "exclude", dm.storage_options or {}) if dm.exclude else []
     faults = _missing(dm, before)
-    splits, digests, lost = distinct_splits(dm), {}, defaultdict(list)
+    splits, digests, lost = distinct_splits(dm), {}, defaultdict[Loss, dict[str, None]](dict)
     for split in splits:
         pipeline = dm.planner.make_pipeline(split, training=False)
         table, digests[split] = pipeline.table, np.zeros(len(pipeline.table), np.uint64)
@@ -46,13 +48,14 @@ def run(config: DictConfig) -> None:
                 continue
             digests[split][row], loss, count = result
             for kind in Loss(loss):
-                lost[kind].append(table.path(row))
+                lost[kind][table.path(row)] = None
             if count and count != dm.num_channels:
                 faults[table.path(row)] = f"it has {count} bands, where the first file has {dm.num_channels}"
+        digests[split] = _of_images(digests[split], table)
     print("\n".join(f"{heading:<9}{text}" for heading, text in dm.read_catalog().understood()))
     _print_classes(dm, splits)
     for kind, files in lost.items():
-        print(f"\n{len(files):,} of the files, such as {as_line(files[0])}: each {LOSSES[kind]}")
+        print(f"\n{len(files):,} of the files, such as {as_line(next(iter(files)))}: each {LOSSES[kind]}")
     faults = dict(_duplicates(dm, digests)) | faults
     if not faults:
         unused = dm.read_catalog().passed_over() or lost
@@ -95,6 +98,16 @@ def _digest(pipeline: Pipeline, sample: Sample) -> tuple[int, int, int | None]:
         digest.update((np.ascontiguousarray(frame) if media.bands else as_rgb(frame)).data)
         progress()
     return digest.intdigest(), pipeline.recipe.pixels.scaled(media, sample.path).loss, media.bands
+
+
+def _of_images(digests: np.ndarray, table: Samples) -> np.ndarray:
+    """An image's first tile gets the digest of them all, since blank tiles are alike in any image."""
+    if REGION not in table.columns:
+        return digests
+    joined = np.zeros_like(digests)
+    for rows in rows_by_image(table):
+        joined[rows[0]] = xxhash.xxh3_64_intdigest(digests[rows].tobytes()) if digests[rows].all() else 0
+    return joined
 
 
 def _duplicates(dm: DataModule, digests: dict[str, np.ndarray]) -> Iterator[tuple[str, str]]:

@@ -51,6 +51,11 @@ def stored_values(mask: Any, *, colours: bool = False) -> np.ndarray:
     return pack(*(channel.astype(np.int32) for channel in (red, green, blue)))
 
 
+def distinct_values(mask: np.ndarray) -> np.ndarray:
+    """Masks are mostly long runs, so dropping repeats first spares most of the sort."""
+    return np.union1d(mask[:, 0], mask[:, 1:][mask[:, 1:] != mask[:, :-1]])
+
+
 def palette_of(mask: bytes) -> dict[int, int]:
     """The colour of each index that a palette mask uses. Black and white are told by their colour anyway."""
     with contextlib.suppress(OSError, ValueError, SyntaxError, EOFError, IndexError, Image.DecompressionBombError):

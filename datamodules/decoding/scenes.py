@@ -135,9 +135,10 @@ def _image_scene(parts: TiffParts, pixels: Pixels, held: int) -> Media:
     ground = ground_for(typical) if tiff.alpha else None
 
     def convert(values: np.ndarray, ground: tuple[int, ...] | None = ground) -> Media:
+        if pixels.plain and (values.shape[2], values.dtype) == (3, np.uint8) and not tiff.no_data:
+            return Decoded([values])
         if pixels.plain:
-            behind = pixels.behind or ground
-            return tiff_as_rgb(tiff, parts.as_image(values), lambda: values, behind)
+            return tiff_as_rgb(tiff, parts.as_image(values), lambda: values, pixels.behind or ground)
         shown = values if parts.palette is None else parts.palette[values[..., 0]]
         return pixels.chosen(Bands(numbers(shown), alpha, tiff.no_data, ground=ground))
 

@@ -160,7 +160,7 @@ class TiffParts:
         number = int(np.ravel_multi_index(place, self._starts.shape)) % len(self.header.page.dataoffsets)
         return self._decode(data, number, **self._tables)[0][0]
 
-    def _fetched(self, spans: list[tuple[int, int]]) -> Iterator[tuple[int, bytes]]:
+    def _fetched(self, spans: list[tuple[int, int]]) -> Iterator[tuple[int, Any]]:
         """The position and bytes of each (start, length). Those that adjoin take one request."""
         runs: list[list[int]] = []
         for at in sorted(range(len(spans)), key=spans.__getitem__):
@@ -174,5 +174,5 @@ class TiffParts:
             first, end = spans[run[0]][0], sum(spans[run[-1]])
             if end > self.end:
                 raise MediaError("the TIFF's strips are shorter than its rows")
-            data = self._read(first, end)
+            data = memoryview(self._read(first, end))
             yield from ((at, data[spans[at][0] - first : sum(spans[at]) - first]) for at in run)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Self
@@ -17,7 +17,7 @@ from datamodules.augment.recipe import Recipe
 from datamodules.augment.views import View
 from datamodules.batch import Original
 from datamodules.decoding.images import encoded
-from datamodules.decoding.masks import palette_of, spell, stored_values
+from datamodules.decoding.masks import distinct_values, palette_of, spell, stored_values
 from datamodules.decoding.media import Box
 from datamodules.decoding.scenes import Region, bands_of, open_mask_scene
 from datamodules.discovery.layouts.segmentation import LAYOUTS
@@ -25,12 +25,13 @@ from datamodules.errors import DataError, MediaError, NoLabelsError, SettingErro
 from datamodules.fields import mask_codes
 from datamodules.fields.base import Field, Sample, Source
 from datamodules.fields.mask_codes import UNKNOWN, Lookup
+from datamodules.fields.mask_tiles import classes_by_tile
 from datamodules.out_of_resources import check_machine
 from datamodules.samples.datasets import Items
 from datamodules.samples.masks import MASK, from_run_lengths
 from datamodules.samples.request import Request
 from datamodules.samples.table import UNLABELLED, Note, Samples, Splits
-from datamodules.samples.tiles import EMPTY, FILE_SIZE, REGION, rows_by_image, tile_of
+from datamodules.samples.tiles import EMPTY, REGION, tile_of
 from datamodules.seeds import kept_globals
 from datamodules.storage.names import suffix
 from datamodules.storage.stores import LocalFiles, Store
@@ -42,15 +43,18 @@ _labelled: weakref.WeakKeyDictionary[Samples, Samples] = weakref.WeakKeyDictiona
 
 
 class Mask(Field):
-    """`folders` and `values` are SegmentationDataModule's `masks` and `mask_values`."""
+    """`folders` and `values` are SegmentationDataModule's `masks` and `mask_values`.
+
+    `stored` keeps what was found in the masks' tiles, as `cache.measures.stored_measures` does.
+    """
 
     is_file = True
     _lookup: Lookup
 
-    def __init__(self, folders: Any = None, values: Any = None, ignore_index: int = 255) -> None:
+    def __init__(self, folders: Any, values: Any, ignore_index: int, stored: Callable[..., np.ndarray]) -> None:
         super().__init__(MASK)
         self.folders = dict(folders) if isinstance(folders, Mapping) else {} if folders is None else {None: folders}
-        self.values, self.ignore_index = values, ignore_index
+        self.values, self.ignore_index, self.stored = values, ignore_index, stored
 
     def source(self, store: Store, key: str, table: Samples | None = None, row: int = 0) -> Source:
         colours = self._lookup.colours
@@ -239,9 +243,10 @@ class Mask(Field):
         if table not in _labelled:
             lookup = Lookup(table.codes, table.names, self.ignore_index)
             rows = ((table, row) for row in range(len(table) if _has_masks(table) else 0))
-            is_tiled = REGION in table.columns and _has_masks(table)
-            stored = _by_tile(table, colours=lookup.colours) if is_tiled else _distinct(rows, colours=lookup.colours)
-            found = [np.unique(lookup(values)) for values in stored]
+            if is_tiled := REGION in table.columns and _has_masks(table):
+                found = classes_by_tile(table, _layers(table), lookup, self.stored)
+            else:
+                found = [np.unique(lookup(values)) for values in _distinct(rows, colours=lookup.colours)]
             present = [each[(each >= 0) & (each < len(table.names)) & (each != self.ignore_index)] for each in found]
             images = np.bincount(np.concatenate([np.zeros(0, int), *present]))
             labels = np.full((len(table), max([1, *map(len, present)])), UNLABELLED, np.int32)
@@ -334,10 +339,10 @@ def _distinct(rows: Iterable[tuple[Samples, int]], *, colours: bool = False) -> 
             store = files.store(row)
             if not isinstance(store, Items) and suffix(files.key(row)) in ("tif", "tiff"):  # it may be of any size
                 bands = bands_of(open_mask_scene(store, files.key(row), colours=colours))
-                return functools.reduce(np.union1d, (_levels(band[..., 0]) for band in bands))
+                return functools.reduce(np.union1d, (distinct_values(band[..., 0]) for band in bands))
             mask = store.read(files.key(row))
             if (mask := store.part(mask, MASK) if isinstance(store, Items) else mask) is not None:
-                return _levels(_stored(mask, colours=colours))
+                return distinct_values(_stored(mask, colours=colours))
         except (MediaError, OSError, MemoryError) as error:
             check_machine(error)
         return np.zeros(0, np.uint8)
@@ -346,39 +351,3 @@ def _distinct(rows: Iterable[tuple[Samples, int]], *, colours: bool = False) -> 
     with kept_globals(), ThreadPoolExecutor(8) as threads:
         each: Callable[..., Any] = threads.map if all(MASK in table.linked for table, _ in rows) else map
         return list(each(read, rows))
-
-
-def _by_tile(table: Samples, *, colours: bool) -> list[np.ndarray]:
-    """As `_distinct`, for every tile. Each mask is opened once."""
-
-    def read(rows: range) -> list[np.ndarray]:
-        try:
-            layers = list(map(list, _tiles_of_layers(table, rows, colours=colours))) or [
-                [np.zeros(1, np.uint8)] * len(rows)
-            ]
-            return [functools.reduce(np.union1d, found) for found in zip(*layers)]
-        except (MediaError, MemoryError) as error:
-            check_machine(error)
-            return [np.zeros(0, np.uint8)] * len(rows)
-
-    with ThreadPoolExecutor(8) as threads:
-        return [found for image in threads.map(read, rows_by_image(table)) for found in image]
-
-
-def _tiles_of_layers(table: Samples, rows: range, *, colours: bool) -> Iterator[Iterable[np.ndarray]]:
-    """For each of an image's masks, the values in each of its tiles."""
-    first, boxes = rows[0], [Box(*region) for region in table.columns[REGION][rows].tolist()]
-    if not all(size := tuple(table.columns[FILE_SIZE][first].tolist())):
-        raise MediaError("the image has no size")
-    if "runs_down" in table.columns:
-        runs, down = table.cells[MASK][first].as_py(), table.columns["runs_down"][first]
-        yield (_levels(from_run_lengths(runs, size, box, down=down)) for box in boxes)
-    for files in (table.linked[name] for name in _layers(table) if table.linked[name].key(first)):
-        if (mask := open_mask_scene(files.store(first), files.key(first), colours=colours)).size != size:
-            raise MediaError("the mask has another size")
-        yield (_levels(next(mask.frames([0], box))[..., 0]) for box in boxes)
-
-
-def _levels(values: np.ndarray) -> np.ndarray:
-    """Masks are mostly long runs, so dropping repeats first spares most of the sort."""
-    return np.union1d(values[:, 0], values[:, 1:][values[:, 1:] != values[:, :-1]])

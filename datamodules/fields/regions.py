@@ -9,10 +9,11 @@ import numpy as np
 
 from datamodules.cache.measures import stored_measures
 from datamodules.decoding.pixels import Pixels
-from datamodules.decoding.scenes import open_scene
+from datamodules.decoding.sizes import measure_image
 from datamodules.errors import MediaError, SettingError
 from datamodules.fields.base import Field, Sample
 from datamodules.samples.datasets import Items
+from datamodules.samples.objects import SIZE
 from datamodules.samples.table import Samples
 from datamodules.samples.tiles import FILE_SIZE, tile_of
 from datamodules.storage import parallel
@@ -32,7 +33,7 @@ def with_sizes(table: Samples, pixels: Pixels, root: Path, options: Mapping[str,
     """With the column FILE_SIZE. It is 0 for a bad file, which is reported when it is read."""
     if table.stream is not None or any(isinstance(store, Items) for store in table.stores):
         raise SettingError(f"`tiles` needs image files, not {table.stores[0].root}. Pass their folder or paths.")
-    sizes = np.array(table.columns.get("size", np.zeros((len(table), 2))), np.int64)  # annotations come with theirs
+    sizes = np.array(table.columns.get(SIZE, np.zeros((len(table), 2))), np.int64)  # annotations come with theirs
     if (unknown := ~sizes.all(1)).any():
         sizes[unknown] = _sizes(table.take(unknown).for_caching({}), pixels, root, options)
     return table.with_columns(**{FILE_SIZE: sizes})
@@ -45,9 +46,7 @@ def _sizes(files: Samples, pixels: Pixels, root: Path, options: Mapping[str, Any
         return ""
 
     def size(row: int) -> tuple[int, ...]:
-        with contextlib.suppress(MediaError):
-            return open_scene(files.store(row), files.key(row), pixels, in_order=False).size
-        return 0, 0
+        return measure_image(files.store(row), files.key(row), pixels)[:2]
 
     def make() -> np.ndarray:
         return np.array(list(parallel.each(size, range(len(files)), "Measuring images")))

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,10 @@ class Answers(ABC):
     def holds(self, row: int, answer: Any) -> bool:
         """Whether an answer that an earlier run kept can still be used."""
         return True
+
+    def finished(self, answered: np.ndarray) -> np.ndarray:
+        """Of the rows whose answers hold, those that need not be predicted again for the sake of others."""
+        return answered
 
     def other_reading(self, answers: list[Any]) -> str | None:
         """The `outputs` to predict again with, if the whole split shows that some rows were misread."""

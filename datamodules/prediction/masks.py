@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from datamodules.batch import Batch
+from datamodules.decoding.masks import distinct_values
 from datamodules.errors import SettingError
 from datamodules.fields.mask_codes import UNKNOWN, Lookup
 from datamodules.lightning.memory import Memory
@@ -85,13 +86,18 @@ class MaskWriter(Answers):
         return classes[:1] if reading == "logits" else classes[1:], reading
 
     def write(self, row: int, classes: Tensor, reading: str | None, *, lost: bool) -> tuple[int, Any, Tensor]:
-        """Saves an image's `[H, W]` classes. `lost` says that the model gave no answer for some of them."""
-        lookup = Lookup(self._meaning.codes, self._meaning.names, self.ignore_index)
-        indices = classes.cpu().numpy()
-        values = lookup.stored(len(self._meaning.names))[indices]
-        unwritten = indices[values == UNKNOWN]
-        if (indices == NO_ANSWER).all() or (lost and NO_ANSWER in unwritten):
+        """A row's answer, from its `[H, W]` classes. `lost` says that the model gave none for some of them."""
+        if (digest := self.save(row, indices := classes.cpu().numpy(), lost=lost)) is None:
             return row, None, NO_SKETCH
+        return row, {"digest": digest, "reading": reading}, sketch_of(indices)
+
+    def save(self, row: int, indices: np.ndarray, *, lost: bool) -> str | None:
+        """Gives the file's digest, or None if there is no answer to write."""
+        lookup = Lookup(self._meaning.codes, self._meaning.names, self.ignore_index)
+        values, present = lookup.stored(len(self._meaning.names)), distinct_values(indices)
+        unwritten = present[values[present] == UNKNOWN]
+        if (present == NO_ANSWER).all() or (lost and NO_ANSWER in unwritten):
+            return None
         if len(unwritten):
             what = "pixels that evaluation cuts off"
             what = what if unwritten[0] == NO_ANSWER else f"the class {self._meaning.names[unwritten[0]]!r}"
@@ -99,11 +105,14 @@ class MaskWriter(Answers):
                 f"No value that a PNG can hold stands for {what}, so {self.path(row)} cannot be written. Give one in "
                 "`mask_values`, where None marks ignored pixels."
             )
-        _picture(values, colours=lookup.colours).save(encoded := io.BytesIO(), "PNG")
+        if lookup.colours:
+            pixels = (values[:, None] >> (16, 8, 0)).astype(np.uint8)
+        else:
+            pixels = values.astype(np.uint8 if values[present].max() < 256 else np.uint16)
+        Image.fromarray(pixels[indices]).save(encoded := io.BytesIO(), "PNG")
         with writing(self.path(row), "wb", checked=bool(self._names)) as file:
             file.write(encoded.getbuffer())
-        sketch = F.adaptive_avg_pool2d(torch.from_numpy(indices)[None] + 1.0, 4).flatten()
-        return row, {"digest": xxhash.xxh3_64_hexdigest(encoded.getbuffer()), "reading": reading}, sketch
+        return xxhash.xxh3_64_hexdigest(encoded.getbuffer())
 
     def holds(self, row: int, answer: Any) -> bool:
         with contextlib.suppress(OSError):
@@ -124,7 +133,5 @@ class MaskWriter(Answers):
         return replace(rows, answers={"prediction": written})
 
 
-def _picture(values: np.ndarray, *, colours: bool) -> Image.Image:
-    if colours:
-        return Image.fromarray(np.dstack([(values >> shift).astype(np.uint8) for shift in (16, 8, 0)]))
-    return Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16))
+def sketch_of(indices: np.ndarray) -> Tensor:
+    return F.adaptive_avg_pool2d(torch.from_numpy(indices)[None] + 1.0, 4).flatten()

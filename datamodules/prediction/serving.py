@@ -16,6 +16,7 @@ from datamodules.fields.image import Image
 from datamodules.loading import block
 from datamodules.samplers.plan import Shape
 from datamodules.samples.table import UNLABELLED, Samples, no_labels, pack_keys
+from datamodules.samples.tiles import FILE_SIZE, Tiles, cut
 from datamodules.seeds import kept_globals
 from datamodules.storage.stores import LocalFiles
 
@@ -25,6 +26,7 @@ class EvaluationTransform:
     image: Image
     shape: Shape
     classes: list[str]
+    tiles: Tiles | None = None
     _told: set[object] = field(default_factory=set)
 
     def __call__(self, value: Any) -> Any:
@@ -35,6 +37,10 @@ class EvaluationTransform:
         sample = Sample(Samples((LocalFiles(folder),), pack_keys([key]), no_labels(1)), 0, 0, self.shape)
         try:
             sample.media, sample.label = self._open(value, file, sample.table), UNLABELLED
+            if self.tiles is not None:
+                sample.table = cut(sample.table.with_columns(**{FILE_SIZE: [sample.media.size]}), self.tiles)
+            if len(sample.table) > 1:
+                raise SettingError(f"{name} is larger than one of {self.tiles!r}. Give a tile, or use `dm.predict`.")
             outputs = self._rendered(sample)
         except MediaError as error:
             raise MediaError(f"Cannot read {name}: {error}.") from None

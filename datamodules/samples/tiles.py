@@ -16,6 +16,7 @@ from datamodules.settings import Size, as_size, check_number, settings
 MOST_TILES = 20_000_000
 REGION, FILE_SIZE, EMPTY = "region", "file_size", "empty"
 _CORE, _SHARE, _NUMBER, _COUNT = "core", "tile_share", "tile", "tiles"
+_COLUMNS = REGION, _CORE, FILE_SIZE, _SHARE, _NUMBER, _COUNT
 
 
 @settings
@@ -72,12 +73,17 @@ def tile_of(table: Samples, row: int) -> Tile | None:
     return Tile._make([*map(tuple, lists), number, count])
 
 
-_COLUMNS = REGION, _CORE, FILE_SIZE, _SHARE, _NUMBER, _COUNT
-
-
 def first_rows(table: Samples) -> np.ndarray:
     """The row at which each image begins."""
     return np.flatnonzero(table.columns[_NUMBER] == 0) if _NUMBER in table.columns else np.arange(len(table))
+
+
+def whole_images(table: Samples) -> Samples:
+    """A row for each image."""
+    if REGION not in table.columns:
+        return table
+    images = table.take(first_rows(table))
+    return replace(images, columns={name: each for name, each in images.columns.items() if name not in _COLUMNS})
 
 
 def rows_by_image(table: Samples) -> list[range]:

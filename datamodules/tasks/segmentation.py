@@ -1,15 +1,19 @@
 """Semantic segmentation. It uses only what a task of a user's own can use."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from datamodules.augment.options import Augment
+from datamodules.cache.files import cache_root
+from datamodules.cache.measures import stored_measures
 from datamodules.errors import SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.mask import Mask
 from datamodules.metrics.overlap import MeanIoU
 from datamodules.prediction.masks import MaskWriter
+from datamodules.prediction.tiles import TiledMaskWriter
 from datamodules.settings import check_count, check_number, settings
 from datamodules.tasks.tiled import TiledDataModule, suited_to
 
@@ -49,7 +53,8 @@ class SegmentationDataModule(TiledDataModule):
 
     def make_fields(self) -> dict[str, Field]:
         image = super().make_fields()["inputs"]
-        return {"inputs": image, "targets": Mask(self.masks, self.mask_values, self.ignore_index)}
+        stored = functools.partial(stored_measures, cache_root(self.cache_dir), self.storage_options or {})
+        return {"inputs": image, "targets": Mask(self.masks, self.mask_values, self.ignore_index, stored)}
 
     def make_augment(self) -> Augment:
         jitter = 0.4 if self.make_pixels().count == 3 else (0.4, 0.4, 0)
@@ -65,7 +70,8 @@ class SegmentationDataModule(TiledDataModule):
     def make_answers(self, split: str, outputs: str | None, save_to: Any) -> MaskWriter | None:
         if save_to is None:
             return None
-        return MaskWriter(save_to, self.read_catalog().table(split), outputs, self.ignore_index)
+        writer = TiledMaskWriter if self.tiles else MaskWriter
+        return writer(save_to, self.read_catalog().table(split), outputs, self.ignore_index)
 
     def class_codes(self) -> dict[Any, Any] | None:
         catalog = self.read_catalog()

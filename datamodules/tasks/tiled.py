@@ -4,15 +4,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from datamodules.augment.options import Augment
 from datamodules.cache.files import cache_root
 from datamodules.errors import SettingError
 from datamodules.fields.regions import with_sizes
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.tiles import FewerEmptyTiles
+from datamodules.samples.export import as_table
 from datamodules.samples.request import Request
 from datamodules.samples.table import Samples, Splits
-from datamodules.samples.tiles import Tiles, cut
+from datamodules.samples.tiles import Tiles, cut, whole_images
 from datamodules.settings import check_type, describe, settings, snapshot
 from datamodules.tasks.base import DataModule
 
@@ -46,6 +49,10 @@ class TiledDataModule(DataModule):
     def make_sampler(self) -> Sampler:
         sampler = super().make_sampler()
         return FewerEmptyTiles(sampler, empty=self.tiles.empty) if self.tiles and self.tiles.empty < 1 else sampler
+
+    def samples(self, split: str) -> pa.Table:
+        # What `data` takes back is images, which it would cut again.
+        return as_table(whole_images(self.read_catalog().table(split)))
 
     def arrange_splits(self, splits: Splits) -> Splits:
         if (tiles := snapshot(self.tiles)) is None:
