@@ -1,6 +1,7 @@
 """Each image's objects: boxes, classes and perhaps instance masks, in the form that a family of models takes."""
 
 import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -14,8 +15,10 @@ from datamodules.discovery.detection import for_objects
 from datamodules.errors import MediaError, SettingError
 from datamodules.fields.base import Field, Sample
 from datamodules.fields.shapes import EMPTY, Painter, Patch
-from datamodules.samples.objects import Objects, objects_of, own_id, size_of
+from datamodules.samples.objects import Objects, objects_of, own_id, size_of, with_labels_of_tiles
 from datamodules.samples.request import Request
+from datamodules.samples.table import Samples
+from datamodules.samples.tiles import REGION, Tile, tile_of
 from datamodules.settings import Size
 
 STYLES = "torchvision", "detr", "plain"
@@ -27,22 +30,26 @@ _THINNEST = 0.01
 _NONE = Objects(
     *(np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0, bool), np.zeros(0)), [], np.zeros((0, 4)), np.zeros(0, bool)
 )
+_labelled: weakref.WeakKeyDictionary[Samples, Samples] = weakref.WeakKeyDictionary()
 
 
 class OriginalObjects(NamedTuple):
     """What the file says of an evaluated row, and the way back to it.
 
     Attributes:
-        objects: In the whole upright file's pixels. None if the image is not labelled.
+        objects: In the whole upright file's pixels. None if the image is not labelled. Of an image's tiles the first
+            has them all, and each other one only those that reach into it.
         size: The upright file's height and width, if they are known.
         back: The `[2, 3]` affine map from the input's pixels to the file's. None for a file that could not be read.
         id: The image's own, where the data gives it one.
+        tile: With `tiles`, where the row lies in its image.
     """
 
     objects: Objects | None
     size: Size | None
     back: np.ndarray | None
     id: int | str | None
+    tile: Tile | None = None
 
     def to_file(self, boxes: np.ndarray) -> np.ndarray:
         """`[N, 4]` xyxy boxes of the input, in the file's pixels."""
@@ -107,6 +114,11 @@ class Boxes(Field):
             )
         return super().bound(recipe)
 
+    def labelled(self, table: Samples) -> Samples:
+        if REGION in table.columns and table not in _labelled:
+            _labelled[table] = with_labels_of_tiles(table)
+        return _labelled.get(table, table)
+
     def load(self, sample: Sample) -> Objects:
         if sample.row < 0:
             return _NONE
@@ -114,10 +126,12 @@ class Boxes(Field):
         if listed not in (None, size):
             raise MediaError(f"it has {size[1]} x {size[0]} pixels, but its boxes are for {listed[1]} x {listed[0]}")
         shaped = self.instance_masks or any(view.turned for view in sample.views)
-        objects = objects_of(sample.table, sample.row, shapes=shaped)
+        tile = tile_of(sample.table, sample.row)
+        region = tile.region if tile and (tile.number or self.recipe.training) else None
+        objects = objects_of(sample.table, sample.row, shapes=shaped, region=region)
         if not self.recipe.training:
             back = np.linalg.inv(np.vstack([sample.views[0].matrix, (0, 0, 1)]))[:2]
-            sample.original = OriginalObjects(objects, size, back, own_id(sample.table, sample.row))
+            sample.original = OriginalObjects(objects, size, back, own_id(sample.table, sample.row), tile)
         if objects is None:
             return _NONE
         # A flip may have swapped some of the classes that the image shows.
@@ -127,7 +141,7 @@ class Boxes(Field):
     def label_unread(self, sample: Sample) -> None:
         table, row = sample.table, sample.row
         objects = objects_of(table, row, shapes=self.instance_masks)
-        sample.original = OriginalObjects(objects, size_of(table, row), None, own_id(table, row))
+        sample.original = OriginalObjects(objects, size_of(table, row), None, own_id(table, row), tile_of(table, row))
 
     def follow(self, value: Objects, view: View) -> _Seen:
         training, (height, width) = self.recipe.training, view.output_size

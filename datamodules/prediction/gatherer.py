@@ -23,6 +23,7 @@ from datamodules.prediction.meaning import Meaning
 from datamodules.prediction.progress import Piece, agree, only, piece_files, read_pieces, write_piece
 from datamodules.prediction.released_progress import released_pieces
 from datamodules.samplers.feeds import Feed, Work
+from datamodules.samples.tiles import REGION
 from datamodules.writing.signatures import unsigned
 
 SAVE_EVERY = 20.0
@@ -84,6 +85,7 @@ class Gatherer(Callback):
                 kept.append(piece)
                 free[piece["indices"]] = False
         answered = (~free & (stamps != digests.UNKNOWN)).numpy()
+        answered = answered if self.answers is None else self.answers.finished(answered)
         self._done = list(map(all, zip(*gather([bool(answered[rows].all()) for rows in steps], world))))
         if not any(self._done):
             return self._forget()
@@ -154,6 +156,8 @@ class Gatherer(Callback):
             self._refuted = not all(gather(agree(self.pieces, step, str(trainer.precision)), self._world))
             if self._refuted:
                 self._forget()
+                # This pass gives some images only part of their tiles, so the next must not build on it.
+                self._stamps = None if REGION in self._table.columns else self._stamps
         self._steps.append(step)
         stops = total(torch.tensor(int(self._terminated or trainer.received_sigterm)), self._world)
         if stops or time.monotonic() - self._saved_at > SAVE_EVERY:

@@ -4,6 +4,8 @@ The row's `labels` are the classes that it shows, and an object holds its place 
 or takes rows needs to know nothing of boxes.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from datamodules.samples.sizes import upright
-from datamodules.samples.table import Samples
+from datamodules.samples.table import UNLABELLED, Samples
+from datamodules.samples.tiles import EMPTY, REGION, rows_by_image
 
 OBJECTS, OWN_ID, SIZE = "own objects", "own id", "size"
 """Two cells, and the column of upright heights and widths."""
@@ -58,10 +61,14 @@ def has_objects(table: Samples) -> bool:
     return OBJECTS in table.cells and table.cells[OBJECTS].null_count < len(table)
 
 
-def objects_of(table: Samples, row: int, *, shapes: bool = False) -> Objects | None:
-    """None for an image that is not labelled."""
+def objects_of(
+    table: Samples, row: int, *, shapes: bool = False, region: Sequence[int] | None = None
+) -> Objects | None:
+    """None for an image that is not labelled. With a (top, left, height, width), only those that reach into it."""
     if OBJECTS not in table.cells or (own := table.cells[OBJECTS][row].values) is None:
         return None
+    if region is not None:
+        own = own.filter(_overlaps(np.asarray(own.field("box").flatten()).reshape(-1, 4), region))
     box, *plain, shape = own.flatten()
     place, crowd, difficult, area = (np.array(each) for each in plain)
     unclipped, (height, width) = np.array(box.flatten()).reshape(-1, 4), table.columns[SIZE][row]
@@ -74,6 +81,24 @@ def objects_of(table: Samples, row: int, *, shapes: bool = False) -> Objects | N
         unclipped,
         difficult & ~crowd,
     )
+
+
+def _overlaps(boxes: np.ndarray, region: Sequence[int]) -> np.ndarray:
+    top, left, height, width = region
+    return (boxes[:, 0] < left + width) & (boxes[:, 1] < top + height) & (boxes[:, 2] > left) & (boxes[:, 3] > top)
+
+
+def with_labels_of_tiles(table: Samples) -> Samples:
+    """Each tile has the classes of the objects that reach into it, other than crowds, and is empty without any."""
+    labels = np.full_like(table.labels, UNLABELLED)
+    for rows in rows_by_image(table):
+        if (objects := objects_of(table, rows[0])) is None:
+            continue
+        for row in rows:
+            shown = objects.labels[_overlaps(objects.boxes, table.columns[REGION][row]) & ~objects.crowd]
+            kept = table.labels[row][np.isin(table.labels[row], shown)]
+            labels[row, : len(kept)] = kept
+    return replace(table, labels=labels).with_columns(**{EMPTY: labels[:, 0] == UNLABELLED})
 
 
 def _shape(text: str | None, table: Samples, row: int) -> Any:

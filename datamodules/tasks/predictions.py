@@ -32,7 +32,8 @@ from datamodules.prediction.progress import remove_progress
 from datamodules.prediction.released_progress import has_released_pieces, released_job
 from datamodules.prediction.serving import EvaluationTransform
 from datamodules.prediction.table import PredictionTable
-from datamodules.settings import check_choice
+from datamodules.samples.tiles import first_rows
+from datamodules.settings import check_choice, snapshot
 from datamodules.tasks.catalog_reader import Absent
 from datamodules.tasks.options import for_split
 from datamodules.tasks.stored_settings import preprocessing
@@ -54,7 +55,9 @@ def eval_transform(dm: "DataModule", split: str) -> Callable[[Any], Any]:
     # With a `collate`, batches are made on the CPU and in memory of their own, even inside someone's worker.
     blank.collate, blank.cache = list, None
     image = blank.planner.make_pipeline(split, training=False).image
-    return EvaluationTransform(image, dm.make_shape(training=False), classes or [])
+    return EvaluationTransform(
+        image, dm.make_shape(training=False), classes or [], snapshot(getattr(dm, "tiles", None))
+    )
 
 
 def predict(
@@ -161,7 +164,7 @@ def _job(dm: "DataModule", module: Any, trainer: Any, split: str, outputs: objec
     for name, column in sorted(table.columns.items()):
         digest.update(b"" if column.dtype == object else name.encode() + column.tobytes())
     for name, column in sorted(table.cells.items()):
-        digest.update(ascii((name, unsigned_column(column).to_pylist())).encode())
+        digest.update(ascii((name, unsigned_column(column.take(first_rows(table))).to_pylist())).encode())
     return digest.hexdigest()
 
 
