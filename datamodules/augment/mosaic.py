@@ -17,10 +17,20 @@ PARTNERS = 3
 
 
 class Piece(NamedTuple):
-    """`place` is its part of the output. `whole` is the output's own view, which turns and colours all pieces alike."""
+    """
+    Attributes:
+        place: Its part of the output.
+        whole: The output's own view, which turns and colours all pieces alike.
+        canvas: The output's `[1, H, W, C]` memory, if that is known ahead.
+    """
 
     place: Box
     whole: View
+    canvas: np.ndarray | None = None
+
+    @property
+    def room(self) -> np.ndarray | None:
+        return None if self.canvas is None else self.place.cut(self.canvas[0])[None]
 
     def view(self, augment: Augment, box: Box, rng: random.Random, *, may_flip: bool, share: drawing.Share) -> View:
         """A random part of `box`, at the scale that the picture would have had alone. Only that part is decoded."""
@@ -50,8 +60,9 @@ def draw_pieces(augment: Augment, size: Size, rng: random.Random) -> list[Piece]
     return rng.sample(pieces, len(pieces))
 
 
-def pasted(pieces: Sequence[Piece], clips: Sequence[np.ndarray], room: np.ndarray | None) -> np.ndarray:
-    out = np.empty((1, *pieces[0].whole.size, clips[0].shape[3]), clips[0].dtype) if room is None else room
+def pasted(pieces: Sequence[Piece], clips: Sequence[np.ndarray]) -> np.ndarray:
+    if (out := pieces[0].canvas) is None:
+        out = np.empty((1, *pieces[0].whole.size, clips[0].shape[3]), clips[0].dtype)
     for piece, clip in zip(pieces, clips):
-        piece.place.cut(out[0])[:] = clip[0]
+        piece.place.cut(out[0])[:] = clip[0]  # NumPy skips this for a piece that was rendered in its place
     return out

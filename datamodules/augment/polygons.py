@@ -14,6 +14,11 @@ def inverse(matrix: Matrix) -> Matrix:
     return e / scale, -b / scale, (b * f - c * e) / scale, -d / scale, a / scale, (c * d - a * f) / scale
 
 
+def product(second: Matrix, first: Matrix) -> Matrix:
+    (a, b, c, d, e, f), (g, h, i, j, k, m) = second, first
+    return a * g + b * j, a * h + b * k, a * i + b * m + c, d * g + e * j, d * h + e * k, d * i + e * m + f
+
+
 def moved(polygon: Polygon, matrix: Matrix) -> Polygon:
     a, b, c, d, e, f = matrix
     return [(a * x + b * y + c, d * x + e * y + f) for x, y in polygon]
@@ -31,11 +36,10 @@ def area(polygon: Polygon) -> float:
 
 def clipped(polygon: Polygon, box: Sequence[float]) -> Polygon:
     """The part of a convex polygon inside a (left, top, right, bottom) box, after Sutherland and Hodgman."""
-    for axis, sign, edge in zip((0, 1, 0, 1), (1, 1, -1, -1), box):
-        depths = [sign * (corner[axis] - edge) for corner in polygon]
-        if min(depths, default=0) >= 0:
+    for axis, sign, edge, reach in zip((0, 1, 0, 1), (1, 1, -1, -1), box, bounds(polygon)):
+        if sign * (reach - edge) > -1e-9:
             continue
-        inside = []
+        depths, inside = [sign * (corner[axis] - edge) for corner in polygon], []
         for at, ((x, y), depth) in enumerate(zip(polygon, depths)):
             if depth * depths[at - 1] < 0:
                 (last_x, last_y), along = polygon[at - 1], depth / (depth - depths[at - 1])

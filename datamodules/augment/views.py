@@ -1,6 +1,5 @@
 """A view is everything that was drawn for one output image or clip, as plain data."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -71,19 +70,17 @@ class View:
 
         Boxes are (left, top, right, bottom), in the coordinates of `points`.
         """
-        given, matrix, sight = np.array(xyxy, float).reshape(-1, 4), self.matrix, self.sight
-        forward: Any = tuple(matrix.ravel().tolist())
-        source = polygons.moved(sight, polygons.inverse(forward))
-        left, top, right, bottom = polygons.bounds(source)
-        seen = given.clip((left, top, left, top), (right, bottom, right, bottom))
-        areas = (seen[:, 2:] - seen[:, :2]).prod(1)
-        corners = seen.reshape(-1, 2, 2) @ matrix[:, :2].T + matrix[:, 2]
-        boxes = np.sort(corners, 1).reshape(-1, 4)
+        given, (forward, sight) = np.asarray(xyxy, float).reshape(-1, 2, 2), self._course()
+        source, matrix = polygons.moved(sight, polygons.inverse(forward)), np.array(forward).reshape(2, 3)
+        low, high = np.array(polygons.bounds(source)).reshape(2, 2)
+        seen = np.minimum(np.maximum(given, low), high)
+        areas, corners = _areas(seen), seen @ matrix[:, :2].T + matrix[:, 2]
+        corners.sort(1)
         for at in np.flatnonzero(areas) if self.turned else ():
-            part = polygons.clipped(source, given[at].tolist())
-            boxes[at], areas[at] = polygons.bounds(polygons.moved(part, forward)), polygons.area(part)
-        shares = areas / np.maximum((given[:, 2:] - given[:, :2]).prod(1), 1e-12)
-        return boxes.clip(0, self.output_size[::-1] * 2), shares
+            part = polygons.clipped(source, given[at].ravel().tolist())
+            corners[at].flat, areas[at] = polygons.bounds(polygons.moved(part, forward)), polygons.area(part)
+        boxes = np.minimum(np.maximum(corners, 0), self.output_size[::-1]).reshape(-1, 4)
+        return boxes, areas / np.maximum(_areas(given), 1e-12)
 
     @property
     def turned(self) -> bool:
@@ -93,26 +90,21 @@ class View:
     @property
     def matrix(self) -> np.ndarray:
         """The `[2, 3]` affine map from the image's (x, y, 1) to the output's (x, y)."""
-        origin, across, down = functools.reduce(
-            polygons.moved,
-            (polygons.inverse(back) for back, _ in self._geometry()),
-            [(0.0, 0.0), (1.0, 0.0), (0.0, 1.0)],
-        )
-        return np.array([[across[axis] - origin[axis], down[axis] - origin[axis], origin[axis]] for axis in (0, 1)])
+        return np.array(self._course()[0]).reshape(2, 3)
 
     @property
     def sight(self) -> list[tuple[float, float]]:
         """The corners of the part of the output that shows the image. The rest is padding."""
+        return self._course()[1]
+
+    def _course(self) -> tuple[Matrix, polygons.Polygon]:
         top, left, height, width = self.box
-        polygon: polygons.Polygon = [
-            (left, top),
-            (left + width, top),
-            (left + width, top + height),
-            (left, top + height),
-        ]
+        sight = polygons.moved([(0, 0), (1, 0), (1, 1), (0, 1)], (width, 0, left, 0, height, top))
+        whole: Matrix = 1, 0, 0, 0, 1, 0
         for back, (height, width) in self._geometry():
-            polygon = polygons.clipped(polygons.moved(polygon, polygons.inverse(back)), (0, 0, width, height))
-        return polygon
+            whole = polygons.product(step := polygons.inverse(back), whole)
+            sight = polygons.clipped(polygons.moved(sight, step), (0, 0, width, height))
+        return whole, sight
 
     def in_region(self) -> "View":
         # For a tile, the same view as if its region were all of the image.
@@ -162,3 +154,8 @@ class View:
                 case _:
                     continue
             yield back, size
+
+
+def _areas(corners: np.ndarray) -> np.ndarray:
+    sides = corners[:, 1] - corners[:, 0]
+    return sides[:, 0] * sides[:, 1]

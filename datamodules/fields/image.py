@@ -151,7 +151,7 @@ class Image(Field):
                 sample.views = self._draw(sample, sample.media, self._outputs(sample, rng), rng)
             # Pieces are pasted together in the worker.
             decode = self.recipe.decode.replace("device", "cpu") if self.recipe.mosaic else self.recipe.decode
-            outputs = render([(sample.media, sample.views, sample.room) for sample in samples], decode)
+            outputs = render([(each.media, each.views, (each.piece or each).room) for each in samples], decode)
         else:
             outputs = [self._with_user_code(sample) for sample in samples]
         for sample, made in zip(samples, outputs):
@@ -169,6 +169,9 @@ class Image(Field):
         rng = random.Random(derive(sample.seed, "mosaic"))
         if not (drawn := mosaic.draw_pieces(self.recipe.augment, sample.shape.size, rng)):
             return [sample]
+        if self.recipe.pixels.plain:
+            canvas = np.empty((1, *sample.shape.size, 3), np.uint8) if sample.room is None else sample.room
+            drawn = [piece._replace(canvas=canvas) for piece in drawn]
         sample.piece = drawn[0]
         return [sample] + [
             Sample(sample.table, row, rng.getrandbits(64), sample.shape, piece=piece)
@@ -178,7 +181,7 @@ class Image(Field):
     def compose(self, samples: list[Sample], outputs: list[Rendered]) -> list[Any]:
         """A mosaic's output from its pieces', with all that comes after cropping and flipping."""
         own, pieces = samples[0], [sample.piece for sample in samples if sample.piece]
-        clip, view = mosaic.pasted(pieces, [output.clip for output in outputs], own.room), pieces[0].whole
+        clip, view = mosaic.pasted(pieces, [output.clip for output in outputs]), pieces[0].whole
         rng = random.Random(derive(own.seed, "erasures"))
         view.erasures = drawing.erasures(self.recipe.augment, view.size, 1, rng, clip.shape[3])
         if self.recipe.is_ours:
