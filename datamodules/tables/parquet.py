@@ -21,6 +21,8 @@ from datamodules.storage.stores import MAX_FILE_BYTES, FileSystem, Inside, Listi
 from datamodules.tables.cells import TEXT, as_text, text, whole
 from datamodules.tables.table import Dialect, Table, numbered
 
+CLASS_IDS = "class_ids"
+"""In the schema of `dm.samples`, the data's own id for each class."""
 REMEMBERED_BYTES = 2**28
 """What each process keeps of the row groups that it read last. Parquet gives no smaller part."""
 _groups: OrderedDict[tuple[str, str, str, int], Any] = OrderedDict()
@@ -168,15 +170,21 @@ def row_keys(files: Any, count: int) -> Any:
 
 def typed_table(where: str, columns: dict[str, Any], schema: Any, stores: dict[str, Any]) -> Table:
     columns = {name: whole(column) for name, column in columns.items() if not name.startswith("__index_level_")}
-    classes = {name: names for name, names in _listed_classes(schema) if name in columns}
-    return numbered(where, columns, classes=classes, stores=stores)
-
-
-def _listed_classes(schema: Any) -> Iterator[tuple[str, list[str]]]:
-    """Hugging Face keeps each label column's class names in the schema."""
+    classes, ids = {}, {}
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
         for name, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
-            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            names = [str(each).strip() for each in feature.get("names") or ()]
-            if names and len(set(names)) == len(names):
-                yield name, names
+            classes |= dict(_listed_classes(name, feature)) if name in columns else {}
+        ids = dict(json.loads(schema.metadata[CLASS_IDS.encode()]))
+    return numbered(where, columns, classes=classes, class_ids=ids, stores=stores)
+
+
+def _listed_classes(name: str, feature: Any) -> Iterator[tuple[str, list[str]]]:
+    """Hugging Face keeps the class names of each label column, or of its inner fields, in the schema."""
+    feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+    if isinstance(feature, dict) and isinstance(feature.get("names"), list):
+        names = [str(each).strip() for each in feature["names"]]
+        if names and len(set(names)) == len(names):
+            yield name, names
+    elif isinstance(feature, dict) and "_type" not in feature:
+        for field, inner in feature.items():
+            yield from _listed_classes(f"{name}.{field}", inner) if isinstance(inner, dict | list) else ()

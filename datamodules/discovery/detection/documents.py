@@ -51,9 +51,11 @@ def _format_of(data: bytes) -> str | None:
         return "label_studio" if all(b'"%b"' % name in data for name in (b"data", b"annotations", b"result")) else None
     if b'"images"' not in data:
         return None
+    if all(b'"%b"' % name in data for name in (b"annotations", b"image_id", b"category_id")):  # without parsing it
+        return "coco"
     with contextlib.suppress(msgspec.DecodeError, RecursionError):  # the reader names the fault
         keys = msgspec.json.decode(data, type=dict[str, msgspec.Raw]).keys()
-        return "coco" if "images" in keys and (keys & {"annotations", "categories"} or b'"file_name"' in data) else None
+        return "coco" if "images" in keys and (keys & {"annotations", "categories"} or b'"id"' in data) else None
     return "coco"
 
 

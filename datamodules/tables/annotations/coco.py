@@ -1,5 +1,7 @@
 """COCO's JSON. Polygons are most of such a file, and stay text, so that a large one needs little time and memory."""
 
+import array
+import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
@@ -16,7 +18,7 @@ from datamodules.tables.documents import category_ids, from_records
 from datamodules.tables.table import Table
 from datamodules.tables.text import parse_json
 
-_Id = int | str
+_Id = int | float | str
 
 
 class _Annotation(msgspec.Struct, gc=False):
@@ -24,14 +26,33 @@ class _Annotation(msgspec.Struct, gc=False):
     category_id: _Id | None = None
     bbox: tuple[float, ...] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     segmentation: msgspec.Raw = msgspec.Raw(b"")
 
 
 class _Document(msgspec.Struct):
     images: list[dict[str, Any]]
-    annotations: list[_Annotation] | None = None
+    annotations: list[msgspec.Raw] | None = None
     categories: list[dict[str, Any]] | None = None
+
+
+_ANNOTATION = msgspec.json.Decoder(_Annotation, strict=False)
+
+
+class _Found:
+    """The annotations, packed as they are parsed. Each has six `numbers`: its box, area and whether it is a crowd."""
+
+    def __init__(self) -> None:
+        self.images, self.categories, self.outlines = list[Any](), list[Any](), list[Any]()
+        self.numbers = array.array("d")
+
+    def add(self, one: _Annotation) -> None:
+        if len(box := one.bbox or _box_of_polygons(one.segmentation)) != 4:
+            raise ValueError(f"bbox={list(box)} is not four numbers")
+        self.images.append(one.image_id)
+        self.categories.append(one.category_id)
+        self.outlines.append(one.segmentation)
+        self.numbers.extend((*box, one.area or 0, bool(one.iscrowd)))
 
 
 def read_coco(data: bytes, where: str, *, shapes: bool) -> Table:
@@ -55,29 +76,30 @@ def _decoded(data: bytes, where: str) -> _Document:
 
 
 def _table(document: _Document, where: str, shapes: bool) -> Table:
-    annotations = document.annotations or []
-    table = from_records(enumerate(map(_image, document.images), 1), where)
-    ids = category_ids(document.categories or [], {one.category_id for one in annotations})
+    table, found = from_records(enumerate(map(_image, document.images), 1), where), _Found()
+    for number, text in enumerate(document.annotations or (), 1):
+        try:
+            found.add(_ANNOTATION.decode(text))
+        except (msgspec.ValidationError, ValueError, TypeError, RecursionError) as error:
+            raise DataError(f"{where}, annotation {number}: {error}. Correct it.") from None
+    ids = category_ids(document.categories or [], set(found.categories))
     table = replace(table, classes={"label": list(ids)} if ids else {}, class_ids=ids)
     if any("neg_category_ids" in image for image in document.images[:1]):
         text = f"LVIS's lists of checked classes in {where}: scores follow COCO's rules, and so are lower than LVIS's."
         table = replace(table, unused=(text,))
-    if document.annotations is None or (annotations and not any(one.bbox or _polygons(one) for one in annotations)):
+    numbers = np.array(found.numbers).reshape(-1, 6)
+    bare = np.isnan(numbers[:, 0])
+    if document.annotations is None or (len(bare) and bare.all()):
         return table
-    owners = _positions(annotations, "image_id", [image["id"] for image in document.images], where)
-    labels = _positions(annotations, "category_id", ids.values(), where)
+    if bare.any():
+        raise DataError(f"{where}, annotation {bare.argmax() + 1}: it has no bbox and no polygon. Give it one.")
+    owners = _positions(found.images, "image_id", [image["id"] for image in document.images], where)
+    labels = _positions(found.categories, "category_id", ids.values(), where)
     order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=len(table))
-    boxes = [one.bbox or _box_of_polygons(one) for one in annotations]
-    if odd := next((at for at, box in enumerate(boxes, 1) if len(box) != 4), None):
-        raise DataError(f"{where}, annotation {odd}: bbox={list(boxes[odd - 1])} is not four numbers. Correct it.")
-    columns = {
-        "label": labels,
-        "iscrowd": np.array([bool(one.iscrowd) for one in annotations], bool),
-        "area": np.array([one.area for one in annotations], float),
-    }
+    columns = {"label": labels, "area": numbers[:, 4], "iscrowd": numbers[:, 5] > 0}
     columns = {name: as_lists(counts, values[order]) for name, values in columns.items()}
-    columns["box"] = as_lists(counts * 4, pa.array(np.array(boxes, float).reshape(-1, 4)[order].ravel()))
-    columns |= outlines([annotations[at].segmentation for at in order.tolist()], counts, shapes=shapes)
+    columns["box"] = as_lists(counts * 4, numbers[order, :4].ravel())
+    columns |= outlines([found.outlines[at] for at in order], counts, shapes=shapes)
     return replace(table, columns=table.columns | columns)
 
 
@@ -89,28 +111,25 @@ def _image(image: dict[str, Any]) -> dict[str, Any]:
     return plain | {"path": path, "image_id": plain.pop("id")}
 
 
-def _positions(annotations: list[_Annotation], field: str, ids: Collection[Any], where: str) -> np.ndarray:
+def _positions(values: list[Any], field: str, ids: Collection[Any], where: str) -> np.ndarray:
     """Some tools write an id as a number in one list, and as text in another."""
     texts = list(map(cell_text, ids))
     if repeated := [text for text, count in Counter(texts).items() if count > 1]:
         raise DataError(f"{where} lists the {field} {repeated[0]} twice. Give each its own id.")
-    known: dict[Any, int] = {text: at for at, text in enumerate(texts)}
-    found = np.array([known.get(str(getattr(one, field)), -1) for one in annotations], np.int64)
+    known = {text: at for at, text in enumerate(texts)}
+    places = {value: known.get(cell_text(value), -1) for value in set(values)}
+    found = np.fromiter(map(places.__getitem__, values), np.int64, len(values))
     if (found < 0).any():
         at = found.argmin().item()
         raise DataError(
-            f"{where}, annotation {at + 1}: {field}={getattr(annotations[at], field)!r} is not listed. Correct it."
+            f"{where}, annotation {at + 1}: {field}={values[at]!r} is not listed. Correct it."
         )
     return found
 
 
-def _polygons(annotation: _Annotation) -> list[list[float]]:
-    found = msgspec.json.decode(annotation.segmentation or b"[]")
-    return [each for each in found if isinstance(each, list) and len(each) > 1 and len(each) % 2 == 0] if found else []
-
-
-def _box_of_polygons(annotation: _Annotation) -> tuple[float, ...]:
-    if not (polygons := _polygons(annotation)):
-        return ()
+def _box_of_polygons(outline: msgspec.Raw) -> tuple[float, ...]:
+    found = msgspec.json.decode(outline or b"[]") or ()
+    if not (polygons := [each for each in found if isinstance(each, list) and each]):
+        return (math.nan,) * 4
     left, top, right, bottom = around(polygons)
     return left, top, right - left, bottom - top

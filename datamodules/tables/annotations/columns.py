@@ -4,7 +4,9 @@ An image has its `path`, `image_id` and stated `width` and `height`. The others 
 `box`, which has four, `label`, `iscrowd`, `difficult`, `area`, `segmentation` as COCO's JSON, and OUTLINE.
 """
 
+import functools
 import json
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -29,7 +31,8 @@ def outlines(texts: Sequence[Any], counts: np.ndarray, *, shapes: bool) -> dict[
     columns = {OUTLINE: as_lists(counts, hash_keys(texts))}
     if shapes:
         ends = np.append(0, np.fromiter(map(len, texts), np.int64, len(texts)).cumsum())
-        joined = pa.Array.from_buffers(TEXT, len(texts), [None, pa.py_buffer(ends), pa.py_buffer(b"".join(texts))])
+        content = functools.reduce(operator.iadd, texts, bytearray())  # `join` would need 80 bytes more for each
+        joined = pa.Array.from_buffers(TEXT, len(texts), [None, pa.py_buffer(ends), pa.py_buffer(content)])
         numbers = np.arange(len(texts), dtype=np.int32)
         columns["segmentation"] = as_lists(counts, pa.DictionaryArray.from_arrays(numbers, joined))
     return columns

@@ -1,0 +1,92 @@
+"""The time and memory to open annotations of COCO's size: at first, from the stored index, and in a worker."""
+
+import argparse
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+IMAGES, ANNOTATIONS, CLASSES = 118_000, 860_000, 80
+
+
+def make_coco(root):
+    """Hard links to a plain JPEG, and a file of about 450 MB whose polygons are as long as COCO's."""
+    (images := root / "train2017").mkdir(parents=True)
+    names = [f"{number:012}.jpg" for number in range(IMAGES)]
+    for number, name in enumerate(names):
+        if number % 1000:
+            os.link(images / names[number - number % 1000], images / name)
+        else:
+            Image.new("RGB", (640, 480)).save(images / name)
+    random = np.random.default_rng(0)
+    polygons = [json.dumps([random.uniform(0, 480, 2 * n).round(2).tolist()]) for n in random.integers(4, 48, 5000)]
+    boxes = random.uniform([0, 0, 4, 4], [320, 240, 320, 240], (ANNOTATIONS, 4)).round(2).tolist()
+    owners, classes = (random.integers(count, size=ANNOTATIONS).tolist() for count in (IMAGES, CLASSES))
+    document = {
+        "images": [{"id": at, "file_name": name, "width": 640, "height": 480} for at, name in enumerate(names)],
+        "categories": [{"id": at, "name": f"class {at}"} for at in range(CLASSES)],
+    }
+    (root / "annotations").mkdir()
+    with open(root / "annotations/instances_train2017.json", "w") as file:
+        file.write(json.dumps(document)[:-1] + ', "annotations": [')
+        file.writelines(
+            f'{"," * bool(at)}{{"segmentation": {polygons[at % 5000]}, "area": {box[2] * box[3] / 2}, "iscrowd": 0, '
+            f'"image_id": {owners[at]}, "bbox": {box}, "category_id": {classes[at]}, "id": {at}}}'
+            for at, box in enumerate(boxes)
+        )
+        file.write("]}")
+    time.sleep(0.1)  # an index of a file that is still changing is not kept
+
+
+def opened(data, cache, masks):
+    """Peak memory is the whole process's, with PyTorch."""
+    import psutil
+
+    from datamodules import DetectionDataModule
+    from datamodules.samples.objects import objects_of
+
+    began, worked = time.perf_counter(), time.process_time()
+    dm = DetectionDataModule(data, cache_dir=cache, instance_masks=masks)
+    len(dm.train_dataloader())
+    cost = {"seconds": time.perf_counter() - began, "CPU seconds": time.process_time() - worked}
+    cost["peak MB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    table = dm.read_catalog().table("train")
+    if not os.fork():
+        before = psutil.Process().memory_full_info().uss
+        for row in range(0, len(table), 10):
+            objects_of(table, row, shapes=masks)
+        cost["a worker's own MB"] = (psutil.Process().memory_full_info().uss - before) / 1e6
+        print(json.dumps({name: round(value, 1) for name, value in cost.items()}), flush=True)
+        os._exit(0)
+    os.wait()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a COCO folder, which is generated if it does not exist")
+    parser.add_argument("--open", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.open:
+        return opened(arguments.data, arguments.open[0], arguments.open[1] == "masks")
+    with tempfile.TemporaryDirectory() as scratch:
+        data = arguments.data or Path(scratch, "coco")
+        if not data.exists():
+            make_coco(data)
+        for kind in ("boxes", "masks"):
+            for start in ("first start", "stored index"):
+                command = [sys.executable, __file__, "--data", data, "--open", f"{scratch}/cache", kind]
+                print(f"{kind}, {start}:", subprocess.check_output(command, text=True), end="", flush=True)
+            shutil.rmtree(f"{scratch}/cache")
+    return None
+
+
+if __name__ == "__main__":
+    main()
