@@ -78,11 +78,12 @@ class Meaning:
         fits = isinstance(view, Tensor) and view.shape[:1] == valid.shape and (view.is_floating_point() or not scores)
         if not fits or (view.ndim > 2 and self.outputs != "features"):
             got = f"{view.dtype}{list(view.shape)}" if isinstance(view, Tensor) else f"a {type(view).__name__}"
+            maps = isinstance(view, Tensor) and view.ndim == 4
             raise SettingError(
                 f"The model gave {got} for a batch of {len(valid)}. Let `predict_step` return a float tensor with one "
                 "row of scores, values or features for each sample, or a list of those for several views."
                 + " To write masks, give a folder as `save_to`."
-                * (isinstance(view, Tensor) and view.ndim == 4)
+                * maps
             )
         rows = view.detach().reshape(len(valid), view.shape[1:].numel()).float().cpu()[valid]
         binary = self.target == "class" and len(self.names) == 2 and rows.shape[1] == 1

@@ -1,6 +1,8 @@
 """Object detection and instance segmentation. It uses only what a task of a user's own can use."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from datamodules.augment.flips import Flips
 from datamodules.augment.options import Augment
@@ -8,8 +10,11 @@ from datamodules.errors import SettingError
 from datamodules.fields.base import Field
 from datamodules.fields.image import Image
 from datamodules.fields.objects import STYLES, Boxes
+from datamodules.metrics.average_precision import MeanAveragePrecision
+from datamodules.prediction.boxes import BoxReader
 from datamodules.settings import check_choice, check_number, settings, snapshot
 from datamodules.tasks.base import DataModule
+from datamodules.tasks.embedding import sharing_world
 
 IMAGE_SIZE = 640
 
@@ -76,3 +81,38 @@ class DetectionDataModule(DataModule):
         mode = "squash" if chosen.crop == "padded" else "border"
         scale = {"mean": 0.0, "std": 1.0} if self.style == "torchvision" else {}
         return chosen.with_defaults(crop="jittered", crop_pct=1.0, crop_mode=mode, **scale)
+
+    def metric(self, *, per_class: bool = False, max_detections: int | None = None) -> MeanAveragePrecision:
+        """A torchmetrics metric of COCO's mAP and its parts, over the batches of all devices.
+
+        Args:
+            per_class: Adds each class's score, as `mAP/NAME`.
+            max_detections: How many of the best detections of a class count in one image. By default it is 100, or
+                the next hundred that holds all objects of the fullest image.
+        """
+        return MeanAveragePrecision(
+            self._numbering,
+            functools.partial(sharing_world, self),
+            masks=self.instance_masks,
+            per_class=per_class,
+            max_detections=max_detections,
+        )
+
+    def _numbering(self) -> tuple[list[str], int]:
+        """The data's classes, and the label of the first."""
+        return list(self.read_catalog().classes), len(self.reserved_classes)
+
+    def make_answers(self, split: str, outputs: str | None, save_to: Any) -> BoxReader | None:
+        if outputs == "features":
+            return None
+        if outputs is not None or save_to is not None:
+            raise SettingError(
+                f"outputs={outputs!r} and save_to={save_to!r} do not apply to boxes. Leave them unset, and call `save` "
+                "on the table that `predict` gives."
+            )
+        return BoxReader(self.read_catalog().table(split), self.reserved_classes, masks=self.instance_masks)
+
+    def class_codes(self) -> dict[Any, Any] | None:
+        catalog = self.read_catalog()
+        ids = catalog.as_read("train" if "train" in catalog else catalog.splits()[0])[0].class_ids
+        return {own: name for name, own in ids.items()}

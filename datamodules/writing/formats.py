@@ -10,6 +10,7 @@ import pyarrow as pa
 _SCORE = rb"(-?[\d.]+(e[-+]\d+)?|NaN|nan|-?Infinity|-?inf)"
 _BEGINNINGS = {
     r".*\.csv": rb"(path,(?=.*\b(prediction|predicted|feature)\b).*,error|query,rank,path,label,score)\r\n",
+    r".*\.json": rb'\[\n\{"image_id": .*, "category_id": .*, "bbox": .*, "score": .*\},?\n',
     r"classes\.csv": rb"(class,samples,predicted,precision,recall,f1,.*|value,samples,mae,rmse,r2)\r\n",
     r"confusion\.csv": rb"label,\"?predicted ",
     r"metrics\.csv": rb"(.*,)?step(,.*)?\r\n",
