@@ -45,6 +45,7 @@ __all__ = [
     "Sampler",
     "SegmentationDataModule",
     "SettingError",
+    "ShardSampler",
     "ShuffleSampler",
     "StorageError",
     "SubsetSampler",

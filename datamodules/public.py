@@ -29,6 +29,7 @@ from datamodules.samplers.epochs import EpochSampler, SubsetSampler
 from datamodules.samplers.placement import FullBatchSampler, NodeLocalSampler
 from datamodules.samplers.repeated import RepeatedSampler
 from datamodules.samplers.scales import MultiScaleSampler, VariableSequenceSampler
+from datamodules.samplers.shards import ShardSampler
 from datamodules.samplers.weighted import WeightedSampler
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.registry import register_dataset

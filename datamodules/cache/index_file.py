@@ -6,7 +6,6 @@ The file is the arrays, each on a 64-byte boundary, then JSON that describes the
 import json
 import struct
 from collections.abc import Mapping
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -15,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 import xxhash
 
-from datamodules.cache.mapping import mapped
+from datamodules.cache.shard_files import ShardFiles
 from datamodules.samples.table import Note, Samples
 from datamodules.storage.archives import Archive
 from datamodules.storage.network import NetworkFiles
@@ -41,13 +40,13 @@ def _holds_signature(data: Any) -> bool:
 
 
 class _Writer:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.checksum = file, xxhash.xxh3_64()
+    def __init__(self, file: IO[bytes], shard: object) -> None:
+        self._file, self._shard, self.checksum = file, shard, xxhash.xxh3_64()
         self._numbers: dict[int, int] = {}
         self.objects: list[Any] = []
 
     def write(self, data: Any) -> tuple[int, int]:
-        if _holds_signature(data):
+        if self._shard is None and _holds_signature(data):
             raise ValueError("signed")
         for part in (bytes(-self._file.tell() % 64), data):
             start = self._file.tell()
@@ -64,6 +63,8 @@ class _Writer:
             return [kind.__name__, *map(self.plain, value)]
         if kind is dict:
             return ["dict", *(self.plain(part) for item in value.items() for part in item)]
+        if kind is ShardFiles:
+            return ["shard"] if value is self._shard else self.plain(value.source)
         if kind is LocalFiles or (isinstance(value, NetworkFiles) and value.is_public and value.root):
             return ["files", value.root]
         if kind is np.ndarray and not value.dtype.hasobject:
@@ -86,19 +87,23 @@ class _Writer:
         return ["object", self._numbers[id(value)]]
 
 
-def write(file: IO[bytes], value: Any, about: Any) -> None:
-    """Raises TypeError or ValueError for what cannot or must not be stored."""
-    writer = _Writer(file)
+def write(file: IO[bytes], value: Any, about: Any, shard: object = None) -> None:
+    """Raises TypeError or ValueError for what cannot or must not be stored.
+
+    The index of one `shard` lies beside its copy, and holds nothing that is not in the data itself, such as a
+    caption's web address. It names no store, and is given the shard's again when it is read.
+    """
+    writer = _Writer(file, shard)
     top = writer.plain(value)
     start, _ = writer.write(json.dumps({"about": about, "objects": writer.objects, "value": top}).encode())
     file.write(_TRAILER.pack(start, VERSION, _MAGIC, writer.checksum.intdigest()))
 
 
 class IndexFile:
-    """Raises OSError or ValueError if the file is missing, damaged or of another version."""
+    """Raises ValueError if the mapped file is damaged or of another version."""
 
-    def __init__(self, path: Path) -> None:
-        self._data = mapped(path)
+    def __init__(self, data: pa.Buffer) -> None:
+        self._data = data
         body, trailer = memoryview(self._data)[: -_TRAILER.size], memoryview(self._data)[-_TRAILER.size :]
         start, *marks = _TRAILER.unpack(bytes(trailer).rjust(_TRAILER.size))
         if marks != [VERSION, _MAGIC, xxhash.xxh3_64_intdigest(body)]:
@@ -106,7 +111,7 @@ class IndexFile:
         self._described = json.loads(bytes(body[start:]))
         self.about = self._described["about"]
 
-    def read(self, storage_options: Mapping[str, Any]) -> Any:
+    def read(self, storage_options: Mapping[str, Any], shard: object = None) -> Any:
         objects: list[Any] = []
         stores: dict[str, Any] = {}
 
@@ -118,6 +123,8 @@ class IndexFile:
                     return {"list": list, "tuple": tuple, "Note": Note._make}[kind](map(made, parts))  # type: ignore[operator]
                 case ["dict", *parts]:
                     return dict(zip(map(made, parts[::2]), map(made, parts[1::2])))
+                case ["shard"]:
+                    return shard
                 case ["files", root]:
                     return stores.get(root) or stores.setdefault(root, open_files(root, storage_options))
                 case ["numpy", start, stop, kind, shape]:

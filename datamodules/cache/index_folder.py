@@ -12,7 +12,7 @@ from datamodules.storage.permissions import OWNER, narrow
 _UNUSED_SECONDS = 30 * 86_400
 _EARLIER = r"[0-9a-f]{32}\.index"
 """Earlier releases named indexes of samples so, and wrote them for all to read, whatever their source."""
-_INDEX = r"(samples-|video\d+-)?[0-9a-f]{32}(-u\d+)?\.index"
+_INDEX = r"(samples-|counts-|video\d+-)?[0-9a-f]{32}(-u\d+)?\.index"
 _UNFINISHED = rf"\.{_INDEX}\.[0-9a-f]{{32}}({re.escape(UNFINISHED)})?"
 
 

@@ -16,6 +16,7 @@ from datamodules.cache.index_file import IndexFile
 from datamodules.cache.index_folder import remove_unused, tidy
 from datamodules.cache.index_folder import stored_indexes as stored_indexes
 from datamodules.cache.locks import turn
+from datamodules.cache.mapping import mapped
 from datamodules.errors import DataModulesError
 from datamodules.samples.table import Splits
 from datamodules.storage import index_validity, parallel
@@ -29,7 +30,7 @@ _QUESTIONS = ("kind", "link", "glob", "stamp", "names", "version", "listing", "d
 
 
 @functools.cache
-def _code() -> str:
+def code_digest() -> str:
     """Another release may read the same files differently."""
     folders = ("storage", "tables", "samples", "discovery")
     files = sorted(path for folder in folders for path in (Path(__file__).parents[1] / folder).rglob("*.py"))
@@ -42,9 +43,10 @@ def indexed(
     request: str,
     make: Callable[[], Any],
     splits_in: Callable[[Any], Splits] = lambda made: made,
+    is_costly: Callable[[Any], bool] = lambda made: False,
 ) -> Any:
     """What `make` gives. `request` spells out all that it depends on, other than the storage."""
-    name = xxhash.xxh3_128_hexdigest(os.fsencode(_code() + request))
+    name = xxhash.xxh3_128_hexdigest(os.fsencode(code_digest() + request))
     path = usable(root / "indexes" / f"samples-{name}.index")
     tidy(root)
     if (splits := _load(path, options)) is not None:
@@ -56,7 +58,8 @@ def indexed(
         with index_validity.watching() as answers:
             splits = make()
         rows = sum(len(table) for sets in splits_in(splits).values() for table in sets.values())
-        if (rows >= LARGE_ROWS or time.perf_counter() - began >= SLOW_SECONDS) and None not in answers.values():
+        is_worth = rows >= LARGE_ROWS or time.perf_counter() - began >= SLOW_SECONDS or is_costly(splits)
+        if is_worth and None not in answers.values():
             with contextlib.suppress(OSError, TypeError, ValueError):  # it only saves time
                 remove_unused(root)
                 seen = [[*question, answer] for question, answer in answers.items()]
@@ -64,7 +67,7 @@ def indexed(
                     if not narrow(file.name, _readers(root, seen, options)):
                         raise PermissionError(path)
                     index_file.write(file, splits, seen)
-                return IndexFile(path).read(options)
+                return IndexFile(mapped(path)).read(options)
     return splits
 
 
@@ -85,7 +88,7 @@ def _load(path: Path, options: Mapping[str, Any]) -> Splits | None:
         return method in _QUESTIONS and str(getattr(store(root), method)(argument)) == answer
 
     with contextlib.suppress(OSError, ValueError, DataModulesError):
-        file = IndexFile(path)
+        file = IndexFile(mapped(path))
         narrow(path, _readers(path.parents[1], file.about, options))
         if all(parallel.each(holds, file.about, "Checking the index")):
             with contextlib.suppress(OSError):

@@ -87,7 +87,7 @@ def _evaluate_own(config: DictConfig, dm: DataModule, model: Any, split: str, pa
         testing = steps[0 if split == "test" else -1] == "test"
         setattr(dm, "test_dataloader" if testing else "val_dataloader", functools.partial(dm.evaluation_loaders, split))
         (trainer.test if testing else trainer.validate)(model, datamodule=dm, verbose=False)
-    labelled = dm.read_catalog().is_stream(split) or dm.read_catalog().table(split).has_target.any()
+    labelled = dm.read_catalog().is_stream(split) or dm.read_catalog().table(split).at_hand().has_target.any()
     if not answers or isinstance(dm, SegmentationDataModule) or not (path or labelled):
         return
     try:
@@ -154,7 +154,7 @@ def _with_first_columns(table: PredictionTable, *, stream: bool) -> pa.Table:
 
 def _as_embeddings(dm: DataModule, table: PredictionTable, model: Embedder) -> PredictionTable:
     """They say which are queries and which the gallery, and have `labels` even where there are none."""
-    samples = dm.read_catalog().table(table.split)
+    samples = dm.read_catalog().table(table.split).whole()
     roles = {f"is_{role}": pa.array(samples.column(role)) for role in ("query", "gallery")}
     labels = pa.nulls(len(table), pa.string()) if table.labels is None else table.labels
     maker = describe_maker(dm, model.network if isinstance(model, OwnEmbedder) else model)

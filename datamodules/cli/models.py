@@ -199,7 +199,7 @@ class Regressor(Classifier):
     def __init__(self, config: DictConfig, dm: DataModule, count: int | None) -> None:
         catalog = dm.read_catalog()
         super().__init__(config, dm, count or max(len(catalog.value_names), 1))
-        values = catalog.table("train").values if "train" in catalog else None
+        values = catalog.table("train").at_hand().values if "train" in catalog else None
         usable = values is not None and values.size == len(values) * self.num_classes and np.isfinite(values).any()
         known = torch.tensor(values).view(-1, self.num_classes) if usable else torch.zeros(1, self.num_classes)
         self.register_buffer("centre", known.nanmean(0).nan_to_num())
@@ -227,7 +227,7 @@ class Regressor(Classifier):
 
     def meters(self) -> dict[str, Metric]:
         catalog = self.dm.read_catalog()
-        labelled = catalog.is_stream(self.split) or catalog.table(self.split).has_target.any()
+        labelled = catalog.is_stream(self.split) or catalog.table(self.split).at_hand().has_target.any()
         return {"mae": ValueScores(catalog.value_names)} if labelled else {}
 
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:

@@ -21,6 +21,7 @@ from datamodules.cli.trainers import build_trainer
 from datamodules.errors import SettingError
 from datamodules.samples.datasets import Items
 from datamodules.samples.holding_out.contents import PARTS
+from datamodules.samples.holding_out.division import by_shard
 from datamodules.samples.table import Paths, Samples
 from datamodules.settings import check_count
 from datamodules.tasks.base import DataModule
@@ -84,7 +85,7 @@ def _has_own_validation(dm: DataModule) -> bool:
         return "val" in catalog
     if isinstance(catalog.table("val").stores[0], Items):  # where names tell nothing
         return True
-    return _samples(catalog.table("val")) != _samples(catalog.table("test"))
+    return _samples(by_shard(catalog.table("val"))) != _samples(by_shard(catalog.table("test")))
 
 
 def _samples(table: Samples) -> set[tuple[Any, ...]]:

@@ -11,14 +11,15 @@ from filelock import FileLock
 from datamodules.discovery.across_sources import Given, arranged, with_targets
 from datamodules.discovery.detection.yolo_yaml import is_our_manifest
 from datamodules.discovery.drafts import Draft, Found, Search, each, merge
-from datamodules.discovery.locations import by_names, draft_location
+from datamodules.discovery.glances import as_shards, narrowed
+from datamodules.discovery.locations import by_names, draft_files, draft_location
 from datamodules.discovery.name_patterns import with_cameras
 from datamodules.discovery.objects import draft_object, is_paths
 from datamodules.discovery.stated_splits import with_stated_splits, without_overlap
 from datamodules.errors import SettingError, suggest
 from datamodules.samples.fields import takes_cells
 from datamodules.samples.manifest import Manifest
-from datamodules.samples.places import open_root
+from datamodules.samples.places import check_indexable, open_root
 from datamodules.samples.registry import is_registered, provider_of, providers
 from datamodules.samples.request import Request
 from datamodules.samples.schema import Source
@@ -131,7 +132,7 @@ def _draft(data: Any, request: Search) -> Found:
         manifest = data if isinstance(data, Manifest) else Manifest.load(data, request.storage_options)
         if manifest.rules.keys() & {"exclude", "class_names"}:
             raise SettingError("A manifest with `exclude` or `class_names` must be all of `data`, and not a part.")
-        return _as_drafts(manifest, request)
+        return _as_drafts(narrowed(manifest, request), request)
     if isinstance(data, str | os.PathLike):
         return draft_location(os.fspath(data), request)
     if isinstance(data, Mapping):
@@ -139,10 +140,13 @@ def _draft(data: Any, request: Search) -> Found:
         return {request.split: _draft(data.get(request.split, own[0]), request).popitem()[1]} if own else {}
     if not (isinstance(data, Sequence) and len(data) and isinstance(data[0], str | os.PathLike)) or is_paths(data):
         return draft_object(data, request)
-    parts = [_refined(_draft(part, request), request) for part in data]
-    names = [
-        os.path.basename(split_query(str(part))[0]) if isinstance(part, str | os.PathLike) else "" for part in data
-    ]
+    if (shards := as_shards(data, request)) and request.sharded:
+        names, parts = draft_files(shards, request)
+    else:
+        check_indexable(shards)
+        parts = [_draft(part, request) for part in data]
+        names = [os.path.basename(split_query(str(p))[0]) if isinstance(p, str | os.PathLike) else "" for p in data]
+    parts = [_refined(part, request) for part in parts]
     if request.split and any(request.split in part for part in parts):  # a plain source joins that split
         parts = [{request.split: part[None]} if list(part) == [None] else part for part in parts]
     return merge(parts if request.split else by_names(parts, names, request))

@@ -12,7 +12,8 @@ from datamodules.samples.request import Request
 from datamodules.samples.schema import Source, as_list
 from datamodules.samples.table import Note, Samples
 from datamodules.storage.names import stem, words
-from datamodules.storage.stores import Store
+from datamodules.storage.shards import Shard
+from datamodules.storage.stores import FileSystem, Store
 
 # These count only where other names around them are splits too.
 _SHORT_NAMES = {"dev": "val", "pred": "predict", "trainval": "train", "probe": "query", "trn": "train", "tst": "test"}
@@ -100,6 +101,8 @@ class Search(Request):
     """A request, with the reader that tries out each draft."""
 
     reader: Reader = field(kw_only=True)
+    copy_of: Callable[[Shard], FileSystem] = field(kw_only=True, default=lambda shard: shard.files)
+    """Gives the node's copy of a shard."""
 
     def read(self, draft: Draft) -> Samples:
         return self.reader.read(draft.source)

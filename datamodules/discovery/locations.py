@@ -8,6 +8,7 @@ from dataclasses import replace
 from datamodules.discovery.detection import folder as detection
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, each, merge, remarking
 from datamodules.discovery.folders import draft_folders, has_classes
+from datamodules.discovery.glances import Group, glance, standing_for
 from datamodules.discovery.label_files import mentions, unlisted, with_label_files
 from datamodules.discovery.layouts.common import draft_layout
 from datamodules.discovery.lists import draft_list
@@ -20,7 +21,7 @@ from datamodules.discovery.unused_files import are_frames, as_patterns, other_fo
 from datamodules.errors import DataError, DataNotFoundError, MissingFilesError, NoLabelsError, some, suggest
 from datamodules.samples import patterns
 from datamodules.samples.masks import MASK
-from datamodules.samples.places import Listing, by_pattern, check_link
+from datamodules.samples.places import File, Listing, by_pattern, check_indexable, check_link
 from datamodules.samples.registry import providers
 from datamodules.samples.table import Note, unused
 from datamodules.storage import archives, parallel
@@ -37,18 +38,18 @@ _LAYOUT_DEPTH = 2
 
 def draft_location(location: str, request: Search) -> Found:
     places = request.reader.places
-    if (fitting := by_pattern(location, request.storage_options)) and fitting.keys:
+    if (fitting := by_pattern(location, request.storage_options, sharded=request.sharded)) and fitting.keys:
         files = places.keep(fitting.files)
         if all(map(request.is_media, fitting.keys)):
             return {None: [Draft({"root": files.root, "glob": fitting.pattern})]}
-        parts = _draft_each(files, fitting.keys, request)
-        return merge(parts if request.split and "*" not in fitting.pattern else by_names(parts, fitting.keys, request))
+        keys, parts = _draft_each(files, fitting.keys, request)
+        return merge(parts if request.split and "*" not in fitting.pattern else by_names(parts, keys, request))
     files, name = open_parent(location, request.storage_options)
     kind = None if fitting else files.kind(name)
     if kind == "directory":
         return _draft_folder(places.keep(open_files(location, request.storage_options)), request)
     if kind == "file":
-        return _draft_file(places.keep(files), name, request)
+        return merge(draft_files([(places.keep(files), name)], request)[1])
     check_link(files, name)
     near = [] if files.remote or files.kind("") is None else files.glob("*")
     raise DataNotFoundError(
@@ -66,9 +67,20 @@ def by_names(parts: list[Found], keys: list[str], request: Search) -> list[Found
     return [_in_split(found, key, request, "train") for found, key in zip(parts, keys)]
 
 
-def _draft_each(files: FileSystem, keys: list[str], request: Search) -> list[Found]:
-    parts = list(parallel.each(lambda key: _draft_file(files, key, request), keys, "Indexing files"))
-    return [each(part, _named_for_its_class) for part in parts] if _are_classes(parts, keys, request) else parts
+def draft_files(files: list[File], request: Search) -> tuple[list[str], list[Found]]:
+    """The names of the files that were looked at, which under ShardSampler are few, and what each holds."""
+
+    def draft(looked: tuple[File, Group | None]) -> Found:
+        (folder, name), group = looked
+        return each(_draft_file(folder, name, request), lambda own: standing_for(own, group, request))
+
+    looked = glance(files, request, by_split=True)
+    return [name for (_, name), _ in looked], list(parallel.each(draft, looked, "Indexing files"))
+
+
+def _draft_each(files: FileSystem, keys: list[str], request: Search) -> tuple[list[str], list[Found]]:
+    keys, parts = draft_files([(files, key) for key in keys], request)
+    return keys, [each(part, _named_for_its_class) for part in parts] if _are_classes(parts, keys, request) else parts
 
 
 def _are_classes(parts: list[Found], keys: list[str], request: Search) -> bool:
@@ -230,7 +242,9 @@ def _draft_packed(files: FileSystem, keys: list[str], others: list[str], request
         raise DataError(
             f"{some(masks)} in {files.root} may hold the masks. Pass that as `masks`, and the images as `data`."
         )
-    found = merge([_in_split(part, key, request) for part, key in zip(_draft_each(files, keys, request), keys)])
+    if not request.sharded:
+        check_indexable([(files, key) for key in keys])
+    found = merge([_in_split(part, key, request) for key, part in zip(*_draft_each(files, keys, request))])
     if None in found and "train" in found:
         odd = [key for key in keys if not request.split_of_file(key)]
         raise DataError(
@@ -247,7 +261,7 @@ def _draft_packed(files: FileSystem, keys: list[str], others: list[str], request
             request.split_of_file(k) or re.sub(r"\d+|\..*", "", posixpath.basename(k)) in shapes for k in compressed
         )
         found = remarking(found, [doubt("ignore", [compressed], text) if alike else unused(text)])
-    lists = [key for key in others if suffix(key) in SUFFIXES and key not in keys and not is_about_the_data(key)]
+    lists = [key for key in sorted({*others} - {*keys}) if suffix(key) in SUFFIXES and not is_about_the_data(key)]
     lists = [key for key in lists if not request.excludes(files, key) and not key.endswith(("_map.txt", "_stats.json"))]
     drafts = [draft for drafts in found.values() for draft in drafts]
     stating = [key for key in lists if speaks_of_splits(key, request) and len(found) == 1 and not request.split]

@@ -5,12 +5,17 @@ import itertools
 import os
 import posixpath
 
+from braceexpand import braceexpand
+
 from datamodules.errors import DataModulesError
 from datamodules.samples.manifest import Manifest
+from datamodules.samples.places import is_shard
 from datamodules.samples.reader import Reader
 from datamodules.samples.schema import Source
 from datamodules.storage.addresses import is_web
 from datamodules.storage.opening import open_files
+
+_MANY = 1000
 
 
 def shortened(manifest: Manifest, reader: Reader) -> Manifest:
@@ -30,7 +35,9 @@ def _joined(sources: list[Source], key: str, reader: Reader) -> list[Source]:
     joined = []
     for _, group in itertools.groupby(sources, rest):
         first, *others = group
-        joined.append(first | {key: _as_pattern([each[key] for each in (first, *others)], reader)} if others else first)
+        places = [each[key] for each in (first, *others)] if others else first.get(key)
+        is_long = others or (reader.request.sharded and isinstance(places, list) and all(map(is_shard, places)))
+        joined.append(first | {key: _as_pattern(places, reader)} if is_long else first)
     return joined
 
 
@@ -39,7 +46,15 @@ def _as_pattern(places: list[str], reader: Reader) -> str | list[str]:
     folder, names = posixpath.dirname(places[0]), [posixpath.basename(place) for place in places]
     start = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071
     end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1].lstrip("0123456789")  # noqa: RUF071
-    if len(places) > 2 and not is_web(folder) and not set("*{") & set("".join(places)):
+    if len(places) <= 2 or set("*{") & set("".join(places)):
+        return places
+    # A range needs no listing, which a web server may not give, and which takes long where there are many shards.
+    first, last = (name[len(start) : len(name) - len(end)] for name in (names[0], names[-1]))
+    if reader.request.sharded and first.isdecimal() and last.isdecimal() and int(last) - int(first) < len(places):
+        with_range = is_web(folder) or len(places) > _MANY
+        if with_range and list(braceexpand(pattern := f"{folder}/{start}{{{first}..{last}}}{end}")) == places:
+            return pattern
+    if not is_web(folder):
         with contextlib.suppress(DataModulesError):
             files = open_files(folder, reader.places.options)
             if (

@@ -53,10 +53,10 @@ class Losses:
         if len(table) == 1:
             return [loss]
         # One from each equal part, at a place that no period in the files' order keeps meeting.
-        count = min(len(table), _SURVEYED)
-        ends = np.arange(count + 1) * len(table) // count
+        count = min(len(rows := table.surveyed_rows()), _SURVEYED)
+        ends = np.arange(count + 1) * len(rows) // count
         with kept_globals():
-            return [self._lost(table, row) for row in np.random.default_rng(0).integers(ends[:-1], ends[1:]).tolist()]
+            return [self._lost(table, int(rows[at])) for at in np.random.default_rng(0).integers(ends[:-1], ends[1:])]
 
     def _lost(self, table: Samples, row: int) -> int:
         store, pixels = table.store(row), self._pixels

@@ -29,7 +29,7 @@ def differences(one: Identity, other: Identity, names: tuple[str, str] = ("saved
 
 def of_shards(table: Samples) -> dict[str, str]:
     """An entry for the archives and Parquet files that hold the samples, whose names repeat from shard to shard."""
-    shards = [store for store in table.stores if isinstance(store, Inside)]
+    shards = [store for store in table.stores if isinstance(store, Inside) and table.shards is None]
     try:
         marks = b"".join(parallel.each(_mark, shards, "Identifying shards"))
     except DataModulesError:  # a checkpoint has to be written even while the storage is down

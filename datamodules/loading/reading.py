@@ -218,6 +218,8 @@ class Reader:
         """The work's samples, rendered. Bad files are added to `failures`, and in evaluation to `left_out`."""
         if self.cache is not None:
             self.cache.refresh()
+        if self.table.shards is not None:  # before the watchdog, as the wait is no file's fault
+            self.table.shards.prepare(work.rows)
         items = work.items or [None] * len(work.rows)
         drawn = zip(work.rows, work.seeds, items, slots or itertools.repeat(None))
         samples = [Sample(self.table, row, seed, work.shape, item=item, room=room) for row, seed, item, room in drawn]
@@ -275,7 +277,10 @@ class Reader:
         A pass may be left before it reaches any limit, and its first files alone say little.
         """
         if "_surveyed" not in vars(self):
-            rows = random.Random(0).sample(range(len(self.table)), min(len(self.table), 2 * MOST_FAILURES))
+            among = self.table.surveyed_rows()
+            rows = [
+                int(among[at]) for at in random.Random(0).sample(range(len(among)), min(len(among), 2 * MOST_FAILURES))
+            ]
             causes = {}
             for sample in (Sample(self.table, row, 0, shape) for row in rows):
                 try:
@@ -350,27 +355,24 @@ class Reader:
                 error = failure
 
     def _stand_ins(self, row: int, seed: int) -> Iterator[int]:
-        """Some of the row's class. Others will do only where the row is all of its class, or has none."""
-        rows, labels, rng = self.substitutes, self.table.first_labels, random.Random(seed)
-        assert rows is not None
-
-        def some_of(chosen: np.ndarray, most: int) -> Iterator[int]:
-            others = rows[chosen & (rows != row)]
-            return reversed(others[rng.sample(range(len(others)), min(len(others), most))].tolist())
-
-        yield from some_of(labels[rows] == labels[row], _SUBSTITUTE_TRIES)
-        kin = (self.table.labels[rows].reshape(len(rows), -1) == labels[row]).any(1) & (rows != row)
-        if labels[row] != UNLABELLED and kin.any():
-            yield from some_of(kin, _CLASS_TRIES)
-        else:
-            yield from some_of(labels[rows] != labels[row], _SUBSTITUTE_TRIES)
+        """Under ShardSampler they come from the row's own shard, which is at hand, unless that has hardly any."""
+        if (shards := self.table.shards) is None:
+            assert self.substitutes is not None
+            yield from _others(self.table.labels, self.substitutes, row, seed)
+            return
+        own = shards.rows(number := shards.number(row))
+        labels, rows = shards.table(number).labels, np.arange(len(own))
+        for among in (labels, np.zeros(len(own))):  # a shard may have few of a class
+            yield from (own[at] for at in _others(among, rows, row - own.start, seed))
+        if len(own) <= _SUBSTITUTE_TRIES:
+            yield from (at % len(shards) for at in range(own.stop, own.stop + _SUBSTITUTE_TRIES))
 
     def filler(self, work: Work) -> Sample:
         """Something of the right shape, for a batch that has no sample to copy."""
         item: Any = work.items[0] if work.items else None
         sample = Sample(self.table, 0, 0, work.shape, item=item)
         with kept_globals():
-            if work.items or (work.items is None and isinstance(self.table.store(0), Items)):
+            if work.items or (work.items is None and isinstance(self.table.stores[0], Items)):
                 with contextlib.suppress(MediaError):
                     self.open(sample)
                     self._render([sample])
@@ -380,6 +382,22 @@ class Reader:
             sample.media = Decoded([blank], plain=self.image.recipe.pixels.plain)
             self._render([sample])
         return sample
+
+
+def _others(labels: np.ndarray, rows: np.ndarray, row: int, seed: int) -> Iterator[int]:
+    """Some of the row's class. Others will do only where the row is all of its class, or has none."""
+    first, rng = labels if labels.ndim == 1 else labels[:, 0], random.Random(seed)
+
+    def some_of(chosen: np.ndarray, most: int) -> Iterator[int]:
+        others = rows[chosen & (rows != row)]
+        return reversed(others[rng.sample(range(len(others)), min(len(others), most))].tolist())
+
+    yield from some_of(first[rows] == first[row], _SUBSTITUTE_TRIES)
+    kin = (labels[rows].reshape(len(rows), -1) == first[row]).any(1) & (rows != row)
+    if first[row] != UNLABELLED and kin.any():
+        yield from some_of(kin, _CLASS_TRIES)
+    else:
+        yield from some_of(first[rows] != first[row], _SUBSTITUTE_TRIES)
 
 
 def _rendered(name: str, field: Field, samples: list[Sample]) -> list[list[Any]]:

@@ -33,7 +33,8 @@ def _samples(reader: Reader, most: int | None) -> Iterator[Sample]:
     table, shape = reader.table, Shape((1, 1))
     if table.stream is not None:
         return (Sample(table, 0, 0, shape, item=item) for item in itertools.islice(table.stream, most))
-    return (Sample(table, row, 0, shape) for row in _spread(len(table), most or len(table)))
+    rows = range(len(table)) if most is None else table.surveyed_rows()
+    return (Sample(table, int(rows[at]), 0, shape) for at in _spread(len(rows), most or len(rows)))
 
 
 def _spread(count: int, most: int) -> list[int]:

@@ -24,7 +24,7 @@ def assemble(
     catalog: Catalog, split: str, meaning: Meaning, pieces: Sequence[Piece], extras: Sequence[str]
 ) -> PredictionTable:
     """A row that several pieces have takes the last one's."""
-    table = catalog.table(split)
+    table = catalog.table(split).whole()
     failures = {path: unsigned(cause) for piece in pieces for path, cause in piece["failures"].items()}
     paths = _paths(table, pieces, failures)
     outputs = np.full((len(paths), pieces[0]["outputs"].shape[1]), np.nan, np.float32)

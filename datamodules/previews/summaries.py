@@ -51,7 +51,9 @@ def of_data(catalog: Catalog, request: Request) -> Rows:
     if "train" in catalog and "val" not in catalog:
         rows.insert(1, ("val", "none; add a val folder, or hold data out with val_split=0.1"))
     if catalog.classes:
-        counts = catalog.table("train").label_counts() if "train" in catalog else None
+        counts = (
+            catalog.table("train").label_counts() if "train" in catalog and not catalog.is_sharded("train") else None
+        )
         empty = int((counts == 0).sum()) if counts is not None and counts.any() else 0
         lacking = f"; {empty:,} with no training sample" if empty else ""
         rows.append(("classes", f"{len(catalog.classes):,}: {some(catalog.classes)}{lacking}"))

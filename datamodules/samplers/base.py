@@ -1,11 +1,12 @@
 """The base of all samplers, and the default one."""
 
 from dataclasses import field, replace
+from typing import ClassVar
 
 import numpy as np
 
 from datamodules.errors import SettingError
-from datamodules.samplers.plan import Job, Plan, Schedule, StreamPlan
+from datamodules.samplers.plan import Job, Plan, Runs, Schedule, StreamPlan
 from datamodules.samplers.streams import Stream, from_passes
 from datamodules.seeds import generator
 from datamodules.settings import check_type, describe, settings
@@ -13,6 +14,8 @@ from datamodules.settings import check_type, describe, settings
 
 class Sampler:
     """Decides which samples training sees. Subclass it and write `order`; sharding and resume come with it."""
+
+    reads_shards: ClassVar[bool] = False
 
     def order(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """One pass over the data, as positions in `labels`.
@@ -39,6 +42,11 @@ class Sampler:
         return from_passes(order, job.rows)
 
     def make_schedule(self, job: Job) -> Schedule:
+        if isinstance(job.rows, Runs) and not self.reads_shards:
+            raise SettingError(
+                f"{self!r} needs every sample indexed, but beside a ShardSampler all tar and Parquet files are read as "
+                "shards. Put ShardSampler() in its place."
+            )
         return Schedule(self.make_stream(job), lambda epoch: [(job.shape, job.batch_size)])
 
     def make_plan(self, job: Job) -> Plan:

@@ -9,7 +9,8 @@ import numpy as np
 
 from datamodules.errors import SettingError, some
 from datamodules.samplers.base import Sampler, ShuffleSampler
-from datamodules.samplers.plan import Job, Place, Plan, Schedule, Step, StreamPlan, check_batch_size
+from datamodules.samplers.plan import Job, Place, Plan, Runs, Schedule, Step, StreamPlan, check_batch_size, rows_of
+from datamodules.samplers.shards import ShardSampler
 from datamodules.seeds import derive, generator
 from datamodules.settings import check_choice, check_count, check_number, check_type, settings
 
@@ -72,8 +73,10 @@ class ChainSampler(Sampler):
             if self.weights and not self.weights[name]:
                 continue
             size = sizes[name] * job.batch_factor if name in sizes else job.batch_size
-            part = replace(job, rows=np.arange(rows.start, rows.stop), batch_size=size, seed=derive(job.seed, name))
-            parts[name] = (samplers.get(name) or ShuffleSampler()).make_schedule(part), part
+            own = np.arange(rows.start, rows.stop) if job.table is None else rows_of(job.table, rows)
+            part = replace(job, rows=own, batch_size=size, seed=derive(job.seed, name))
+            usual = ShardSampler() if isinstance(own, Runs) else ShuffleSampler()
+            parts[name] = (samplers.get(name) or usual).make_schedule(part), part
         if self.weights:
             return _ChainPlan(_weighted(parts, self.weights), functools.partial(_at_random, job.seed))
         plans = {name: StreamPlan(*part) for name, part in parts.items()}
@@ -119,6 +122,7 @@ class _ChainPlan(Plan):
         self.batch_sizes = [plan.batch_sizes[0] for plan in self._plans]
         self.drop_last = all(plan.drop_last for plan in self._plans)
         self.replicated = all(plan.replicated for plan in self._plans)
+        self.most_open = sum(plan.most_open for plan in self._plans)
         self._resumed: Place | None = None
         self._cached: tuple[int, np.ndarray] | None = None
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from datamodules.errors import SettingError
 from datamodules.samplers.base import Wrapper
-from datamodules.samplers.plan import Job, Schedule
+from datamodules.samplers.plan import Job, Runs, Schedule
 from datamodules.seeds import generator
 from datamodules.settings import check_count, check_number, settings
 
@@ -40,7 +40,8 @@ class SubsetSampler(Wrapper):
     """Trains on a fixed part of the data. A larger subset contains a smaller one. Give one of the first three.
 
     Args:
-        count: This many samples, with the classes in proportion. Of a stream, the first so many.
+        count: This many samples, with the classes in proportion. Of a stream, the first so many, and of
+            shards, whole ones but for the last.
         share: This share of the samples, with the classes in proportion.
         per_class: This many of each class, or all of a smaller class.
         seed: Chooses the subset. It is apart from the DataModule's seed, so that runs can share a subset.
@@ -62,6 +63,8 @@ class SubsetSampler(Wrapper):
     def make_schedule(self, job: Job) -> Schedule:
         if self.count and self.count > len(job.rows):
             raise SettingError(f"count={self.count} is more than the {len(job.rows)} training samples. Lower it.")
+        if isinstance(job.rows, Runs):
+            return super().make_schedule(replace(job, rows=self._of_shards(job.rows)))
         rows = generator(self.seed, "subset").permutation(job.rows)
         rows = rows[np.argsort(job.labels[rows], kind="stable")]
         sizes = np.unique(job.labels[rows], return_counts=True)[1]
@@ -72,3 +75,13 @@ class SubsetSampler(Wrapper):
             count = self.count or max(round(len(rows) * (self.share or 1)), 1)
             rows = rows[np.argsort(rank / np.repeat(sizes, sizes), kind="stable")[:count]]
         return super().make_schedule(replace(job, rows=np.sort(rows)))
+
+    def _of_shards(self, shards: Runs) -> Runs:
+        if self.per_class:
+            raise SettingError(
+                "`per_class` needs every label, which ShardSampler does not read. Give `count` or `share`."
+            )
+        order = generator(self.seed, "subset").permutation(len(shards.counts))
+        count = self.count or max(round(len(shards) * (self.share or 1)), 1)
+        counts = np.diff(np.minimum(shards.counts[order].cumsum(), count), prepend=0)
+        return Runs(shards.firsts[order][counts > 0], counts[counts > 0])

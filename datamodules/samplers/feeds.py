@@ -10,7 +10,7 @@ import numpy as np
 
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.plan import Job, Place, Shape, Step
-from datamodules.samplers.sharding import evaluation_slice, evaluation_steps, training_slice
+from datamodules.samplers.sharding import evaluation_run, evaluation_slice, evaluation_steps, training_slice
 from datamodules.samples.tiles import first_rows
 from datamodules.seeds import derive, derive_each
 from datamodules.world import World
@@ -52,9 +52,15 @@ class Feed(ABC):
     uneven = False
     """Whether ranks may run out at different steps."""
     substitutes: np.ndarray | None = None
+    most_open: int | None = None
+    """In training, about how many shards this node reads at a time."""
 
     @abstractmethod
     def works(self, epoch: int, step: int) -> Iterator[Work]: ...
+
+    def rows(self, epoch: int, step: int) -> Iterator[np.ndarray]:
+        """Those that each step reads."""
+        return (np.array(work.rows, np.int64) for work in self.works(epoch, step))
 
     def padding(self) -> Work:
         raise NotImplementedError
@@ -132,6 +138,8 @@ class TrainingFeed(ResumableFeed):
 
 
 class EvaluationFeed(Feed):
+    _cut = staticmethod(evaluation_slice)
+
     def __init__(self, rows: range, batch_size: int, shape: Shape, seed: int, world: World, *, full: bool) -> None:
         """`batch_size` is per device. With `full`, every batch is padded to it."""
         self._rows, self._shape, self._seed, self._ranks = rows, shape, seed, world
@@ -140,6 +148,12 @@ class EvaluationFeed(Feed):
 
     def works(self, epoch: int, step: int) -> Iterator[Work]:
         for index in range(step, self.length or 0):
-            part = evaluation_slice(len(self._rows), self._global, index, self._ranks.rank, self._ranks.devices)
+            part = self._cut(len(self._rows), self._global, index, self._ranks.rank, self._ranks.devices)
             rows = list(self._rows[part.start : part.stop])
             yield Work(rows, derive_each(self._seed, "evaluation", numbers=rows), self._shape, size=self._size)
+
+
+class ShardEvaluationFeed(EvaluationFeed):
+    """Each rank goes through rows of its own, so that it reads few shards and those whole."""
+
+    _cut = staticmethod(evaluation_run)

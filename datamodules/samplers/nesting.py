@@ -7,6 +7,7 @@ from datamodules.samplers.base import ShuffleSampler, Wrapper
 from datamodules.samplers.chain import ChainSampler
 from datamodules.samplers.placement import FullBatchSampler
 from datamodules.samplers.scales import MultiScaleSampler
+from datamodules.samplers.shards import ShardSampler
 from datamodules.samplers.tiles import FewerEmptyTiles
 
 
@@ -29,8 +30,12 @@ def gives_whole_batches(sampler: Any) -> bool:
     return any(isinstance(each, FullBatchSampler) for each in samplers_in(sampler))
 
 
+def reads_shards(sampler: Any) -> bool:
+    return any(getattr(each, "reads_shards", False) for each in samplers_in(sampler))
+
+
 def uses_labels(sampler: Any) -> bool:
-    blind = (ShuffleSampler, Wrapper, ChainSampler)
+    blind = (ShuffleSampler, ShardSampler, Wrapper, ChainSampler)
     return any(
         not isinstance(each, blind) or isinstance(each, FewerEmptyTiles) or getattr(each, "per_class", None)
         for each in samplers_in(sampler)

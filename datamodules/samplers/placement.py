@@ -6,7 +6,7 @@ import numpy as np
 
 from datamodules.errors import SettingError
 from datamodules.samplers.base import Wrapper
-from datamodules.samplers.plan import Job, Schedule
+from datamodules.samplers.plan import Job, Runs, Schedule
 from datamodules.samplers.streams import Stream
 from datamodules.settings import settings
 
@@ -28,6 +28,8 @@ class NodeLocalSampler(Wrapper):
 
     def make_schedule(self, job: Job) -> Schedule:
         nodes, plan_part = job.nodes, super().make_schedule
+        if isinstance(job.rows, Runs):
+            raise SettingError("ShardSampler already keeps each node to its own shards. Remove NodeLocalSampler.")
         if nodes == 1:
             return plan_part(job)
         if job.batch_size % nodes or len(job.rows) < nodes:

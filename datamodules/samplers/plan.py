@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -28,12 +29,34 @@ class Shape:
     clips: int = 1
 
 
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Rows that lie in shards: where each shard's begin, and how many it has. There are too many to list."""
+
+    firsts: np.ndarray
+    counts: np.ndarray
+
+    def __len__(self) -> int:
+        return int(self.counts.sum())
+
+
+def rows_of(table: Samples, rows: range) -> Any:
+    """Whole named sets of the table, as a sampler is given them."""
+    if (shards := table.shards) is not None:
+        first, last = shards.number(rows.start), shards.number(rows.stop - 1)
+        if any(part.shard for part in shards.parts[first : last + 1]):
+            starts = np.array(shards.starts[first : last + 2])
+            return Runs(starts[:-1], np.diff(starts))
+    return np.arange(rows.start, rows.stop, dtype=np.int32 if rows.stop < 2**31 else np.int64)
+
+
 @dataclass(frozen=True)
 class Job:
     """What a sampler is asked to plan. Nothing in it depends on the rank, so every rank makes the same plan."""
 
     labels: np.ndarray
-    rows: np.ndarray
+    rows: Any
+    """An array, or for shards their Runs."""
     batch_size: int
     """Over all devices."""
     shape: Shape
@@ -105,6 +128,8 @@ class Plan(ABC):
     """One for each source."""
     drop_last: bool
     replicated: bool
+    most_open: int
+    """About how many shards this node reads at a time."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -132,7 +157,7 @@ class StreamPlan(Plan):
         self._span = schedule.stream.length * schedule.passes
         counts = sorted((count for _, count in schedule.choices(0)), reverse=True)
         self.drop_last = schedule.drop_last or len(counts) != 1 or schedule.runs_on
-        self.replicated = schedule.replicated
+        self.replicated, self.most_open = schedule.replicated, schedule.stream.most_open
         if schedule.steps:
             self._steps = schedule.steps
         elif not self.drop_last:
@@ -155,7 +180,7 @@ class StreamPlan(Plan):
     def step(self, epoch: int, index: int) -> Step:
         shapes, bounds = self._epoch(epoch)
         start, stream = int(bounds[index]), self._schedule.stream
-        indices = stream.take(start, int(bounds[index + 1]))
+        indices = stream.batch(start, int(bounds[index + 1]))
         return Step(indices, start, shapes[index], stream.group, stream.nodes, self._schedule.replicated, stream=stream)
 
     def place(self, epoch: int, index: int) -> Place:
@@ -179,10 +204,14 @@ class StreamPlan(Plan):
     def _draw(self, epoch: int) -> tuple[list[Shape], np.ndarray]:
         """Each step's shape, and where it starts in the epoch. Shapes come up equally often."""
         choices = self._schedule.choices(epoch)
-        rng = generator(self._seed, "shapes", epoch)
-        picks = rng.permutation(np.resize(rng.permutation(len(choices)), self._steps))
-        bounds = np.concatenate([[0], np.cumsum(np.array([count for _, count in choices])[picks])])
-        shapes = [choices[pick][0] for pick in picks.tolist()]
+        if len(choices) == 1:  # an epoch of shards may have millions of steps
+            shapes: Any = np.broadcast_to(np.array(choices[0][0], object), self._steps)
+            bounds = np.arange(0, self._steps * choices[0][1] + 1, choices[0][1])
+        else:
+            rng = generator(self._seed, "shapes", epoch)
+            picks = rng.permutation(np.resize(rng.permutation(len(choices)), self._steps))
+            bounds = np.concatenate([[0], np.cumsum(np.array([count for _, count in choices])[picks])])
+            shapes = [choices[pick][0] for pick in picks.tolist()]
         return shapes, bounds if self.drop_last else np.minimum(bounds, self._span)
 
     def _epoch(self, epoch: int) -> tuple[list[Shape], np.ndarray]:
@@ -191,7 +220,7 @@ class StreamPlan(Plan):
         shapes, bounds = self._draw(epoch)
         anchored, first, position = self._anchor
         if not self._schedule.runs_on:
-            bounds = bounds + epoch * self._span
+            bounds += epoch * self._span
         elif self._cached is not None and anchored <= self._cached[0] == epoch - 1:
             bounds = bounds + self._cached[2][-1]
         else:
@@ -201,6 +230,6 @@ class StreamPlan(Plan):
         if epoch == anchored and not self.drop_last:
             bounds[first] = position
         elif epoch == anchored:
-            bounds = bounds + (position - bounds[first])
+            bounds += position - bounds[first]
         self._cached = epoch, shapes, bounds
         return shapes, bounds

@@ -1,7 +1,9 @@
 """Repeated augmentation (Hoffer et al., 2020)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +17,8 @@ from datamodules.settings import check_count, settings
 class RepeatedSampler(Wrapper):
     """Shows each sample several times in close succession, augmented differently each time.
 
-    Copies lie far apart in a batch, so they are not Mixup partners and usually land on different devices.
+    Copies lie far apart in a batch, so they are not Mixup partners and usually land on different devices. Under
+    ShardSampler they stay on the device that has their shard.
 
     Args:
         repeats: Copies of each sample.
@@ -39,7 +42,7 @@ class RepeatedSampler(Wrapper):
         unit = min(max(inner.group, 2), inner.length)
         last = inner.length // unit - 1
 
-        def take(start: int, stop: int) -> np.ndarray:
+        def repeated(read: Callable[[int, int], np.ndarray], start: int, stop: int) -> np.ndarray:
             number, offset = np.divmod(np.arange(start, stop), length)
             block = np.minimum(offset // (unit * repeats), last)
             width = np.where(block == last, inner.length - last * unit, unit)
@@ -50,7 +53,8 @@ class RepeatedSampler(Wrapper):
                 here = wanted // inner.length == each
                 low = int(wanted[here].min()) // inner.group * inner.group
                 high = math.ceil((int(wanted[here].max()) + 1) / inner.group) * inner.group
-                found[here] = inner.take(low, high)[wanted[here] - low]
+                found[here] = read(low, high)[wanted[here] - low]
             return found
 
-        return replace(schedule, stream=replace(inner, take=take, length=length))
+        take, lanes = partial(repeated, inner.take), inner.lanes and partial(repeated, inner.lanes)
+        return replace(schedule, stream=replace(inner, take=take, lanes=lanes, length=length))

@@ -43,3 +43,13 @@ def evaluation_slice(count: int, batch_size: int, index: int, rank: int, devices
 
     first, size = start(index), start(index + 1) - start(index)
     return range(first - (-size * rank // devices), first - (-size * (rank + 1) // devices))
+
+
+def evaluation_run(count: int, batch_size: int, index: int, rank: int, devices: int) -> range:
+    """As `evaluation_slice`, but each step goes on where the device's last one ended."""
+    steps, own = evaluation_steps(count, batch_size), range(count * rank // devices, count * (rank + 1) // devices)
+
+    def start(at: int) -> int:
+        return min(at * batch_size // devices, len(own) - (steps - at if len(own) >= steps else 0))
+
+    return own[start(index) : start(index + 1)]

@@ -16,6 +16,8 @@ class Stream:
         rows: The samples that this node may read, from which a bad file's substitute is drawn.
         group: How many adjacent rows must stay on one device.
         nodes: How many equal parts a batch is made of.
+        lanes: For shards, the lane of each sample that `take` gives. A batch is sorted by it.
+        most_open: About how many shards this node reads at a time.
     """
 
     take: Callable[[int, int], np.ndarray]
@@ -23,6 +25,12 @@ class Stream:
     rows: np.ndarray
     group: int = 1
     nodes: int = 1
+    lanes: Callable[[int, int], np.ndarray] | None = None
+    most_open: int = 0
+
+    def batch(self, start: int, stop: int) -> np.ndarray:
+        rows = self.take(start, stop)
+        return rows if self.lanes is None else rows[np.argsort(self.lanes(start, stop), kind="stable")]
 
     def partner(self, position: int, node: int, draw: int) -> int:
         """A sample of this node from anywhere in the position's pass, so it is as likely as the sampler makes it."""

@@ -1,5 +1,6 @@
 """All of a DataModule's splits, numbered by one class map."""
 
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from datamodules.samples.class_map import (
     numbering_doubts,
 )
 from datamodules.samples.objects import OBJECTS, OWN_ID
+from datamodules.samples.sharded import ShardedSamples
 from datamodules.samples.table import Note, Samples, Splits, concatenate, first_few, iter_keys, with_values_like
 
 
@@ -41,9 +43,9 @@ class Catalog:
         self.value_names = [] if valued is None else list(valued.value_names)
         if self.target == "value" and given is not None:
             raise SettingError("`classes` is given, but the labels are numbers to regress. Set target='class'.")
+        conformed = functools.partial(_conformed, self.target, valued)
         self._splits = {
-            split: {name: self._conformed(table, valued) for name, table in sets.items()}
-            for split, sets in splits.items()
+            split: {name: t.changed(conformed) for name, t in sets.items()} for split, sets in splits.items()
         }
         self._all = tables = [table for sets in self._splits.values() for table in sets.values()]
         defining = list(self._splits.get("train", {}).values())
@@ -60,21 +62,6 @@ class Catalog:
             for doubt in numbering_doubts(tables, self.classes) if "train" in splits else ():
                 warn(doubt)
 
-    def _conformed(self, table: Samples, valued: Samples | None) -> Samples:
-        """With the same kind of target as every other split."""
-        if self.target == "none" and table.has_target.any():
-            return replace(table.unlabelled(), values=None)
-        if self.target == "multilabel" and table.labels.ndim == 1:
-            return replace(table, labels=table.labels[:, None])
-        if self.target != "value":
-            return table
-        if valued is None and table.has_target.any():
-            raise NoLabelsError(
-                f"target='value', but {table.stores[0].root} has the classes {some(table.names)}. "
-                "Give a table with a number for each file, or leave `target` unset."
-            )
-        return with_values_like(table, replace(table, values=np.zeros(0)) if valued is None else valued)
-
     def use_classes(self, classes: list[str], origin: str) -> None:
         self.classes, self._origin = classes, origin
         self._tables: dict[str, Samples] = {}
@@ -90,12 +77,15 @@ class Catalog:
         """The split's sets, with labels that are not yet numbered by the class map."""
         return list(self._splits.get(split, {}).values())
 
+    def is_sharded(self, split: str) -> bool:
+        return any(table.shards is not None for table in self._sets(split).values())
+
     def is_stream(self, split: str) -> bool:
         return any(table.stream is not None for table in self._sets(split).values())
 
     def sets(self, split: str) -> dict[str, range]:
         """The rows of each named set in the split's table."""
-        ends = np.cumsum([len(table) for table in self._sets(split).values()]).tolist()
+        ends = np.cumsum([table.count for table in self._sets(split).values()]).tolist()
         return {name: range(start, end) for name, start, end in zip(self._splits[split], [0, *ends], ends)}
 
     def _sets(self, split: str) -> dict[str, Samples]:
@@ -114,10 +104,11 @@ class Catalog:
             if self._open and split != "train":
                 others = [t for name, sets in self._splits.items() if name != "train" for t in sets.values()]
                 classes = list(dict.fromkeys(classes + _names_in_use(others)))
-            tables = [replace(t, naming="sorted") if self._open else t for t in self._sets(split).values()]
+            tables = [t.changed(_by_name) if self._open else t for t in self._sets(split).values()]
             positions = not self._open and counts_positions(self._all, classes, given=self.given)
-            encoded = [encode(table, classes, split, self._origin, positions=positions) for table in tables]
-            self._tables[split] = concatenate(encoded)
+            numbered = functools.partial(encode, classes=classes, split=split, origin=self._origin, positions=positions)
+            join = concatenate if all(table.shards is None for table in tables) else ShardedSamples.of
+            self._tables[split] = join([table.changed(numbered) for table in tables])
         return self._tables[split]
 
     def digest(self, split: str) -> str:
@@ -135,6 +126,7 @@ class Catalog:
         endings = tuple(os.fsencode(each.suffix) for each in (path, path.resolve()))
         for table in self._all:
             yield from (store.root for store in table.all_stores)
+            yield from (part.shard.location for part in (() if table.shards is None else table.shards.parts))
             for files in (table, *table.linked.values()):
                 yield from (files.path(row) for row, key in enumerate(iter_keys(files.keys)) if key.endswith(endings))
 
@@ -162,7 +154,7 @@ class Catalog:
         kind = "a box and a class for each object" if boxed else kind
         for split, sets in () if boxed else self._splits.items():
             rows, known = (sum(map(count, sets.values())) for count in (len, lambda t: int(t.has_target.sum())))
-            if known < rows and (known or split == "train") and self.target != "none":
+            if known < rows and (known or split == "train") and self.target != "none" and not self.is_sharded(split):
                 kind += f"; {rows - known:,} of {rows:,} in {split} have none"
         first = next(iter(self._splits.get("train", {}).values()), self._all[0] if self._all else None)
         rows_shown = np.unique(np.linspace(0, len(first) - 1, 3).astype(int)).tolist() if first else []
@@ -173,7 +165,9 @@ class Catalog:
         """Warn of training without labels, or with one class."""
         if self.target == "none" or "train" not in self or self.is_stream("train"):
             return
-        table, fix = self.table("train"), "If that is meant, set target='none'."
+        if self.is_sharded("train") and len(self.classes) > 1:  # the glance may have only one
+            return
+        table, fix = self.table("train").at_hand(), "If that is meant, set target='none'."
         if not table.has_target.any():
             warn(f"The training data has no labels. Put it in class folders, or give a list with a label column. {fix}")
         elif self.target == "class" and len(used := table.used_labels()) == 1:
@@ -181,6 +175,26 @@ class Catalog:
                 f"All the training data is in the one class {table.names[used[0]]!r}. Point `data` at the folder that "
                 f"holds the class folders, or at a list of labels. {fix}"
             )
+
+
+def _conformed(target: str, valued: Samples | None, table: Samples) -> Samples:
+    """With the same kind of target as every other split."""
+    if target == "none" and table.has_target.any():
+        return replace(table.unlabelled(), values=None)
+    if target == "multilabel" and table.labels.ndim == 1:
+        return replace(table, labels=table.labels[:, None])
+    if target != "value":
+        return table
+    if valued is None and table.has_target.any():
+        raise NoLabelsError(
+            f"target='value', but {table.stores[0].root} has the classes {some(table.names)}. "
+            "Give a table with a number for each file, or leave `target` unset."
+        )
+    return with_values_like(table, replace(table, values=np.zeros(0)) if valued is None else valued)
+
+
+def _by_name(table: Samples) -> Samples:
+    return replace(table, naming="sorted")
 
 
 def _example(table: Samples, row: int) -> str:

@@ -1,5 +1,6 @@
 """The folders, archives and files that a manifest names. Each is opened and listed once."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -7,8 +8,8 @@ from typing import Any, NamedTuple
 
 from braceexpand import braceexpand
 
-from datamodules.errors import DataNotFoundError, some
-from datamodules.storage import archives, parallel
+from datamodules.errors import DataNotFoundError, MediaError, SettingError, some
+from datamodules.storage import archives, index_validity, parallel
 from datamodules.storage.addresses import is_url, is_web, split_query, with_slashes
 from datamodules.storage.archives import Archive
 from datamodules.storage.opening import open_files, open_parent
@@ -16,13 +17,17 @@ from datamodules.storage.stores import FileSystem, Store
 
 Listing = dict[str, list[str]]
 """The names of files, by their folder."""
+File = tuple[FileSystem, str]
+MOST_INDEXED_SHARDS, MOST_INDEXED_BYTES = 5000, 200 * 10**9
+"""Of remote shards, which are all downloaded to be indexed."""
+_FEW_SHARDS = 20
 
 
 class Places:
     """A manifest holds no credentials, so a store that was opened with some is kept under its plain address."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self.options = options
+    def __init__(self, options: Mapping[str, Any], *, sharded: bool = False) -> None:
+        self.options, self.sharded = options, sharded
         self._stores: dict[str, Any] = {}
         self._files: dict[str, tuple[Store, str]] = {}
         self._listings: dict[str, Listing] = {}
@@ -55,7 +60,8 @@ class Places:
 
     def expand(self, place: str) -> list[str]:
         """The files that a pattern stands for. Any other place stands for itself."""
-        if place in self._stores or place in self._files or (found := by_pattern(place, self.options)) is None:
+        is_known = place in self._stores or place in self._files
+        if is_known or (found := by_pattern(place, self.options, sharded=self.sharded)) is None:
             return [place]
         if not found.keys:
             raise DataNotFoundError(f"No file fits {place}. Correct the pattern.")
@@ -68,7 +74,7 @@ class Fitting(NamedTuple):
     keys: list[str]
 
 
-def by_pattern(location: str, options: Mapping[str, Any]) -> Fitting | None:
+def by_pattern(location: str, options: Mapping[str, Any], *, sharded: bool = False) -> Fitting | None:
     """The files that `shards/*.tar` or `{0..9}.tar` names, in the folder where the pattern starts."""
     path, query = split_query(location if is_url(location) else with_slashes(location))
     if not (start := re.search(r"(?:^|(?<=/))[^/]*[*{].*", path)):
@@ -76,7 +82,7 @@ def by_pattern(location: str, options: Mapping[str, Any]) -> Fitting | None:
     if not is_web(path) and _exists(location, options):
         return None
     files = open_files(path[: start.start()] + query or ".", options)
-    return Fitting(files, start[0], fitting(files, start[0]))
+    return Fitting(files, start[0], fitting(files, start[0], sharded=sharded))
 
 
 def _exists(location: str, options: Mapping[str, Any]) -> bool:
@@ -84,13 +90,36 @@ def _exists(location: str, options: Mapping[str, Any]) -> bool:
     return files.kind(name) is not None
 
 
-def fitting(files: FileSystem, pattern: str) -> list[str]:
+def fitting(files: FileSystem, pattern: str, *, sharded: bool = False) -> list[str]:
     keys = [key for each in braceexpand(pattern) for key in (files.glob(each) if "*" in each else [each])]
+    if sharded and all(map(is_shard, keys)):  # counting them shows whether they are there
+        return keys
+    check_indexable([(files, key) for key in keys])
     if absent := [key for key, kind in zip(keys, parallel.each(files.kind, keys, "Finding files")) if kind != "file"]:
         raise DataNotFoundError(
             f"{files.locate(pattern)} names {some(absent)}, which is not a file. Correct the pattern."
         )
     return keys
+
+
+def is_shard(name: str) -> bool:
+    return name.lower().endswith((".tar", ".parquet"))
+
+
+def check_indexable(files: list[File]) -> None:
+    """The size of the first remote shard stands for that of all, so the refusal takes one request."""
+    shards, size = [(folder, name) for folder, name in files if folder.remote and is_shard(name)], 0
+    if len(shards) < _FEW_SHARDS:
+        return
+    folder, name = shards[0]
+    with contextlib.suppress(MediaError), index_validity.unwatched():
+        size = folder.extent(name).size * len(shards)
+    if len(shards) > MOST_INDEXED_SHARDS or size > MOST_INDEXED_BYTES:
+        raise SettingError(
+            f"{folder.root} has {len(shards):,} shards of about {size / 1e9:,.0f} GB in all. To shuffle their samples "
+            f"freely, all are read before the first batch, which is limited to {MOST_INDEXED_SHARDS:,} remote shards "
+            f"and {MOST_INDEXED_BYTES // 10**9} GB. Set sampler=ShardSampler(), which reads each when its turn comes."
+        )
 
 
 def open_root(location: str, options: Mapping[str, Any]) -> Store:

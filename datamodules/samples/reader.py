@@ -31,6 +31,7 @@ from datamodules.storage.names import IMAGE_SUFFIXES, suffix
 from datamodules.storage.stores import FileSystem, Store
 from datamodules.tables.cells import as_text, filled, whole
 from datamodules.tables.nesting import spread
+from datamodules.tables.parquet import read_small_parquet
 from datamodules.tables.reading import read_table
 from datamodules.tables.table import REST, Dialect, Table
 from datamodules.tables.text import read_utf8
@@ -48,7 +49,7 @@ class Reader:
 
     def __init__(self, request: Request, objects: dict[str, Any] | None = None) -> None:
         self.request, self.objects = request, dict(objects or {})
-        self.places = Places(request.storage_options)
+        self.places = Places(request.storage_options, sharded=request.sharded)
         self._finder = Finder(self.places, request)
         self._made: dict[tuple[str, str], Any] = {}
         self._mask_owners: dict[str, str] = {}
@@ -119,7 +120,10 @@ class Reader:
         if not isinstance(store, Archive):
             raise DataError(f"The manifest gives {store.root} a `sidecar`, which only an archive has. Use `join`.")
         place = self.places.keep_file(store.files, formats.sidecar_of(store, ending))
-        return self.table({"table": place, "dialect": {"format": ending}})
+        source = {"table": place, "dialect": {"format": ending}}
+        if ending == "parquet":
+            return self._once("table", source, _OF_A_TABLE, lambda: read_small_parquet(*self.places.file(place)))
+        return self.table(source)
 
     def to_filter(self, source: Source) -> tuple[dict[str, Any], str]:
         """The columns that a filter can go by, and where they are. Of a dataset's, only those in use are read."""

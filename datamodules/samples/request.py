@@ -36,6 +36,8 @@ class Request:
     """Where listed files are, if not beside their list."""
     excluded: frozenset[str] = frozenset()
     filters: Filters = field(default_factory=Filters)
+    sharded: bool = False
+    """Whether tar and Parquet files are read as shards, of which only a few are looked at."""
     split: str | None = None
     """The split that the user gave this source for."""
     target: str | None = None

@@ -15,6 +15,8 @@ from datamodules.tables.table import Dialect
 VERSION = 1
 OPEN = "???"
 """In a draft, stands for a choice that the data leaves open."""
+SHARDS = "shards"
+"""While data is looked up, the key of a source that stands for many shards. No manifest has it."""
 Source = dict[str, Any]
 """Where some samples are, and where each of their fields comes from."""
 Rule = str | Mapping[str, Any]

@@ -1,5 +1,6 @@
 """From a manifest to the samples of each split."""
 
+import functools
 import importlib.util
 import os
 from collections import defaultdict
@@ -18,7 +19,7 @@ from datamodules.samples.masks import MASK
 from datamodules.samples.objects import OBJECTS
 from datamodules.samples.reader import Reader
 from datamodules.samples.request import Request
-from datamodules.samples.schema import Source, as_list, from_plain
+from datamodules.samples.schema import SHARDS, Source, as_list, from_plain
 from datamodules.samples.table import UNLABELLED, Note, Samples, Splits, concatenate
 from datamodules.samples.targets import Cells, Target, read_labels
 from datamodules.tables.cells import matching, whole, with_one_type
@@ -39,7 +40,7 @@ def read_splits(manifest: Manifest, reader: Reader) -> Splits:
     for split, own in filtered.items():
         sets = defaultdict(list)
         for source in own:
-            samples = labelled(source, reader)
+            samples = read_source(source, reader)
             for other in as_list(source.get("without")):
                 if isinstance(other, str) and other not in sources:
                     raise DataError(f"The manifest's `without` names {other!r}, which is none of its splits.")
@@ -49,8 +50,7 @@ def read_splits(manifest: Manifest, reader: Reader) -> Splits:
             if "only" in source:
                 listed = reader.rows({"root": source["root"]} | source["only"]).files
                 samples = samples.take(np.asarray(pc.is_in(samples.keys, listed.keys)))
-            samples = _without_filter_columns(samples, reader.request)
-            sets[source.get("set", split)].append(samples.take(reader.wanted(samples)))
+            sets[source.get("set", split)].append(samples)
         splits[split] = {name: _joined(parts, name).noting(*reports[split, name]) for name, parts in sets.items()}
     if not splits:
         raise DataNotFoundError("The manifest has no splits. Give each one a source.")
@@ -75,17 +75,20 @@ def _with_filters(
         columns = {column for source in own for column in reader.to_filter(source)[0]}
         counts = None
         if chosen := filters.of_set(split, name, columns, trains="train" in sources):
-            own = [source | {"filters": chosen} for source in own]
-            matches = np.concatenate(list(map(reader.matches, own)))
-            counts = int(matches.sum()), len(matches)
+            filtered = [source | {"filters": chosen} for source in own]
+            matches = np.concatenate(list(map(reader.matches, filtered)))
+            counts, own = (int(matches.sum()), len(matches)), filtered if matches.any() else own
         found[split] += own
-        notes[split, name].append(Note("filters", *filters.report(split, name, counts)))
+        if SHARDS not in own[0]:  # those are reported once all are counted, as a glance may have no row that matches
+            notes[split, name].append(Note("filters", *filters.report(split, name, counts)))
     return found, notes
 
 
-def _without_filter_columns(samples: Samples, request: Request) -> Samples:
-    spent = set(request.filters.columns) - set(request.kept)
-    return replace(samples, cells={name: cells for name, cells in samples.cells.items() if name not in spent})
+def read_source(source: Source, reader: Reader) -> Samples:
+    """Its samples that are not excluded, without the columns that only a filter needed."""
+    samples, spent = labelled(source, reader), set(reader.request.filters.columns) - set(reader.request.kept)
+    samples = replace(samples, cells={name: cells for name, cells in samples.cells.items() if name not in spent})
+    return samples.take(reader.wanted(samples))
 
 
 def _check_choices(source: Source, split: str, reader: Reader, *, only: bool) -> None:
@@ -146,12 +149,20 @@ def with_classes(splits: Splits, classes: ClassTable) -> Splits:
     def named(table: Samples) -> Samples:
         if MASK in table.linked and table.codes is None and list(classes.mask_values) not in ([], positions):
             return replace(table, codes=classes.mask_values)
+        if coded and table.shards is not None:  # a shard's own labels are too few to show that they are codes
+            return table.changed(functools.partial(_decoded, classes.codes))
         return classes.named(table) if coded else table
 
     positions = list(range(len(classes.names)))
     tables = [table for sets in splits.values() for table in sets.values() if table.naming == "indices"]
     coded = classes.codes and all(t.names[label] in classes.codes for t in tables for label in t.used_labels())
     return {split: {name: named(table) for name, table in sets.items()} for split, sets in splits.items()}
+
+
+def _decoded(codes: dict[str, str], table: Samples) -> Samples:
+    if table.naming != "indices":
+        return table
+    return replace(table, names=[codes.get(name, name) for name in table.names], naming="given")
 
 
 def _check_heic(splits: Splits) -> None:

@@ -1,7 +1,7 @@
 """The table that every source becomes."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, overload
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from datamodules.errors import DataError, some
+from datamodules.errors import DataError, SettingError, some
 from datamodules.storage import parallel
 from datamodules.storage.stores import Store
 from datamodules.tables.cells import joined as cells_joined
@@ -67,6 +67,8 @@ class Samples:
         value_names: The columns that they came from.
         written: The label columns as an Arrow table, until a target says what their cells mean.
         notes: What the summary says of the source.
+        shards: Under ShardSampler, those that hold the samples. The rows here are then only a glance at a few of them,
+            until the catalog makes a `ShardedSamples` of it.
     """
 
     stores: tuple[Store, ...]
@@ -83,10 +85,32 @@ class Samples:
     written: Any = None
     notes: tuple[Note, ...] = ()
     codes: Codes | None = None
+    shards: Any = None
     class_ids: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def count(self) -> int:
+        """The samples, with those that are still in their shards."""
+        return len(self if self.shards is None else self.shards)
+
+    def whole(self) -> "Samples":
+        """With every row in memory, for which all shards are read."""
+        return self if self.shards is None else self.shards.whole()
+
+    def at_hand(self) -> "Samples":
+        """The rows that are in memory: all, or of shards a glance."""
+        return self if self.shards is None else self.shards.glance
+
+    def surveyed_rows(self) -> Any:
+        """Those among which a survey picks. Of shards, it reads only a few."""
+        return range(len(self))
+
+    def changed(self, step: Callable[["Samples"], "Samples"]) -> "Samples":
+        """After a step that keeps the rows. A shard goes through it when it arrives, so it has to be picklable."""
+        return step(self) if self.shards is None else replace(step(self), shards=self.shards.then(step))
 
     @property
     def first_labels(self) -> np.ndarray:
@@ -129,6 +153,8 @@ class Samples:
 
     def take(self, rows: np.ndarray) -> "Samples":
         """The rows at these positions, or where this mask is true."""
+        if self.shards is not None:
+            raise unread_shards()
         if rows.dtype == bool:
             if rows.all():
                 return self
@@ -150,7 +176,7 @@ class Samples:
         return replace(self, labels=table[self.labels], names=names)
 
     def used_labels(self) -> np.ndarray:
-        return np.flatnonzero(self.label_counts())
+        return np.flatnonzero(self.label_counts()) if self.shards is None else np.arange(len(self.names))
 
     def label_counts(self) -> np.ndarray:
         return np.bincount(self.labels[self.labels >= 0], minlength=len(self.names))
@@ -178,6 +204,13 @@ class Samples:
 
 Splits = dict[str, dict[str, Samples]]
 """Each split's sets by name. A split with a single unnamed set has it under the split's own name."""
+
+
+def unread_shards() -> SettingError:
+    return SettingError(
+        "This needs a fact about every sample at once, but under ShardSampler the samples stay in their shards until "
+        "their turn comes. Use another sampler for it, which indexes all the data."
+    )
 
 
 def pack(red: Any, green: Any, blue: Any) -> Any:
@@ -210,6 +243,8 @@ def concatenate(parts: Sequence[Samples]) -> Samples:
     """Join tables, matching their labels by name."""
     if len(parts) == 1:
         return parts[0]
+    if any(part.shards is not None for part in parts):
+        raise unread_shards()
     if any(part.stream is not None for part in parts):
         raise DataError("An iterable dataset cannot be joined with other sources. Chain them inside one dataset.")
     names = list(dict.fromkeys(name for part in parts for name in part.names))

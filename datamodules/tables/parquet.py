@@ -153,6 +153,18 @@ def read_parquet(store: Store, key: str) -> Table:
         raise DataError(f"Cannot read {store.locate(key)}: {error}. Copy or save it again.") from None
 
 
+def read_small_parquet(store: Store, key: str) -> Table:
+    """A table without images, in one request."""
+    try:
+        parquet = pyarrow.parquet.ParquetFile(pa.BufferReader(store.read(key)))
+        cells = parquet.read(
+            [column.name for column in parquet.schema_arrow if "binary" not in str(column.type)], False
+        )
+    except (MediaError, pa.ArrowException, OSError) as error:
+        raise DataError(f"Cannot read {store.locate(key)}: {error}. Copy or save it again.") from None
+    return typed_table(store.locate(key), dict(zip(cells.column_names, cells.columns)), cells.schema, {})
+
+
 def _all_null(metadata: Any, leaf: str) -> bool:
     """Hugging Face leaves the bytes out where the images stay files of their own."""
     leaves = [metadata.schema.column(at).path for at in range(metadata.num_columns)]

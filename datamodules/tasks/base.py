@@ -39,7 +39,7 @@ from datamodules.prediction.answers import Answers
 from datamodules.prediction.table import PredictionTable
 from datamodules.previews import summaries
 from datamodules.samplers.base import Sampler, ShuffleSampler
-from datamodules.samplers.nesting import weight_columns
+from datamodules.samplers.nesting import reads_shards, weight_columns
 from datamodules.samplers.plan import Shape
 from datamodules.samples.catalog import Catalog
 from datamodules.samples.export import as_table
@@ -158,6 +158,7 @@ class DataModule(Options, lightning.LightningDataModule):
             label_separator=self.label_separator,
             filters=Filters.of(self.filters),
             measure=functools.partial(measure_image, pixels=self.pixels),
+            sharded=reads_shards(self.sampler),
             extras=tuple(self.extras),
             cells=(*named, *as_column(self.group_by), *weight_columns(self.sampler)),
             linked=tuple(field.column for field in found if field.column and field.is_file),
@@ -217,7 +218,7 @@ class DataModule(Options, lightning.LightningDataModule):
 
     def samples(self, split: str) -> pa.Table:
         """The split's rows, in the order of `paths`, as an Arrow table that `data` takes back."""
-        return as_table(self.read_catalog().table(split))
+        return as_table(self.read_catalog().table(split).whole())
 
     def paths(self, split: str) -> Sequence[str]:
         """The split's files. `batch.indices` are positions in it. Named sets follow one another."""

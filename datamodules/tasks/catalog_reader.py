@@ -22,7 +22,7 @@ from datamodules.lightning.plain_values import place_to_plain
 from datamodules.out_of_resources import checking_machine
 from datamodules.samples.catalog import Catalog
 from datamodules.samples.class_map import as_class_list
-from datamodules.samples.holding_out.division import Pool, divided, held_out
+from datamodules.samples.holding_out.division import Pool, by_shard, check_divisible, divided, held_out
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.masks import MASK, with_mask_values
 from datamodules.samples.table import Samples, Splits, no_labels, pack_keys
@@ -69,7 +69,8 @@ class CatalogReader:
             return self._blank
         names = [each.name for each in fields(self.dm) if each.name not in (*LOADING_SETTINGS, "classes")]
         values = [self.dm.given_classes, *(getattr(self.dm, name) for name in names)]
-        key = outline(values), self.dm.make_request()
+        request = self.dm.make_request()
+        key = outline(values), request, request.sharded and (self.dm.cache_dir, self.dm.cache_gb)
         if self._read is None or self._read[0] != key:
             self._adopted = self._adopted if self._read is None else None
             self._read = key, values, self._discover()  # the key holds the ids of the values, so they are kept too
@@ -93,7 +94,12 @@ class CatalogReader:
             classes=self.without_reserved(self.dm.given_classes),
             exclude=self.dm.exclude,
             cache=cache_root(self.dm.cache_dir),
+            cache_gb=self.dm.cache_gb,
         )
+        if request.retrieval:  # its scores go by every query and the whole gallery
+            splits |= {
+                name: {n: t.whole() for n, t in sets.items()} for name, sets in splits.items() if name != "train"
+            }
         for field in self.dm.make_fields().values():
             splits = field.arrange(splits, request, given)
         if MASK in request.linked:
@@ -132,7 +138,7 @@ class CatalogReader:
                 raise SettingError(f"{division} cannot divide a stream. Pass data={{'train': ..., 'val': ...}}.")
         else:
             stored = functools.partial(indexed, cache_root(self.dm.cache_dir), self.dm.storage_options or {})
-            self.pool = Pool(splits["train"], list(splits), stored)
+            self.pool = Pool({name: by_shard(t) for name, t in splits["train"].items()}, list(splits), stored)
         if "val" in splits and self.dm.folds:
             raise SettingError(
                 f"{division} makes a validation split, but the data has one. Give it as training or test data instead, "
@@ -142,6 +148,7 @@ class CatalogReader:
             warn(f"{division} is not used, as the data has a validation split. Remove one of the two.")
         if "val" in splits or not division or self.pool is None:
             return splits
+        check_divisible(splits["train"], division)
         kept = None if self.checkpoint_split is None else self.checkpoint_split.held_rows(self.dm, self.pool)
         self.pool.held = held_out(self.pool, division) if kept is None else kept
         return divided(splits, self.pool.held, open_classes=self.dm.open_classes)
@@ -159,7 +166,7 @@ class CatalogReader:
         return self._manifest
 
     def labelled(self, split: str) -> Samples:
-        return self.dm.make_fields()["targets"].labelled(self.read().table(split))
+        return self.dm.make_fields()["targets"].labelled(self.read().table(split).whole())
 
     def regresses(self) -> bool:
         if (target := self.dm.make_request().target) is None and self.dm.given_classes is None:

@@ -14,8 +14,9 @@ from datamodules.lightning.memory import Memory
 from datamodules.lightning.plain_values import place_to_plain, spelt, to_plain
 from datamodules.samples.catalog import Catalog
 from datamodules.samples.holding_out import released_splits
-from datamodules.samples.holding_out.division import Pool
+from datamodules.samples.holding_out.division import Pool, by_shard
 from datamodules.samples.holding_out.training_record import TrainingRecord
+from datamodules.samples.places import is_shard
 from datamodules.samples.table import Samples
 from datamodules.settings import outline
 
@@ -68,10 +69,17 @@ class CheckpointSplit:
 
     def check_held_out(self, dm: "DataModule", split: str) -> None:
         catalog, pool = dm.read_catalog(), dm.catalog_reader.pool
-        if not len(table := catalog.table(split)) or self._checked.get(split) is catalog:
+        if not len(table := by_shard(catalog.table(split))) or self._checked.get(split) is catalog:
             return
         memory = self._recorded(dm)
         divided = pool is not None and pool.held is not None and split == "val"
+        was_sharded = "ShardSampler" in str(memory.settings.get("sampler"))
+        if divided and was_sharded != dm.make_request().sharded and _is_in_place(dm, memory) and _has_shards(catalog):
+            raise DataError(
+                f"The model was trained {'with' if was_sharded else 'without'} ShardSampler, which holds out whole "
+                f"shards where other samplers hold out samples, so val has trained samples now. Give its own "
+                f"sampler={spelt(memory.settings.get('sampler'))}."
+            )
         if memory.record is None:
             if (divided or split == "train") and memory.digest and _is_in_place(dm, memory):
                 raise DataError(
@@ -98,6 +106,10 @@ class CheckpointSplit:
             with warnings.catch_warnings(action="ignore"):
                 self._migration = outline(dm.data), _migrated(dm, self.memory)
         return self._migration[1]
+
+
+def _has_shards(catalog: Catalog) -> bool:
+    return all(is_shard(store.root) for store in catalog.table("train").stores)
 
 
 def _scored(table: Samples, rows: np.ndarray) -> np.ndarray:

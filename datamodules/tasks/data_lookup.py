@@ -4,14 +4,17 @@ import importlib.util
 import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from datamodules.cache.indexes import indexed
+from datamodules.cache.shards import ShardFolder
 from datamodules.discovery.class_tables import class_rule
 from datamodules.discovery.data import Part, Root, completed, discover, is_location, parts_of, provided
 from datamodules.discovery.detection.yolo_yaml import is_our_manifest
 from datamodules.discovery.drafts import Search
+from datamodules.discovery.glances import Listed, narrowed, settled, widened
 from datamodules.discovery.shard_patterns import shortened
 from datamodules.errors import DataNotFoundError, SettingError, warn
 from datamodules.samples.class_map import as_class_list
@@ -24,6 +27,10 @@ from datamodules.samples.splits import read_splits, with_classes
 from datamodules.samples.table import Splits, first_few
 from datamodules.storage.addresses import absolute, is_url, split_query
 from datamodules.storage.opening import open_files, open_parent
+from datamodules.tasks.shard_lookup import folder_name, with_few_rows, with_shards
+
+_Index = tuple[dict[str, Any], Splits, list[Any]]
+"""A manifest's rules, the samples, and the sources of shards, of which the samples are only a glance."""
 
 
 class Finding(NamedTuple):
@@ -35,7 +42,9 @@ class Finding(NamedTuple):
     request: Request
 
 
-def find(data: Any, request: Request, *, root: Root, classes: Any, exclude: Any, cache: Path) -> Finding:
+def find(
+    data: Any, request: Request, *, root: Root, classes: Any, exclude: Any, cache: Path, cache_gb: float | None = None
+) -> Finding:
     data, options, stated = provided(data), request.storage_options, {}
     if is_our_manifest(data, request):
         _check_nothing_else_describes(request, root)
@@ -56,7 +65,7 @@ def find(data: Any, request: Request, *, root: Root, classes: Any, exclude: Any,
     known = [] if rule is None else read_classes(rule, places).names
     known += read_classes({"file": places.keep_file(*class_file)}, places).names if class_file else []
     request = replace(request, excluded=as_exclusions(excluded), classes=tuple(dict.fromkeys(known)))
-    manifest, splits = _indexed(data, request, root, cache)
+    manifest, splits = _indexed(data, request, root, cache, cache_gb)
     tables = [table for sets in splits.values() for table in sets.values()]
     for text in first_few(list(dict.fromkeys(note.text for table in tables for note in table.notes if note.serious))):
         warn(text)
@@ -105,41 +114,49 @@ def _excluded(stated: Any, given: Any, names: list[str]) -> Any:
     return place(os.fspath(given)) if isinstance(given, str | os.PathLike) and not stated else list(map(place, names))
 
 
-def _indexed(data: Any, request: Request, root: Root, cache: Path) -> tuple[Manifest, Splits]:
+def _indexed(data: Any, request: Request, root: Root, cache: Path, cache_gb: float | None) -> tuple[Manifest, Splits]:
     """Data that is only files may have a stored index."""
     parts = [] if isinstance(data, Manifest) else parts_of(data, request)
     reader = Reader(request, data.objects if isinstance(data, Manifest) else None)
+    places = data.places() if isinstance(data, Manifest) else _places(parts)
+    folder = ShardFolder(cache, folder_name(places) if request.sharded else "", cache_gb)
 
-    def make() -> tuple[dict[str, Any], Splits]:
-        return _index(data, parts, root, reader)
+    def make() -> _Index:
+        return _index(data, parts, root, reader, folder)
 
     if reader.objects or not all(is_location(part) and not is_our_manifest(part, request) for *_, part in parts):
-        rules, splits = make()
+        rules, splits, listed = make()
     else:
         about = _spelt(data.rules if isinstance(data, Manifest) else None, parts, request, root)
-        rules, splits = indexed(cache, request.storage_options, about, make, splits_in=lambda made: made[1])
-    return Manifest.of(rules, reader.objects), splits
+        rules, splits, listed = indexed(cache, request.storage_options, about, make, itemgetter(1), itemgetter(2))
+    return Manifest.of(rules, reader.objects), with_shards(
+        splits, list(map(Listed._make, listed)), request, cache, folder
+    )
 
 
-def _index(data: Any, parts: list[Part], root: Root, reader: Reader) -> tuple[dict[str, Any], Splits]:
-    search = Search(**{each.name: getattr(reader.request, each.name) for each in fields(Request)}, reader=reader)
-    if isinstance(data, Manifest):
-        manifest = completed(data, search)
-        return shortened(manifest, reader).rules, read_splits(manifest, reader)
-    manifest, notes = discover(parts, root, search)
-    splits = read_splits(manifest, reader)
+def _index(data: Any, parts: list[Part], root: Root, reader: Reader, folder: ShardFolder) -> _Index:
+    asked = {each.name: getattr(reader.request, each.name) for each in fields(Request)}
+    search, stated = Search(**asked, reader=reader, copy_of=folder.files), isinstance(data, Manifest)
+    manifest, notes = (completed(narrowed(data, search), search), {}) if stated else discover(parts, root, search)
+    splits = read_splits(manifest := settled(manifest, search), reader)
+    manifest, listed = widened(manifest, search, stated=stated)
     noted = {
-        split: {name: t.noting(*dict.fromkeys(notes[split])) for name, t in sets.items()}
-        for split, sets in splits.items()
+        split: {name: t.noting(*dict.fromkeys(notes.get(split, ()))) for name, t in sets.items()}
+        for split, sets in with_few_rows(splits, listed, search).items()
     }
-    return shortened(manifest, reader).rules, noted
+    return shortened(manifest, reader).rules, noted, list(map(tuple, listed))
+
+
+def _places(parts: list[Part]) -> list[str]:
+    named = (source if isinstance(source, list | tuple) else [source] for *_, source in parts if is_location(source))
+    return [os.fspath(place) for places in named for place in places]
 
 
 def _spelt(rules: Any, parts: list[Part], request: Request, root: Root) -> str:
     """With where its relative paths lead. Storage options only say how to reach the files, so they are left out."""
     plain = replace(request, layouts={}, excluded=frozenset(), storage_options={})
-    places = [part for *_, source in parts for part in (source if isinstance(source, list | tuple) else [source])]
-    places += [*(root.values() if isinstance(root, Mapping) else [root]), *request.mask_folders.values()]
+    roots = root.values() if isinstance(root, Mapping) else [root]
+    places = [*_places(parts), *roots, *request.mask_folders.values()]
     absolute = [place if is_url(str(place)) else open_files(str(place)).root for place in places if place is not None]
     reading = importlib.util.find_spec("pillow_heif") is not None, list(request.layouts), sorted(request.excluded)
     return repr((rules, parts, root, absolute, plain, reading))

@@ -25,9 +25,9 @@ from datamodules.loading.position import VERSION, Course, Cursor, State, differe
 from datamodules.loading.streams import StreamFeed, stream_choices
 from datamodules.prediction.gatherer import Gatherer
 from datamodules.samplers.base import Sampler
-from datamodules.samplers.feeds import EvaluationFeed, Feed, ResumableFeed, TrainingFeed
+from datamodules.samplers.feeds import EvaluationFeed, Feed, ResumableFeed, ShardEvaluationFeed, TrainingFeed
 from datamodules.samplers.nesting import changes_size, gives_whole_batches, uses_labels
-from datamodules.samplers.plan import Job, Shape, check_batch_size
+from datamodules.samplers.plan import Job, Shape, check_batch_size, rows_of
 from datamodules.samplers.tiles import TileFeed
 from datamodules.samples.catalog import Catalog
 from datamodules.samples.epochs import listeners
@@ -141,7 +141,8 @@ class Planner:
             self.dm.make_sampler(),
             self.find_seed(),
         )
-        table = self.dm.catalog_reader.labelled("train") if uses_labels(sampler) else catalog.table("train")
+        by_label = uses_labels(sampler) and not catalog.is_sharded("train")
+        table = self.dm.catalog_reader.labelled("train") if by_label else catalog.table("train")
         size, shape = self._global_size(world), self.dm.make_shape(training=True)
         check_batch_size("batch_size" if self.dm.batch_size else "global_batch_size", self.dm.batch_size or size)
         how = (
@@ -190,7 +191,8 @@ class Planner:
         if REGION in table.columns:
             images = [own for own in rows_by_image(table) if own.start in rows]
             return TileFeed(images, size, shape, self.find_seed(), world, full=full)
-        return EvaluationFeed(rows, size, shape, self.find_seed(), world, full=full)
+        kind = EvaluationFeed if table.shards is None else ShardEvaluationFeed
+        return kind(rows, size, shape, self.find_seed(), world, full=full)
 
     def _evaluation_batch_size(self, world: World) -> int:
         if self.dm.eval_batch_size is None and self.dm.make_augment().crop_mode == "own":
@@ -263,7 +265,9 @@ def _training_feed(
         return StreamFeed(table.stream, size, shape, seed, world, drop_last, pairs, sharded=sharded, limit=limit)
     if size < world.devices and not gives_whole_batches(sampler):
         raise SettingError(f"global_batch_size={size} is smaller than the {world.devices} devices. Raise it.")
-    rows, place = np.arange(len(table), dtype=np.int32), (world.devices, world.nodes, world.rank // world.per_node)
+    if table.shards is not None and partners:
+        raise SettingError("`mosaic` draws further samples from anywhere in the data, which ShardSampler cannot give.")
+    rows, place = rows_of(table, range(len(table))), (world.devices, world.nodes, world.rank // world.per_node)
     job = Job(table.first_labels, rows, size, shape, seed, table.names, dict(sources), batch_factor, *place)
     negatives = functools.partial(mined_for, mined)
     return TrainingFeed(sampler, replace(job, table=table), world, pairs=pairs, partners=partners, negatives=negatives)

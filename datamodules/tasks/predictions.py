@@ -89,7 +89,7 @@ def predict(
             handover = Path(stack.enter_context(tempfile.TemporaryDirectory()), "pieces.pt")
         gatherer = Gatherer(split, outputs, folder, code, handover)
         gatherer.answers = answers
-        if folder is not None and has_released_pieces(folder.parent):
+        if folder is not None and has_released_pieces(folder.parent) and not dm.read_catalog().is_sharded(split):
             memory = dm.checkpoint_memory.make()
             gatherer.released = folder.with_name(released_job(dm.read_catalog(), memory, module, split, outputs))
         stack.enter_context(dm.checkpoint_memory.serving(None if ckpt_path else model, embeds=outputs == "features"))
@@ -143,6 +143,8 @@ def split_to_predict(dm: "DataModule") -> str:
 def _check_predicting(dm: "DataModule", split: str, trainer: Any, ckpt_path: Any, progress: Any) -> None:
     check_choice("split", split, dm.make_request().splits)
     stream = dm.read_catalog().is_stream(split)
+    if (shards := dm.read_catalog().table(split).shards) is not None:
+        shards.check_listable()
     if for_split(dm.collate, "val" if split == "train" else split) is not None:
         raise SettingError("`predict` needs Batches, which know their files. Leave `collate` unset for this split.")
     if stream and dm.sharded_stream and trainer.world_size > 1:
@@ -160,7 +162,7 @@ def _job(dm: "DataModule", module: Any, trainer: Any, split: str, outputs: objec
     settings = {name: value for name, value in memory.settings.items() if not name.endswith("batch_size")}
     data = catalog.digest(split), catalog.location(), split, memory.classes, memory.preprocessing, settings
     model = outputs, weights_digest(module), trainer.precision, torch.get_float32_matmul_precision()
-    digest, table = xxhash.xxh3_64(repr((data, model)).encode(errors="backslashreplace")), catalog.table(split)
+    digest, table = xxhash.xxh3_64(repr((data, model)).encode(errors="backslashreplace")), catalog.table(split).whole()
     for name, column in sorted(table.columns.items()):
         digest.update(b"" if column.dtype == object else name.encode() + column.tobytes())
     for name, column in sorted(table.cells.items()):

@@ -8,7 +8,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from datamodules.errors import SettingError, some, warn
 from datamodules.samples.class_map import fixed_classes
 from datamodules.samples.holding_out.contents import Stored, first_copies, sample_names, store_ranks
 from datamodules.samples.holding_out.grouping import GroupBy, group_names, joined, lowest, numbered
+from datamodules.samples.sharded import joined_shards
 from datamodules.samples.table import Samples, Splits, concatenate
 from datamodules.storage.stores import hash_keys
 
@@ -89,6 +90,27 @@ class Pool:
         units = np.unique(joined(*kinds), return_inverse=True)[1]
         order = np.lexsort([lowest(units, store_ranks(table)), lowest(units, self.names), _mixed(lowest(units, names))])
         return units, np.argsort(order)
+
+
+def by_shard(table: Samples) -> Samples:
+    """Shards are held out whole, so each counts as one sample without a label."""
+    return table if table.shards is None else table.shards.as_rows()
+
+
+def check_divisible(sets: dict[str, Samples], division: Division) -> None:
+    if not (sharded := [table for table in sets.values() if table.shards is not None]):
+        return
+    causes = {
+        "`group_by` could tie samples of any two together": division.group_by,
+        "val_split_by='class' would divide each": division.whole_classes,
+        "the data gives each sample a fold": division.folds and any("fold" in table.columns for table in sharded),
+        "some training sets are not shards": len(sharded) < len(sets),
+        "there is only one": all(len(table.shards.parts) == 1 for table in sharded),
+    }
+    if cause := next((cause for cause, holds in causes.items() if holds), None):
+        raise SettingError(
+            f"Under ShardSampler, {division} holds out whole shards, but {cause}. Pass data={{'train': ..., 'val': ...}}."
+        )
 
 
 def held_out(pool: Pool, division: Division) -> np.ndarray:
@@ -207,7 +229,12 @@ def _mixed(hashes: np.ndarray) -> np.ndarray:
 def divided(splits: Splits, held: np.ndarray, *, open_classes: bool) -> Splits:
     """With these rows of the training sets as the validation split."""
     sets = splits["train"]
-    marks = np.split(held, np.cumsum([len(table) for table in sets.values()])[:-1])
+    marks = np.split(held, np.cumsum([len(by_shard(table)) for table in sets.values()])[:-1])
+    if any(table.shards is not None for table in sets.values()):
+        own = list(zip(sets.items(), marks))
+        val = joined_shards([replace(t, shards=t.shards.only(rows)) for (_, t), rows in own])
+        train = {name: replace(t, shards=t.shards.only(~rows)) for (name, t), rows in own}
+        return splits | {"train": train, "val": {"val": val}}
     lost = any(len(t.take(~rows).used_labels()) < len(t.used_labels()) for t, rows in zip(sets.values(), marks))
     tables = fixed_classes(list(sets.values())) if lost and not open_classes else list(sets.values())
     val = concatenate([table.take(rows) for table, rows in zip(tables, marks)])

@@ -7,7 +7,7 @@ import numpy as np
 
 from datamodules.samples.catalog import Catalog
 from datamodules.samples.holding_out.contents import Marks, sample_names, store_ranks
-from datamodules.samples.holding_out.division import Division, Pool
+from datamodules.samples.holding_out.division import Division, Pool, by_shard
 from datamodules.samples.holding_out.grouping import lowest
 from datamodules.samples.table import Samples, iter_keys
 
@@ -31,12 +31,12 @@ class TrainingRecord:
 
     @staticmethod
     def of(pool: Pool, catalog: Catalog) -> "TrainingRecord":
-        trained = Marks.of(catalog.table("train"))
+        trained = Marks.of(by_shard(catalog.table("train")))
         marks = np.setdiff1d(trained.at(np.argsort(trained.names, kind="stable")[:MOST_MARKS]), np.zeros(1, np.uint64))
         # Splits are kept as they were published, so a file that they share is no reason to refuse them later.
         for split in {*pool.stated, *(() if pool.held is None else ["val"])} - {"train", "predict"}:
             for table in catalog.as_read(split):
-                marks = np.setdiff1d(marks, Marks.of(table).among(marks)[1])
+                marks = np.setdiff1d(marks, Marks.of(by_shard(table)).among(marks)[1])
         if pool.held is None:
             return TrainingRecord(pool.digest, "", _packed(marks))
         parts = min(2, min(key.count(b"/") + 1 for key in iter_keys(pool.table.keys)))

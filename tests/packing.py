@@ -1,0 +1,71 @@
+"""Small shards, as WebDataset, img2dataset and Hugging Face write them."""
+
+import functools
+import io
+import json
+import tarfile
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+import kit
+
+
+@functools.cache
+def jpeg(seed):
+    Image.fromarray(kit.picture(seed, 16, 16)).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+def records(shard, count):
+    """Each class and score follows from the key, so a test can tell whether a row has its own."""
+    keys = [f"{shard:03}{at:03}" for at in range(count)]
+    return [{"key": key, "jpg": jpeg(int(key) % 97), "label": label_of(key), "score": score_of(key)} for key in keys]
+
+
+def label_of(key):
+    return int(key) // 1000 % 5 if int(key) % 2 else 0
+
+
+def score_of(key):
+    return int(key) % 10 / 10
+
+
+def write_tar(path, members):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w") as tar:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+
+
+def write_shard(stem, rows, kinds=("jpg", "cls"), sidecars=()):
+    """Sidecars list two failed downloads besides."""
+    facts = [{name: row[name] for name in ("key", "label", "score")} | {"status": "success"} for row in rows]
+    members = {}
+    for row, own in zip(rows, facts):
+        parts = {"jpg": row["jpg"], "cls": b"%d" % row["label"], "json": json.dumps(own).encode()}
+        members |= {f"{row['key']}.{kind}": parts[kind] for kind in kinds}
+    write_tar(f"{stem}.tar", members)
+    if "stats" in sidecars:
+        Path(f"{stem}_stats.json").write_text(json.dumps({"count": len(rows) + 2, "successes": len(rows)}))
+    if "parquet" in sidecars:
+        failed = [{"key": f"lost{at}", "label": 9, "score": 1.0, "status": "failed_to_download"} for at in range(2)]
+        pq.write_table(pa.Table.from_pylist(failed[:1] + facts[::-1] + failed[1:]), f"{stem}.parquet")
+
+
+def write_shards(folder, counts, **options):
+    """It gives every key."""
+    shards = [records(shard, count) for shard, count in enumerate(counts)]
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for shard, rows in enumerate(shards):
+        if options.get("kinds") == "parquet":
+            table = [{"image": {"bytes": r["jpg"], "path": f"{r['key']}.jpg"}} | r for r in rows]
+            table = pa.Table.from_pylist(table).drop_columns(["jpg", "key"])
+            pq.write_table(table, f"{folder}/{shard:03}.parquet", row_group_size=8)
+        else:
+            write_shard(f"{folder}/{shard:03}", rows, **options)
+    return [row["key"] for rows in shards for row in rows]
