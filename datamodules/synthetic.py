@@ -1,8 +1,11 @@
 """Small generated datasets for the demo, the notebooks and the tests: `python -m datamodules.synthetic images DIR`."""
 
 import argparse
+import io
 import itertools
+import json
 import os
+import tarfile
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,7 +17,7 @@ from PIL import Image, ImageDraw
 
 from datamodules.seeds import generator
 
-__all__ = ["images", "long_videos", "masks", "products", "videos"]
+__all__ = ["captioned", "images", "long_videos", "masks", "products", "videos"]
 
 SHAPES = {"circle": 64, "hexagon": 6, "square": 4, "triangle": 3}
 COLOURS = {"blue": (50, 90, 230), "green": (40, 190, 70), "red": (225, 50, 45)}
@@ -71,6 +74,37 @@ def products(folder: PathLike, per_class: int = 12) -> Path:
                 split = "train" if item < 32 else "query" if number < per_class // 4 else "gallery"
                 path = root / split / f"item{item:02}" / f"{number:03}.jpg"
                 _save(_picture(generator("product", item, number), parts), path)
+
+    return _made(folder, fill)
+
+
+def captioned(folder: PathLike, shards: int = 8, per_shard: int = 128) -> Path:
+    """Tar shards of two shapes side by side, each with a `.txt` caption, and a `val-000.tar` with two in a `.json`."""
+    things = list(itertools.product(COLOURS, ("circle", "square", "triangle")))
+
+    def scene(rng: np.random.Generator, parts: Iterable[tuple[str, str]]) -> tuple[bytes, list[str]]:
+        picture, names = Image.fromarray(_texture(rng, 64, 64, 70)), []
+        for x, (colour, shape) in zip((17, 47), parts):
+            place = x + rng.uniform(-2, 2), rng.uniform(26, 38), rng.uniform(12, 14)
+            ImageDraw.Draw(picture).regular_polygon(place, SHAPES[shape], rng.uniform(-10, 10), COLOURS[colour])
+            names.append(f"a {colour} {shape}")
+        picture.save(file := io.BytesIO(), "JPEG", quality=90)
+        return file.getvalue(), [" to the left of ".join(names), " to the right of ".join(names[::-1])]
+
+    def fill(root: Path) -> None:
+        root.mkdir()
+        pairs = list(itertools.product(things, things))
+        for number in range(shards):
+            rng, members = generator("captioned", number), {}
+            for key in range(number * per_shard, (number + 1) * per_shard):
+                members[f"{key:06}.jpg"], captions = scene(rng, pairs[rng.integers(len(pairs))])
+                members[f"{key:06}.txt"] = captions[rng.integers(2)].encode()
+            _pack(members, root / f"train-{number:03}.tar")
+        rng, members = generator("captioned", "val"), {}
+        for key, pair in enumerate(pairs):
+            members[f"{key:06}.jpg"], captions = scene(rng, pair)
+            members[f"{key:06}.json"] = json.dumps({"captions": captions}).encode()
+        _pack(members, root / "val-000.tar")
 
     return _made(folder, fill)
 
@@ -158,6 +192,13 @@ def _picture(rng: np.random.Generator, parts: Iterable[tuple[str, Iterable[int]]
     return picture
 
 
+def _pack(members: dict[str, bytes], path: Path) -> None:
+    with tarfile.open(path, "w") as tar:
+        for name, content in members.items():
+            (info := tarfile.TarInfo(name)).size = len(content)
+            tar.addfile(info, io.BytesIO(content))
+
+
 def _save(picture: Image.Image, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     picture.save(path, quality=90)
@@ -166,6 +207,7 @@ def _save(picture: Image.Image, path: Path) -> None:
 if __name__ == "__main__":
     kinds: dict[str, Callable[[str], Path]]
     kinds = {"images": images, "videos": videos, "long_videos": long_videos, "products": products, "masks": masks}
+    kinds |= {"captioned": captioned}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("folder")

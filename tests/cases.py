@@ -52,6 +52,7 @@ TASKS = {
     "video": d.VideoDataModule,
     "retrieval": d.RetrievalDataModule,
     "segmentation": d.SegmentationDataModule,
+    "image_text": d.ImageTextDataModule,
 }
 KINDS = {
     "classification+bands": {"pixels": BANDS, "augment": TURNS},
@@ -59,8 +60,14 @@ KINDS = {
     "classification+views": {"views": "dino", "eval_views": ["resize", "two_flip"], "augment": None, "mixup": None},
     "video+windows": {"windows": d.Windows(seconds=0.2, hop=0.1), "frame_stride": 1},
 }
+FOR_CAPTIONS = "default", "mixture", "full_batch"  # captions have no classes for a sampler to go by
 CASES = [
-    *(f"{task}-{name}" for task in TASKS for name in SAMPLERS if task == "video" or name != "variable_sequence"),
+    *(
+        f"{task}-{name}"
+        for task in TASKS
+        for name in (FOR_CAPTIONS if task == "image_text" else SAMPLERS)
+        if task == "video" or name != "variable_sequence"
+    ),
     *(
         f"{task}-{name}-{cache}"
         for task in TASKS
@@ -72,7 +79,7 @@ CASES = [
 
 
 def folder(case):
-    return {"video": "videos", "video+windows": "videos"}.get(
+    return {"video": "videos", "video+windows": "videos", "image_text": "captioned"}.get(
         case.split("-")[0], "bands" if "+bands" in case else "images"
     )
 
@@ -94,6 +101,8 @@ def build(case, media, **settings):
         options |= {"num_frames": 3, "frame_stride": 2, "eval_clips": 2}
     if task == "segmentation":
         options |= {"masks": Path(media, "masks"), "mixup": d.Mixup(mixup_alpha=0, cutmix_alpha=1.0)}
+    if task == "image_text":
+        options |= {"tokenizer": kit.tokens, "mixup": None}
     options |= KINDS.get(kind, {})
     if cache:
         options |= {"cache": cache[0], "cache_dir": Path("cache").absolute(), "cache_eval": True}
@@ -140,6 +149,21 @@ class Recording:
 
 class Recorder(Recording, pl.LightningModule):
     pass
+
+
+class Towers(torch.nn.Module):
+    """Two encoders that give other embeddings in training mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.dropout, self.text = torch.nn.Dropout(), torch.nn.EmbeddingBag(24 * 256, 4)
+        self.text.weight.data = torch.randn(24 * 256, 4, generator=torch.Generator().manual_seed(0))
+
+    def encode_image(self, x):
+        return self.dropout(x.flatten(1)[:, ::150][:, :4])
+
+    def encode_text(self, y):
+        return self.dropout(self.text(y + 256 * torch.arange(24)))
 
 
 def trainer(lightning=pl, **options):

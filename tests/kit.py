@@ -60,6 +60,8 @@ def make_media(root):
                 seed += 1
                 save(root / "images" / split / name / f"{number}.jpg", picture(seed, 40 + seed % 23, 70 - seed % 19))
                 size = 40 + seed % 23, 70 - seed % 19
+                captioned = save(root / "captioned" / split / name / f"{number}.jpg", picture(seed, *size))
+                captioned.with_suffix(".txt").write_text(f"{name} {number}\nthis is {name} {number}")
                 save(root / "masks" / split / name / f"{number}.png", regions(seed, *size, CLASSES.index(name)))
                 bands = np.dstack([picture(seed + more, *size) for more in (0, 100)])[..., :5].astype(np.uint16) * 16
                 (root / "bands" / split / name).mkdir(parents=True, exist_ok=True)
@@ -72,6 +74,11 @@ def make_media(root):
                 still = picture(seed, 32, 48)
                 frames = (np.roll(still, time, 1) for time in range(8 + seed % 3))
                 write_video(root / "videos" / split / name / f"{number}.mp4", frames)
+
+
+def tokens(captions):
+    """A tokenizer: the last 24 bytes of each caption."""
+    return torch.tensor([list(caption.encode()[-24:].ljust(24, b"\0")) for caption in captions])
 
 
 def rows(batch):

@@ -69,8 +69,13 @@ def run(config: DictConfig) -> None:
     _, dm.num_workers, dm.prefetch = best
     name, waiting = config.model.get("_target_") or config.model.name, 0.0
     try:
-        rate, waiting, *_ = _time(dm, config.seconds, _training_step(config, dm))
-        print(f"\nTraining {name} on {dm.device}: {rate:,.0f} samples/s, {waiting:.0%} of each step waiting for data.")
+        if dm.make_request().captions and not config.model.get("_target_"):
+            print("\nThe command has no model for captions, so training is not timed. Give one as model._target_=.")
+        else:
+            rate, waiting, *_ = _time(dm, config.seconds, _training_step(config, dm))
+            print(
+                f"\nTraining {name} on {dm.device}: {rate:,.0f} samples/s, {waiting:.0%} of each step waiting for data."
+            )
     except RuntimeError as error:
         if "not attached to a `Trainer`" not in str(error):
             raise

@@ -1,6 +1,7 @@
 """The `datamodules` command: picks a subcommand, and leaves the other arguments to Hydra."""
 
 import argparse
+import contextlib
 import json
 import logging
 import re
@@ -22,8 +23,9 @@ from datamodules.cli import bench, caching, check, describe, evaluate, folders, 
 from datamodules.cli.config import CONFIG_MODULE, is_secret, packaged, plain
 from datamodules.cli.keys import all_keys, check_keys, nearest
 from datamodules.cli.scores import SCORES_FILE
-from datamodules.errors import DataModulesError, DataWarning, redact, suggest
+from datamodules.errors import DataModulesError, DataWarning, SettingError, redact, suggest
 from datamodules.storage.network import SECRET_NAMES
+from datamodules.tasks.image_text import ImageTextDataModule
 from datamodules.writing.guard import INPUTS
 
 COMMANDS: dict[str, Callable[[DictConfig], float | None]] = {
@@ -83,7 +85,7 @@ def main() -> None:
 
 
 def _offer_key(name: str) -> None:
-    tasks = (f"datamodule={task}" for task in ("classification", "segmentation", "video", "retrieval"))
+    tasks = (f"datamodule={task}" for task in ("classification", "segmentation", "video", "retrieval", "image_text"))
     known = {key for task in tasks for key in all_keys(packaged(task, "mixup=mixup", "sampler=multi_scale"))}
     if name not in known and name.count(".") < 2:  # deeper keys, as in datamodule.pixels, do have to be added
         print(nearest(name, known).strip(), file=sys.stderr)
@@ -119,12 +121,26 @@ def _run(command: Callable[[DictConfig], float | None], config: DictConfig) -> f
         with open_dict(config):  # the config.yaml of an older run lacks the newer keys
             config.merge_with({name: value for name, value in packaged().items_ex(False) if name not in config.keys()})  # noqa: SIM118
         check_keys(config, packaged())
+        _check_serves(command, config)
         INPUTS[command] = [plain(config, key) for key in ("datamodule", "model", "ckpt_path", "embeddings")]
         return command(config)
     except (DataModulesError, OmegaConfBaseException) as error:
         sys.exit(f"Error: {error}")
     finally:
         INPUTS.clear()
+
+
+def _check_serves(command: Callable[[DictConfig], float | None], config: DictConfig) -> None:
+    if command in (evaluate.run, predict.run, search.run) or (
+        command is train.run and not config.model.get("_target_")
+    ):
+        with contextlib.suppress(ImportError):  # it is reported when the DataModule is built
+            kind = hydra.utils.get_object(config.datamodule._target_)
+            if isinstance(kind, type) and issubclass(kind, ImageTextDataModule):
+                raise SettingError(
+                    "The command has no model and no scores for datamodule=image_text. `train` takes your own model as "
+                    "model._target_=, and in Python `dm.score(*dm.embed_split(model))` scores it."
+                )
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -10,10 +10,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamodules.discovery.caption_dialects import read_caption_table
 from datamodules.errors import DataError
 from datamodules.storage.names import MEDIA_ENDING, MEDIA_SUFFIXES, may_name_files, normal, suffix
 from datamodules.storage.stores import Store
 from datamodules.tables.cells import TEXT, all_match, matching
+from datamodules.tables.coco_captions import read_coco_captions
 from datamodules.tables.delimited import (
     WITH_SUFFIX,
     check_lines,
@@ -42,6 +44,7 @@ def open_table(
     known: Collection[str] = (),
     by_position: bool = False,
     video: bool = False,
+    captions: bool = False,
     is_split: Test = lambda name: False,
     is_media: Test = lambda name: suffix(name) in MEDIA_SUFFIXES,
 ) -> Table:
@@ -54,11 +57,16 @@ def open_table(
     data, where = read_utf8(store, key), store.locate(key)
     if suffix(key) not in ("json", "jsonl", "ndjson") and not re.match(rb'\s*(\[\s*[\[{]|\{\s*")', data):
         check_lines(data, where)
-        return read_delimited(data, where, _text_dialect(data, known, by_position=by_position))
+        usual = _text_dialect(data, known, by_position=by_position)
+        if captions:
+            return read_caption_table(data, where, usual, by_position=by_position)
+        return read_delimited(data, where, usual)
     head = list(itertools.islice(filter(None, map(bytes.strip, io.BytesIO(data))), 2))
     if head and head[0][:1] + head[0][-1:] == b"{}" and (len(head) == 2 or suffix(key) == "jsonl"):
         return read_json_lines(data, where, Dialect("jsonl", segments=video))
     document = parse_json(data.decode(), where)
+    if captions and isinstance(document, dict) and {"images", "annotations"} <= document.keys():
+        return read_coco_captions(document, where)
     if isinstance(document, dict) and "images" in document and document.keys() & {"annotations", "categories"}:
         return read_document(document, where, Dialect("coco"))
     shape = _shape(document, where, is_split, is_media) if isinstance(document, dict) else {}

@@ -152,7 +152,7 @@ def _with_groups_of(table: _List, draft: Draft, request: Search) -> Draft:
         return draft
     has_columns = stated.keys() & {*FIELDS, "members"} - {"label"} or rules.columns_in(stated.get("label", {}))
     if named.all() and not has_columns:
-        return draft.but(described_by={key: rule for key, rule in _description(table.draft).items() if key != "label"})
+        return draft.but(described_by={key: rule for key, rule in description(table.draft).items() if key != "label"})
     if named.all() and "table" in own and isinstance(by := own.get("path", "path"), str) and "described_by" not in own:
         first, second = (request.reader.columns(source) for source in (own, other))
         if by in request.reader.table(other).columns and not pc.index_in(first.text(by), second.text(by)).null_count:
@@ -189,7 +189,7 @@ def _doubts(store: Store, rivals: list[_List], faulty: dict[str, Any], request: 
     found: list[Note | Doubt] = []
     for key, _, draft, _ in rivals[:1]:
         text = f"The labels in {store.locate(key)} do not follow the folders or the other lists. {fix}"
-        found.append(doubt("described_by", [_description(draft), None], text))
+        found.append(doubt("described_by", [description(draft), None], text))
     for key, error in list(faulty.items())[:1]:
         cause = str(error).partition("\n")[0]
         text = f"{store.locate(key)} may hold labels or splits, but cannot be used as it is. {cause} {fix}"
@@ -197,7 +197,7 @@ def _doubts(store: Store, rivals: list[_List], faulty: dict[str, Any], request: 
     return found
 
 
-def _description(draft: Draft) -> dict[str, Any]:
+def description(draft: Draft) -> dict[str, Any]:
     return {key: rule for key, rule in draft.source.items() if key in (*LOCATION, *FIELDS) and key != "root"}
 
 
@@ -219,6 +219,13 @@ def unlisted(
 def _is_template(key: str) -> bool:
     """A competition's sample of a submission has labels, but they are placeholders."""
     return "submission" in normal(stem(key))
+
+
+def lists_among(store: Store, folders: Found, request: Search) -> list[str]:
+    """The text files and tables that mention the samples of these folders."""
+    tables = {split: request.read(drafts[0]) for split, drafts in folders.items()}
+    keys = _text_files(store, request)
+    return _mentioning(store, keys, tables) if keys else []
 
 
 def _text_files(store: Store, request: Search) -> list[str]:
@@ -313,7 +320,7 @@ def _among_class_folders(draft: Draft, label: Any, request: Search) -> Draft:
         f"The column {some(rivals)} of {rows.table.where} could be the labels, and does not follow the folders. To use "
         f"it, pass that file as `data` with columns={{'label': ...}}. {_FOLDERS_ALONE}"
     )
-    choices = [_description(draft.but(label=name)) for name in rivals]
+    choices = [description(draft.but(label=name)) for name in rivals]
     return draft.remarking(doubt("described_by", [*choices, None], text)) if rivals else draft
 
 
@@ -330,7 +337,7 @@ def _share_labels(offers: dict[str | None, list[_List]], request: Search) -> Non
             if _among(each.samples, whole.samples.keys).all():
                 held.append(each)
                 if each.samples.written is None:
-                    draft = replace(each.draft.but(label=None, described_by=_description(whole.draft)), implied=False)
+                    draft = replace(each.draft.but(label=None, described_by=description(whole.draft)), implied=False)
                     lists[at] = each._replace(draft=draft, samples=request.read(draft))
     if held:
         rest = whole.samples.take(~_among(whole.samples, _keys([each.samples for each in held])))

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.discovery import dialects, times
+from datamodules.discovery.caption_columns import caption_rules, with_caption_column, with_shared_images
 from datamodules.discovery.detection.columns import OBJECT_ROLES, named_columns, object_columns, with_named_rest
 from datamodules.discovery.drafts import Draft, Found, Search, doubt
 from datamodules.discovery.headerless import rest_rules
@@ -49,6 +50,7 @@ def table_source(store: Store, key: str, request: Search) -> Source:
         known=header_names(request),
         by_position=by_position(request),
         video=request.video,
+        captions=request.captions,
         is_split=request.split_named,
         is_media=request.is_media,
     )
@@ -83,6 +85,7 @@ def draft_table(source: Source, request: Search, split: str | None = None) -> Fo
         request = replace(
             request, columns={role: c for role, c in request.columns.items() if role not in (*OBJECT_ROLES, *BOX)}
         )
+    request = with_caption_column(columns, request)
     roles = find_roles(columns, request)
     if "path" not in roles.named:
         raise DataError(
@@ -99,6 +102,7 @@ def draft_table(source: Source, request: Search, split: str | None = None) -> Fo
         own = draft.but(rows={"column": roles.named["split"], "is": cells}) if name else draft
         own = with_files_found(own, roles, request, split or name)
         in_split = request.split or split == "train" or name or roles.kept
+        own = with_shared_images(own, request) if "caption" in own.source else own
         found[name] = [_with_repeats(_labelled_by_folder(own, request) if unlabelled and in_split else own, request)]
     return found
 
@@ -126,6 +130,8 @@ def field_rules(roles: Roles, request: Search) -> Source:
             source["label"] = {"column": roles.label[0], "replace": [r"\s.*", ""]}
     if normal(named.get("path", "")) == "youtubeid" and "start" in source:
         source["cut_clips"] = True
+    if request.captions:
+        source |= caption_rules(roles, request)
     kept = dict(roles.kept)
     if MASK in request.linked and (name := kept.pop(MASK, None)):
         source[MASK] = _mask_rule(name, roles)

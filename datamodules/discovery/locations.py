@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 
+from datamodules.discovery.captions import draft_captions
 from datamodules.discovery.detection import folder as detection
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, each, merge, remarking
 from datamodules.discovery.folders import draft_folders, has_classes
@@ -160,9 +161,9 @@ def _draft_metadata(store: Store, keys: list[str], request: Search) -> Found | N
 
 
 def _has_no_target(draft: Draft, request: Search) -> bool:
-    """Whether a table lacks the masks, or has only numbers such as sizes where the label would be."""
-    if MASK in request.linked:
-        return MASK not in draft.source
+    """Whether a table lacks the masks or captions, or has only numbers such as sizes where the label would be."""
+    if request.captions or MASK in request.linked:
+        return ("caption" if request.captions else MASK) not in draft.source
     spare = [name for each in draft.doubts if isinstance(each.error, NoLabelsError) for name in each.choices]
     columns = [request.reader.rows(draft.source).table.text(name) for name in spare if isinstance(name, str)]
     return bool(columns) and all(all_match(column, f"{NUMBER}|") for column in columns)
@@ -179,8 +180,9 @@ def _draft_files(store: Store, request: Search) -> Found:
     if not samples:
         raise _nothing(store, request)
     base = Draft({"root": store.root}).but(frames=frames or None).ignoring(as_patterns(apart, samples))
-    found = with_members(store, samples, base, request) if isinstance(store, Archive) and not masks else {}
-    seen: set[str] = set()
+    found, seen = draft_captions(store, samples, base, request) if request.captions else ({}, set[str]())
+    if not found and isinstance(store, Archive) and not masks:
+        found = with_members(store, samples, base, request)
     if not found:
         found = draft_folders(store, samples, base, request, unwrap=isinstance(store, Archive) or bool(masks))
         found = found if isinstance(store, Archive) else _with_members(store, samples, found, request)

@@ -42,10 +42,17 @@ def with_members(store: Store, samples: Listing, draft: Draft, request: Search) 
         bare = [key for key, has in zip(keys, labelled) if not has and not request.excludes(store, key)]
         if bare:
             raise DataError(f"{store.root} has no .{endings[0]} label for {some(bare)}. Add them, or `exclude` those.")
+    return by_roles(draft, found, request.with_columns(label=label))
+
+
+def by_roles(draft: Draft, members: dict[str, list[str]], request: Search) -> Found:
+    """With the fields and the splits that the columns of its `members` give."""
+    table = request.reader.rows(draft.source).table
     # A record often says where in its source a clip was cut from.
-    roles = find_roles(table, request.with_columns(path=None, label=label, start=None, end=None))
+    roles = find_roles(table, request.with_columns(path=None, start=None, end=None))
     draft = draft.but(**field_rules(roles, request))
-    if "group" not in draft.source and max(Counter(m for own in found.values() for m in own).values()) > 1:
+    draft = draft.remarking(*(each for each in roles.doubts if each.key == "caption"))
+    if "group" not in draft.source and max(Counter(m for own in members.values() for m in own).values(), default=0) > 1:
         draft = draft.but(group={"pattern": r"^(?P<group>(?:.*/)?[^/.]+)"})  # several images of one sample
     splits = split_cells(table, roles.named.get("split"), request)
     return {

@@ -21,6 +21,7 @@ ROLES = {
     "path": "path filepath file_name file image_path img_path video_path image_name image img video frame_dir "
     "image_id video_id youtube_id id name",
     "label": "label labels class class_name class_id category target tags breed species item_id PredictionString",
+    "caption": "",
     "split": "split subset set partition evaluation_status is_valid",
     "start": "start time_start start_time",
     "end": "end time_end end_time",
@@ -69,7 +70,7 @@ class Roles:
 
 def header_names(request: Search) -> list[str]:
     """Names that show a line to be a header."""
-    given = [name for role in ("path", "label") for name in _as_list(request.columns.get(role))]
+    given = [name for role in ("path", "label", "caption") for name in _as_list(request.columns.get(role))]
     return [name for name in given if isinstance(name, str)] + f"{ROLES['path']} {_RARER['path']}".split()
 
 
@@ -177,7 +178,8 @@ def _paths(roles: Roles, found: list[str], free: list[str]) -> list[str]:
     # Every row must then name a file, which a wrong column of text would not.
     ids = [name for name in free if may_name_files(name) and (name == free[0] or not firsts[name].isdecimal())]
     first = [name for name in free[:1] if len(free) == 1 or name == "0" or name in ids]
-    return photos or found or rarer or files or first or (ids if len(ids) == 1 else [])
+    urls = [name for name in free if "caption" in roles.named and firsts[name].startswith(("http://", "https://"))]
+    return photos or found or rarer or files or urls or first or (ids if len(ids) == 1 else [])
 
 
 def _label(table: Table, found: list[str], roles: Roles) -> list[str]:

@@ -8,6 +8,14 @@ from datamodules.storage.names import suffix
 from datamodules.storage.stores import Store
 
 
+def sidecar_columns(store: Store, request: Search) -> list[str]:
+    """Those of the table beside a shard, if it has one that names its samples."""
+    if not isinstance(store, Archive) or not store.files.offers(sidecar_of(store, "parquet")):
+        return []
+    names = list(request.reader.sidecar(store, "parquet").columns)
+    return names if "key" in names else []
+
+
 def with_asked_columns(store: Store, draft: Draft, request: Search) -> Draft:
     """It changes no label, split or group."""
     asked = {*request.kept, *request.filters.columns}
@@ -15,10 +23,8 @@ def with_asked_columns(store: Store, draft: Draft, request: Search) -> Draft:
         return draft
     if not (lacking := asked - request.reader.rows(draft.source).table.columns.keys()):
         return draft
-    if isinstance(store, Archive) and store.files.offers(sidecar_of(store, "parquet")):
-        columns = request.reader.sidecar(store, "parquet").columns
-        if "key" in columns and lacking & columns.keys():
-            draft, lacking = draft.but(sidecar="parquet"), lacking - columns.keys()
+    if beside := lacking.intersection(sidecar_columns(store, request)):
+        draft, lacking = draft.but(sidecar="parquet"), lacking - beside
     endings = as_list(draft.source.get("members"))
     if lacking.isdisjoint(request.filters.columns) or "json" in endings:
         return draft

@@ -1,6 +1,7 @@
 """A batch as the model gets it: a grid of images, or a filmstrip for each clip."""
 
 import math
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from datamodules.settings import check_count
 
 _COLUMNS = 8
 _MOST_TILES = 64
+_CAPTION_LINES = 3
 
 
 def draw_batch(pipeline: Pipeline, batch: Batch, limit: int) -> Figure:
@@ -31,6 +33,7 @@ def draw_batch(pipeline: Pipeline, batch: Batch, limit: int) -> Figure:
     columns = 2 if video else 4 if masked else _COLUMNS // len(views) * len(views) or min(len(views), 12)
     columns = min(columns, len(shown))
     inches = (6.4, 1.1) if video else (3.2, 1.7) if masked else (1.6, 1.95 + 0.15 * min(len(batch.extras), 3))
+    inches = (inches[0], inches[1] + 0.25 * isinstance(batch.labels[0], str))
     figure, grid = tiles(math.ceil(len(shown) / columns), columns, *inches)
     for axes, (row, view) in zip(grid.flat, shown):
         pixels = visible(pipeline, view[row], view)
@@ -131,7 +134,8 @@ def shown_bands(count: int) -> list[int] | None:
 def _labels(batch: Batch, row: int, names: list[str]) -> list[str]:
     if not batch.valid[row]:
         return ["padding"]
-    label = batch.labels[row]
+    if isinstance(label := batch.labels[row], str):
+        return textwrap.wrap(label, 26, max_lines=_CAPTION_LINES, placeholder="…")
     if not names and not (isinstance(label, Tensor) and label.ndim == 0 and not label.is_floating_point()):
         return [_spelt(batch.targets[row])]
     own = label.nonzero().flatten().tolist() if label.ndim else [int(label)]

@@ -19,7 +19,16 @@ from datamodules.samples.class_map import (
 )
 from datamodules.samples.objects import OBJECTS, OWN_ID
 from datamodules.samples.sharded import ShardedSamples
-from datamodules.samples.table import Note, Samples, Splits, concatenate, first_few, iter_keys, with_values_like
+from datamodules.samples.table import (
+    CAPTIONS,
+    Note,
+    Samples,
+    Splits,
+    concatenate,
+    first_few,
+    iter_keys,
+    with_values_like,
+)
 
 
 class Catalog:
@@ -150,6 +159,7 @@ class Catalog:
             "value": f"numbers to regress: {some(self.value_names, 8)}",
             "none": "a mask for each image" if any("mask" in (*t.linked, *t.cells) for t in self._all) else "no labels",
         }[self.target]
+        kind = "a caption of each image" if any(CAPTIONS in table.cells for table in self._all) else kind
         boxed = any(OBJECTS in table.cells for table in self._all)
         kind = "a box and a class for each object" if boxed else kind
         for split, sets in () if boxed else self._splits.items():
@@ -203,10 +213,14 @@ def _example(table: Samples, row: int) -> str:
     else:
         target = some([table.names[label] for label in np.ravel(table.labels[row]) if label >= 0], 8)
     target = target or some([files.key(row) for files in table.linked.values() if files.key(row)])
+    if CAPTIONS in table.cells:
+        target = some([f"{caption!r:.80}" for caption in table.cells[CAPTIONS][row].as_py()], 2) or "no caption"
     facts: dict[str, object] = {
         name: table.columns[name][row] for name in ("start", "end", "camera") if name in table.columns
     }
-    facts |= {name: column[row].as_py() for name, column in table.cells.items() if name not in (OBJECTS, OWN_ID)}
+    facts |= {
+        name: column[row].as_py() for name, column in table.cells.items() if name not in (OBJECTS, OWN_ID, CAPTIONS)
+    }
     details = "".join(f", {name}={value}" for name, value in facts.items() if value == value)
     return redact(f"{table.key(row)}: {target or 'no label'}{details}")
 

@@ -19,11 +19,15 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from datamodules.errors import DataError, MediaError, SettingError, some
 from datamodules.out_of_resources import check_machine
+from datamodules.samples.captions import IMAGE_IDS, from_columns, usual_columns
 from datamodules.samples.epochs import listeners
+from datamodules.samples.fields import group_hashes
 from datamodules.samples.request import Request
-from datamodules.samples.table import UNLABELLED, Note, Samples, from_names, no_labels, unused
+from datamodules.samples.schema import as_list
+from datamodules.samples.table import CAPTIONS, UNLABELLED, Note, Samples, from_names, no_labels, unused
 from datamodules.samples.targets import marked
 from datamodules.seeds import kept_globals
+from datamodules.storage.names import normal
 from datamodules.storage.stores import Listing, Store
 from datamodules.tables.cells import as_numbers, from_objects, is_list, is_text, whole
 
@@ -37,8 +41,9 @@ class Items(Store):
 
     def __init__(self, dataset: Any, request: Request) -> None:
         self.root = type(dataset).__name__
-        self.dataset, self._columns = dataset, dict(request.columns)
-        self.parts = ["path", *(["label"] if request.target != "none" else []), *request.linked, *request.kept]
+        self.dataset, self.columns = dataset, dict(request.columns)
+        target = ["caption"] if request.captions else ["label"] if request.target != "none" else []
+        self.parts = ["path", *target, *request.linked, *request.kept]
         self._linked = bool(request.linked)
         self.is_plain = reads_like(dataset, Arrays, TensorDataset, list, tuple)
         """Whether reading an item surely draws nothing."""
@@ -82,7 +87,7 @@ class Items(Store):
     def part(self, item: Any, name: str) -> Any:
         """An item's value for one of the request's further columns, or None."""
         if isinstance(item, Mapping):
-            return item.get(self._columns.get(name, name))
+            return item.get(self.columns.get(name, name))
         return dict(zip(self.parts, item)).get(name) if isinstance(item, tuple | list) else None
 
     def split_item(self, item: Any) -> tuple[Any, Any]:
@@ -101,9 +106,9 @@ class Items(Store):
         return item, None
 
     def field(self, fields: Collection[str], role: str) -> Any:
-        if role not in self._columns:
+        if role not in self.columns:
             return next((name for name in (_LABEL_FIELDS if role == "label" else INPUT_FIELDS) if name in fields), None)
-        name = self._columns[role]
+        name = self.columns[role]
         names = [] if name is None else [name] if isinstance(name, str | int) else list(name)
         if any(each not in fields for each in names):
             raise SettingError(f"columns[{role!r}]={name!r} is not a field of {self.root}. Use one of {list(fields)}.")
@@ -204,9 +209,26 @@ def read_dataset(dataset: Any, request: Request) -> Samples:
     keys = pa.chunked_array([pa.array(np.arange(len(dataset))).cast(pa.string()).cast(pa.large_binary())])
     samples = Samples((store,), keys, no_labels(len(keys)), notes=_notes(dataset, store, request))
     samples = replace(samples, cells=_cells(dataset, store, request))
+    if request.captions and hasattr(dataset, "column_names") and len(samples):
+        samples = _with_captions(samples, store)
     if request.target == "none" or not len(samples):
         return replace(samples, names=classes or [], naming="given")
     return _with_labels(samples, store, classes, request)
+
+
+def _with_captions(samples: Samples, store: Items) -> Samples:
+    """A Hugging Face dataset gives its columns without decoding an image. It may have a row for each caption."""
+    fields, rows = store.dataset.column_names, store.dataset.with_format("arrow")
+    choices = [as_list(store.field(fields, "caption"))] if "caption" in store.columns else usual_columns(fields)
+    if len(choices) > 1:
+        raise SettingError(f"{store.root} has {choices}. Say which has the captions: columns={{'caption': ...}}.")
+    for names in filter(None, choices):
+        captions = from_columns([rows.select_columns(name)[:][name] for name in names], store.root)
+        samples = replace(samples, cells=samples.cells | {CAPTIONS: captions})
+    for name in [name for name in fields if normal(name) in IMAGE_IDS][:1]:
+        if len((ids := whole(rows.select_columns(name)[:][name])).unique()) < len(samples):
+            samples = samples.with_columns(**dict.fromkeys(("image", "group"), group_hashes(ids)))
+    return samples
 
 
 def _cells(dataset: Any, store: Items, request: Request) -> dict[str, Any]:
@@ -241,6 +263,7 @@ def _notes(dataset: Any, store: Items, request: Request) -> tuple[Note, ...]:
     if isinstance(item, Mapping):
         label = store.field(item, "label")
         used = [store.field(item, "path"), *(label if isinstance(label, list) else [label])]
+        used += next(iter(usual_columns(map(str, item))), []) * request.captions
         used += [request.columns.get(name, name) for name in (*request.linked, *request.kept)]
         absent = [name for name in request.extras if request.columns.get(name, name) not in item]
         has, spare = f"the fields {list(item)}", [str(name) for name in item if name not in used]

@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.samples.formats import BOX
-from datamodules.samples.table import Paths, Samples
+from datamodules.samples.table import CAPTIONS, Paths, Samples
 from datamodules.tables.cells import TEXT
 
 _FACTS = {"start": "start", "end": "end", "camera": "camera", "group": "group_id", "fold": "fold"}
-_FACTS |= {"query": "is_query", "gallery": "is_gallery"}
+_FACTS |= {"query": "is_query", "gallery": "is_gallery", "image": "image_id"}
 
 
 def as_table(samples: Samples) -> pa.Table:
@@ -34,7 +34,7 @@ def as_table(samples: Samples) -> pa.Table:
     columns |= {name: _paths(files) for name, files in samples.linked.items()}
     for name, heading in _FACTS.items():
         if name in samples.columns:
-            absent = {"camera": -1, "group": 0}.get(name)
+            absent = {"camera": -1, "group": 0, "image": 0}.get(name)
             mask = None if absent is None else samples.columns[name] == absent
             columns[heading] = pa.array(samples.columns[name], mask=mask, from_pandas=True)
     if "frame_count" in samples.columns:
@@ -42,7 +42,9 @@ def as_table(samples: Samples) -> pa.Table:
         columns |= {"start_frame": pa.array(first), "end_frame": pa.array(first + count, mask=count < 0)}
     if "box" in samples.columns:
         columns |= {name: pa.array(samples.columns["box"][:, at], from_pandas=True) for at, name in enumerate(BOX)}
-    return pa.table(samples.cells | columns, metadata=metadata).select(list(columns | samples.cells))
+    cells = dict(samples.cells)
+    columns |= {"caption": cells.pop(CAPTIONS)} if CAPTIONS in cells else {}
+    return pa.table(cells | columns, metadata=metadata).select(list(columns | cells))
 
 
 def _paths(files: Samples) -> Any:

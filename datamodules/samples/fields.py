@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from datamodules.errors import DataError, some
 from datamodules.samples import rules
+from datamodules.samples.captions import regrouped
 from datamodules.samples.files import check_lengths
 from datamodules.samples.formats import BOX
 from datamodules.samples.label_files import objects_rule
@@ -18,7 +19,7 @@ from datamodules.samples.masks import MASK
 from datamodules.samples.request import Request
 from datamodules.samples.rules import Rows
 from datamodules.samples.schema import Rule, Source, as_list
-from datamodules.samples.table import Note, Samples, iter_keys, unused
+from datamodules.samples.table import CAPTIONS, Note, Samples, iter_keys, unused
 from datamodules.samples.times import KEYS
 from datamodules.seeds import derive
 from datamodules.storage.stores import hash_keys
@@ -67,7 +68,7 @@ def _camera(name: str) -> int:
     return derive(name) >> 1 if name else -1
 
 
-def _groups(cells: Any) -> np.ndarray:
+def group_hashes(cells: Any) -> np.ndarray:
     """A hash of each group's name, which is the same in every source. 0 is no group."""
     encoded = rules.as_bytes(cells).fill_null(b"").dictionary_encode()
     hashes = hash_keys(iter_keys(encoded.dictionary)).view(np.int64)
@@ -101,8 +102,9 @@ def facts(source: Source, rows: Rows, request: Request) -> dict[str, Any]:
             own = rules.value(source[role], table, rows.files)
             cells = rules.as_cells(own if role == "camera" else _fitting(role, source[role], rows, request))
             found[role] = rules.converted(table, role, source[role], cells, parse, expected)
-    if "group" in source:
-        found["group"] = _groups(rules.value(source["group"], table, rows.files))
+    for key, name in (("group", "group"), ("image_id", "image")):
+        if key in source:
+            found[name] = group_hashes(rules.value(source[key], table, rows.files))
     if isinstance(rate := source.get("frame_rate"), dict):
         cells = rules.as_cells(rules.value(rate, table, rows.files))
         found["frame_rate"] = rules.converted(table, "frame_rate", rate, cells, as_numbers, "a number")
@@ -140,8 +142,12 @@ def further_columns(source: Source, rows: Rows, names: tuple[str, ...]) -> dict[
 
 
 def joined_repeats(samples: Samples) -> Samples:
-    """One sample for each file, with the labels and the masks of all its rows."""
+    """One sample for each file, with the labels, masks and captions of all its rows."""
     codes = samples.keys.combine_chunks().dictionary_encode().indices.to_numpy()
+    if len(samples.stores) > 1:
+        codes = np.unique(codes.astype(np.int64) * len(samples.stores) + samples.column("store"), return_inverse=True)[
+            1
+        ]
     order, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
     starts = counts.cumsum() - counts
     joined = samples.take(order[starts])
@@ -152,6 +158,8 @@ def joined_repeats(samples: Samples) -> Samples:
     if samples.written is not None:
         written = {name: listed(samples.written[name]) for name in samples.written.column_names}
         joined = replace(joined, written=pa.table(written, metadata=samples.written.schema.metadata))
+    if CAPTIONS in samples.cells:
+        joined = replace(joined, cells=joined.cells | {CAPTIONS: regrouped(samples.cells[CAPTIONS], codes)})
     if MASK in samples.cells:
         runs = pc.utf8_trim_whitespace(pc.binary_join(listed(samples.cells[MASK]), text(" ")))
         joined = replace(joined, cells=joined.cells | {MASK: pa.chunked_array([runs])})
@@ -169,12 +177,16 @@ def notes(source: Source, rows: Rows, request: Request) -> list[Note]:
     named = {"path": source.get("path", "path")} if "table" in source or "object" in source else {}
     named |= {"split": source["rows"]} if "rows" in source else {}
     named |= {
-        role: source[role] for role in ("label", "mask", *KEYS, *_FACTS, "group", "box", "truth") if role in source
+        role: source[role]
+        for role in ("label", "mask", "caption", *KEYS, *_FACTS, "group", "image_id", "box", "truth")
+        if role in source
     }
     for role, rule in named.items():
         used += (names := rules.columns_in(rule))
         if role == "label" and "folder" in rule and not names:
             said.append("a class for each folder")
+        elif role == "caption" and isinstance(rule, dict) and rule.get("as") == "lines":
+            said.append(f"a caption from each line of {names[0]}")
         else:
             said.append(role if names == [role] else f"{role} from {some(names, 8) or 'the names of files'}")
     if request.objects and (objects := objects_rule(source)) is not None:

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from datamodules.errors import DataError, DataNotFoundError, some
 from datamodules.samples import fields, formats, masks, patterns, rules, times
 from datamodules.samples.annotated import Annotated, read_annotated, with_objects
+from datamodules.samples.captions import read_captions
 from datamodules.samples.classes import read_classes, read_mask_values
 from datamodules.samples.datasets import read_dataset
 from datamodules.samples.files import check_lengths, listed_files, listed_once, loose_files
@@ -25,7 +26,7 @@ from datamodules.samples.places import Listing, Places, fitting
 from datamodules.samples.request import Request
 from datamodules.samples.rules import Rows
 from datamodules.samples.schema import FIELDS, LOCATION, Source, as_list, from_plain, offering
-from datamodules.samples.table import Note, Samples, from_names, pack_keys
+from datamodules.samples.table import CAPTIONS, Note, Samples, from_names, pack_keys
 from datamodules.storage.archives import Archive
 from datamodules.storage.names import IMAGE_SUFFIXES, suffix
 from datamodules.storage.stores import FileSystem, Store
@@ -240,7 +241,11 @@ class Reader:
     def _with_description(self, source: Source, rows: Rows) -> Rows:
         if "described_by" not in source:
             return rows
-        return _described(rows, self.rows({"root": source["root"]} | source["described_by"]))
+        return _described(
+            rows,
+            self.rows({"root": source["root"]} | source["described_by"]),
+            several=source["described_by"].get("repeats") == "join",
+        )
 
     def _read(self, source: Source) -> Samples:
         request = self.request
@@ -270,6 +275,8 @@ class Reader:
             samples = with_objects(samples, annotated, source, listed, request)
         elif "label" in source and request.target != "none" and not request.objects:
             samples = fields.with_label(samples, source["label"], rows, request)
+        if "caption" in source and request.captions:
+            samples = replace(samples, cells=samples.cells | {CAPTIONS: read_captions(source["caption"], rows.table)})
         if "mask_values" in source:
             samples = replace(samples, codes=read_mask_values(source["mask_values"], self.places))
         if source.get("repeats") == "join":
@@ -338,10 +345,13 @@ def _with_sidecar(rows: Rows, sidecar: Table) -> Rows:
     return Rows(_joined(replace(rows.table, columns=rows.table.columns | {"key": keys}), sidecar, "key"), rows.files)
 
 
-def _described(rows: Rows, other: Rows) -> Rows:
-    """The rows of another table for the same files."""
+def _described(rows: Rows, other: Rows, *, several: bool) -> Rows:
+    """The rows of another table for the same files: each file's first, or if it may have `several`, all."""
     found = pc.index_in(rows.files.keys, other.files.keys)
     if found.null_count:
         absent = rows.files.key(np.asarray(found.is_null()).argmax().item())
         raise DataError(f"{other.table.where} has no row for {absent}, which {rows.table.where} lists. Add one.")
-    return other.take(found.to_numpy())
+    if not several:
+        return other.take(found.to_numpy())
+    places = pc.index_in(other.files.keys, rows.files.keys).fill_null(-1).to_numpy()
+    return other.take(np.argsort(places, kind="stable")[(places < 0).sum() :])

@@ -11,7 +11,7 @@ from datamodules.storage.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_about_t
 from datamodules.storage.stores import Store
 
 _SPLIT_NAMES = {
-    "train": ("train", "training"),
+    "train": ("train", "training", "restval"),  # what Karpathy leaves of COCO's validation set
     "val": ("val", "valid", "validation", "eval"),
     "test": ("test", "testing"),
     "predict": ("predict",),
@@ -60,6 +60,8 @@ class Request:
     box_format: str | None = None
     measure: Callable[[Store, str], tuple[int, ...]] = field(default=lambda *_: (0,) * 5, repr=False, compare=False)
     """An image's size and turn, as `decoding.sizes.measure_image` gives them."""
+    captions: bool = False
+    """Whether each image has texts, which go to `Samples.cells[CAPTIONS]`."""
     windows: str = ""
     """The windows that videos are cut into, described. Every row that has times is then a segment of its own."""
     tiles: str = ""

@@ -100,6 +100,8 @@ LOCATION = _TABLE | {
 """Which files the samples are."""
 FIELDS = {
     "label": Either((str, [str], _STEPS | {"as": {"names", "cells"}})),
+    "caption": Either((str, [str], _STEPS | {"as": {"lines", "list"}})),
+    "image_id": _RULE,
     "repeats": {"keep", "join"},
     "mask": Either((str, _STEPS | _MASK_FILES | {"as": {"file", "runs_down", "runs_across"}})),
     "no_mask": {"refuse", "background"},

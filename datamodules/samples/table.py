@@ -12,9 +12,12 @@ import xxhash
 from datamodules.errors import DataError, SettingError, some
 from datamodules.storage import parallel
 from datamodules.storage.stores import Store
+from datamodules.tables.cells import as_text
 from datamodules.tables.cells import joined as cells_joined
 
 UNLABELLED = -1
+CAPTIONS = "<captions>"
+"""In `Samples.cells`, each image's list of texts. No column of the user's has this name."""
 Codes = dict[int, int | str | None]
 """For each value or colour that masks store: a class index, a class name, or None for ignored pixels."""
 COLOUR = 1 << 24
@@ -22,7 +25,7 @@ COLOUR = 1 << 24
 _BLOCK = 65_536
 # What a row holds when it is joined with rows that have a column it lacks.
 _ABSENT = {"store": 0, "first_frame": 0, "frame_count": -1, "camera": -1, "query": True, "gallery": True}
-_ABSENT |= {"group": 0, "fold": -1}
+_ABSENT |= {"group": 0, "image": 0, "fold": -1}
 
 
 class Note(NamedTuple):
@@ -56,7 +59,7 @@ class Samples:
         columns: Other facts by row: "start" and "end" in seconds, "start_frame" and "end_frame" of a video file,
             "first_frame" and "frame_count" of a folder of frames and its "frame_rate", "window" for a window's number
             in its video, "camera", "box", "query" and "gallery", "truth", the data's own "fold", and "group": a hash
-            that related samples share, or 0.
+            that related samples share, or 0, as "image" is for rows that show the same picture.
         cells: The columns that `Request.cells` and `Request.extras` ask for, as Arrow arrays.
         linked: For each of `Request.linked`, a table of those files, row for row. An empty key is no file, and an
             image's further masks are under "mask 2" and so on.
@@ -197,6 +200,8 @@ class Samples:
             digest.update(b"\n".join([*self.keys[start : start + _BLOCK].to_pylist(), b""]))
         if self.values is not None:
             digest.update(np.where(np.isnan(self.values), np.nan, self.values).astype("<f4").tobytes())
+        for start in range(0, len(self), _BLOCK) if CAPTIONS in self.cells else ():
+            digest.update("\n".join(as_text(self.cells[CAPTIONS][start : start + _BLOCK]).to_pylist()).encode())
         if "window" in self.columns:
             digest.update(np.stack([self.columns["start"], self.columns["end"]]).round(3).astype("<f8").tobytes())
         return digest.hexdigest()

@@ -102,7 +102,9 @@ def _named(data: bytes, where: str, dialect: Dialect) -> tuple[dict[str, Any], n
         raise DataError(f"{where}, line {start}: expected a header, but the line is empty. Correct `skip`.")
     if len(set(filter(None, names))) < len(list(filter(None, names))):
         raise DataError(f"{where}, line {start}: the header {names} names a column twice. Rename one.")
-    if delimiter == " ":
+    if dialect.plain_quotes:  # without a header, the last column is the rest of the line
+        columns, numbers = _unquoted(data, start, delimiter, len(names) + (not dialect.names))
+    elif delimiter == " ":
         columns, numbers = _spaced(data, start, names)
     else:
         count = max([len(names), *(len(split_line(line, delimiter)) for line in head[start : start + 1])])
@@ -167,6 +169,12 @@ def _separated(data: bytes, offset: int, start: int, delimiter: str, count: int)
             for early, cells in itertools.zip_longest(columns, late)
         ]
     return list(map(as_text, columns)), np.arange(start + 1, start + 1 + total, dtype=np.int32)
+
+
+def _unquoted(data: bytes, start: int, delimiter: str, count: int) -> tuple[list[Any], np.ndarray]:
+    lines = pc.split_pattern(pa.array([data], pa.large_binary()).cast(TEXT), "\n").values[start:]
+    cells = _fields(pc.split_pattern(lines, delimiter, max_splits=count - 1), count)
+    return list(map(as_text, cells)), np.arange(start + 1, start + 1 + len(lines), dtype=np.int32)
 
 
 def _spaced(data: bytes, start: int, names: list[str]) -> tuple[list[Any], np.ndarray]:

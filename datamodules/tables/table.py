@@ -26,19 +26,21 @@ class Dialect:
         names: The columns of a file that has no header.
         ids: Whether a line's first word is its file, which then needs no extension.
         quoted: Whether all that follows a line's path is one cell in quotes.
+        plain_quotes: Whether quotes are part of the text, so that every separator parts two cells.
         records: The keys that lead to a JSON document's rows.
         keys: What the keys are, if the rows are a mapping.
         classes: The key under which a JSON document lists the class names.
         segments: Whether each timed part that a record lists is a row of its own.
     """
 
-    format: Literal["csv", "lines", "json", "jsonl", "coco", "parquet"] = "csv"
+    format: Literal["csv", "lines", "json", "jsonl", "coco", "coco_captions", "parquet"] = "csv"
     encoding: str | None = None
     separator: str = ","
     skip: int = 0
     names: Sequence[str] = ()
     ids: bool = False
     quoted: bool = False
+    plain_quotes: bool = False
     records: Sequence[str] = ()
     keys: Literal["path", "id", "split", "label"] | None = None
     classes: str | None = None

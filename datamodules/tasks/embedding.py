@@ -1,4 +1,4 @@
-"""Runs a model over a retrieval split."""
+"""Runs a model over a split, for its embeddings."""
 
 import contextlib
 import functools
@@ -15,7 +15,9 @@ from datamodules.batch import Batch
 from datamodules.errors import DataError, SettingError
 from datamodules.metrics.ranking import Distractors
 from datamodules.metrics.retrieval import answers, in_file_order
+from datamodules.samplers.feeds import EvaluationFeed
 from datamodules.samplers.nesting import gives_whole_batches
+from datamodules.samplers.plan import Shape
 from datamodules.search.embeddings import as_embeddings
 from datamodules.world import World
 
@@ -93,31 +95,54 @@ def stored(given: Iterable[Any], expected: int | None) -> Distractors:
     return Distractors(counted_parts())
 
 
+def gathered_texts(dm: Any, model: Any, encode: Callable[[list[str], Any], Tensor], split: str) -> Tensor:
+    """Every rank gets a row for each of the split's captions. `encode` runs `model` on some, given its device."""
+    texts, world, feed = dm.captions(split), sharing_world(dm), dm.planner.make_whole_feed(split)
+    works = EvaluationFeed(range(len(texts)), feed.own_size, Shape((1, 1)), 0, world, full=False).works(0, 0)
+    with _evaluating(dm, model) as (weight, running):
+        steps = []
+        for work in works:
+            with running():  # a sharded model needs every rank at every step
+                rows = encode([texts[row] for row in work.rows] or [""], None if weight is None else weight.device)
+            steps.append((torch.tensor(work.rows, dtype=torch.int64), rows[: len(work.rows)]))
+    return in_file_order(steps, world)[1]
+
+
 def _embedded(dm: Any, model: Model, split: str) -> Iterator[tuple[Tensor, Batch]]:
-    """This rank's batches, in evaluation mode, on the model's device and at a running Trainer's precision."""
+    """This rank's batches, with their embeddings."""
+    with _evaluating(dm, model) as (weight, running), contextlib.closing(dm.evaluation_loader(split)) as loader:
+
+        def forward(view: Tensor) -> Tensor:
+            return model(view if weight is None or not view.is_floating_point() else view.to(weight.dtype))
+
+        for batch in loader:
+            if not isinstance(batch, Batch):
+                raise SettingError("`collate` hides which file each row is, so it cannot be embedded. Unset it.")
+            batch = batch if weight is None else batch.to(weight.device)
+            with running():
+                embeddings = dm.embed(forward, batch).float()
+            yield embeddings.to(batch.indices.device), batch
+
+
+@contextlib.contextmanager
+def _evaluating(dm: Any, model: Any) -> Iterator[tuple[Tensor | None, Callable[[], Any]]]:
+    """In evaluation mode. It gives one of the model's weights, and the context for each call of it."""
     owner = getattr(model, "__self__", model)  # for a method, such as encode_image
     owner = owner if isinstance(owner, nn.Module) else nn.Module()
     modules, tensors = list(owner.modules()), itertools.chain(owner.parameters(), owner.buffers())
     weight = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
     precision = run.trainer.precision_plugin.forward_context if (run := dm.planner.run) else contextlib.nullcontext
 
-    def forward(view: Tensor) -> Tensor:
-        return model(view if weight is None or not view.is_floating_point() else view.to(weight.dtype))
+    @contextlib.contextmanager
+    def running() -> Iterator[None]:
+        with torch.no_grad(), precision():
+            yield
 
     modes = [module.training for module in modules]
     try:
         owner.eval()
-        with (
-            dm.checkpoint_memory.serving(owner, embeds=True),
-            contextlib.closing(dm.evaluation_loader(split)) as loader,
-        ):
-            for batch in loader:
-                if not isinstance(batch, Batch):
-                    raise SettingError("`collate` hides which file each row is, so it cannot be embedded. Unset it.")
-                batch = batch if weight is None else batch.to(weight.device)
-                with torch.no_grad(), precision():
-                    embeddings = dm.embed(forward, batch).float()
-                yield embeddings.to(batch.indices.device), batch
+        with dm.checkpoint_memory.serving(owner, embeds=True):
+            yield weight, running
     finally:
         for module, mode in zip(modules, modes):
             module.training = mode

@@ -37,9 +37,9 @@ class Options:
             `(inputs, labels)` pair or registered name, or a mapping from "train", "val", "test" and "predict" to
             any of those. A split may in turn be a mapping of named sets. Or a `Manifest`, or its YAML file.
         root: The folder, archive or URL that holds the files a list names; or one for each split.
-        columns: A list's column for any of "path", "label", "split", "group", "fold", "mask", "start", "end",
-            "duration", "query", "gallery", "camera", "x1", "y1", "x2" and "y2", or for one of the `extras`: its
-            name, or its position from 0. "label" may be a list of columns. None ignores a column.
+        columns: A list's column for any of "path", "label", "caption", "split", "group", "fold", "mask", "start",
+            "end", "duration", "query", "gallery", "camera", "x1", "y1", "x2" and "y2", or for one of the `extras`:
+            its name, or its position from 0. "label" and "caption" may be lists of columns. None ignores a column.
         target: "class", "multilabel", "value" for numbers to regress, or "none". By default, told from the labels.
         label_separator: Splits a cell into several labels.
         extras: Further columns, or names for a dataset's further items. They arrive as `batch.extras[name]`.
@@ -211,10 +211,11 @@ class Options:
         if not isinstance(self.columns, Mapping | None):
             raise SettingError(f"columns={self.columns!r} must be a mapping, such as {{'label': 'species'}}.")
         for role, value in (self.columns or {}).items():
-            several = role == "label" and isinstance(value, Sequence) and not isinstance(value, str) and len(value)
+            several = role in ("label", "caption") and isinstance(value, Sequence) and len(value)
+            several = several and not isinstance(value, str)
             if value is not None and not all(isinstance(name, str | int) for name in (value if several else [value])):  # type: ignore[union-attr]
                 raise SettingError(
-                    f"columns[{role!r}]={value!r} must be a column's name or position. Only 'label' takes a list."
+                    f"columns[{role!r}]={value!r} must be a column's name or position. Or, for a label, a list."
                 )
 
 

@@ -22,8 +22,10 @@ def test_every_config_composes_and_instantiates(choice, media):
     config.datamodule.data = str(media / ("videos" if "Video" in config.datamodule._target_ else "images"))
     if "masks" in config.datamodule:
         config.datamodule.masks = str(media / "masks")
+    if "tokenizer" in config.datamodule:
+        config.datamodule.data = str(media / "captioned")
     dm = build_datamodule(config)
-    assert dm.num_classes == 4
+    assert dm.num_classes == (0 if "tokenizer" in config.datamodule else 4)
     if choice.startswith(("model", "experiment")):
         assert build_model(config, dm, 4).training
     if choice.startswith("trainer"):

@@ -28,6 +28,18 @@ def test_check_finds_faults_and_writes_exclusions(run, images):
     assert "No faults" in run("check", "datamodule.data=data", "datamodule.exclude=bad.txt")
 
 
+def test_the_commands_that_serve_captions_and_those_that_say_they_cannot(run, media):
+    shutil.copytree(media / "captioned", "data")
+    os.remove("data/val/bee/1.txt")
+    task = "datamodule=image_text", "datamodule.data=data", "datamodule.num_workers=0"
+    assert "caption: {column: txt, as: lines}" in run("describe", *task)
+    assert "val/bee/1.jpg: it has no caption" in run("check", *task, "output=bad.txt", fails=True)
+    run("preview", *task, "datamodule.batch_size=2", "output=batch.png")
+    assert Image.open("batch.png").width > 100
+    for command in ("train", "evaluate", "predict", "search"):
+        assert "no model and no scores for datamodule=image_text" in run(command, *task, fails=True)
+
+
 def test_any_name_survives_from_check_to_exclude(run):
     kit.save("data/ant/sound.jpg")
     for name in ("a\nb", "a\rb", "a\\b", " a\u2028", os.fsdecode(b"\xff"), '"a"'):

@@ -81,6 +81,7 @@ def test_a_checkpoint_gives_the_same_inputs_for_new_files_serving_and_tables(var
         shutil.copy(path, f"new/{at}{Path(path).suffix}")
 
     again = {"num_workers": 0} | ({"pixels": dm.pixels} if variant == "reader" else {})
+    again |= {"tokenizer": dm.tokenizer} if variant == "image_text" else {}
     if variant == "reader":
         with pytest.raises(d.SettingError, match=r"reader=<doubled>.*Give `pixels` again"):
             type(dm).load_from_checkpoint("model.ckpt", data="new")
@@ -107,7 +108,7 @@ def test_a_checkpoint_gives_the_same_inputs_for_new_files_serving_and_tables(var
     scores = [model(view).detach() for view in ([batch.inputs] if variant == "slowfast" else views_of(batch.inputs))]
     scores = torch.stack([each.softmax(1) for each in scores] if table.classes else scores).mean(0)
     assert list(table["path"]) == list(new.paths("predict"))
-    assert table.classes == ([] if case.startswith(("retrieval", "segmentation")) else kit.CLASSES)
+    assert table.classes == ([] if case.startswith(("retrieval", "segmentation", "image_text")) else kit.CLASSES)
     assert np.allclose(table.outputs[:3], scores.view(3, -1, 4).mean(1), atol=1e-6)
 
 

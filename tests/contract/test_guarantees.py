@@ -38,6 +38,10 @@ def test_batches_are_model_ready_and_a_trainer_gets_them_and_resumes_in_either_o
         assert view.shape[1] == dm.num_channels == (5 if "+bands" in case else 3) and view.min() < 0 < view.max()
     if case.startswith("segmentation"):
         assert y.dtype == torch.int64 and y.shape == x[:, 0].shape and set(y.unique().tolist()) <= {0, 1, 2, 3, 255}
+    elif case.startswith("image_text"):
+        files = [Path(dm.paths("train")[at]).with_suffix(".txt") for at in batch.indices]
+        assert all(text in file.read_text().splitlines() for text, file in zip(batch.labels, files, strict=True))
+        assert y.equal(kit.tokens(batch.labels))
     else:
         assert [dm.classes[at] for at in batch.labels] == [dm.paths("train")[i].split("/")[-2] for i in batch.indices]
     loop, expected = {"max_epochs": 2, "limit_val_batches": 0}, two_epochs(cases.build(case, media))
@@ -107,7 +111,8 @@ def test_evaluation_sees_each_sample_once(case, media):
         assert sorted(row for batch in batches for row in kit.rows(batch)) == alone
         assert all(batch.valid.all() for batch in batches) == (devices == 3)
         ignored = 255 if case.startswith("segmentation") else -100
-        assert all((batch.labels[~batch.valid] == ignored).all() and len(batch.labels) for batch in batches)
+        ignored, part = (0, "targets") if case.startswith("image_text") else (ignored, "labels")
+        assert all((getattr(batch, part)[~batch.valid] == ignored).all() and len(batch.labels) for batch in batches)
 
 
 def test_bad_media_is_named_and_replaced(case, media, tmp_path):
@@ -127,7 +132,8 @@ def test_bad_media_is_named_and_replaced(case, media, tmp_path):
     assert list(dm.failures) == [bad]
     for batch, plan in zip(batches, planned, strict=True):
         assert torch.equal(batch.indices != plan.indices, rows[plan.indices])
-        assert torch.equal(batch.labels, plan.labels) or (case.startswith("segmentation") and row in plan.indices)
+        stand_in_differs = case.startswith(("segmentation", "image_text")) and row in plan.indices
+        assert np.array_equal(batch.labels, plan.labels) or stand_in_differs
     with pytest.raises(d.DataModulesError, match=bad):
         list(cases.build(case, tmp_path, on_error="raise").train_dataloader())
 

@@ -27,6 +27,7 @@ class Scorer(Recorder):
         accuracy = VideoAccuracy() if isinstance(dm, d.VideoDataModule) else Accuracy()
         accuracy = MeanIoU(4) if isinstance(dm, d.SegmentationDataModule) else accuracy
         self.meters = [accuracy, Predictions(), *([dm.metric()] if isinstance(dm, d.RetrievalDataModule) else [])]
+        self.meters = [] if isinstance(dm, d.ImageTextDataModule) else self.meters
 
     def validation_step(self, batch, index):
         super().validation_step(batch, index)
@@ -38,6 +39,8 @@ class Scorer(Recorder):
 
     def on_validation_epoch_end(self):
         self.scores = [meter.compute() for meter in self.meters]
+        if isinstance(dm := self.trainer.datamodule, d.ImageTextDataModule):
+            self.scores = [*(embeddings := dm.embed_split(cases.Towers(), "val")), dm.score(*embeddings)]
 
 
 class Shards(torch.utils.data.IterableDataset):

@@ -145,7 +145,8 @@ class Plain(Recorder):
 def test_lightning_cli(task, media, monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py"])
     arguments = [
-        *("fit", "--trainer.max_epochs=1", f"--data.data={media / ('videos' if task == 'video' else 'images')}"),
+        *("fit", "--trainer.max_epochs=1", f"--data.data={media / cases.folder(task)}"),
+        *(["--data.tokenizer=kit.tokens"] if task == "image_text" else []),
         *([f"--data.masks={media / 'masks'}"] if task == "segmentation" else []),
         *("--data.batch_size=8", "--data.image_size=16", "--data.num_workers=0"),
         *("--data.augment.hflip=0", "--data.sampler=datamodules.RepeatedSampler", "--data.sampler.truncate=false"),
