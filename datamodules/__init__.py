@@ -1,4 +1,4 @@
-"""Fast, exact PyTorch Lightning DataModules for image classification, detection, segmentation, video and retrieval."""
+"""Fast, exact PyTorch Lightning DataModules for images and video."""
 
 import importlib
 from collections.abc import Sequence
@@ -31,6 +31,7 @@ __all__ = [
     "EpochSampler",
     "Field",
     "FullBatchSampler",
+    "ImageTextDataModule",
     "Loader",
     "Manifest",
     "Masking",

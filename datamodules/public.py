@@ -38,6 +38,7 @@ from datamodules.samples.windows import Windows
 from datamodules.tasks.base import DataModule
 from datamodules.tasks.classification import ClassificationDataModule
 from datamodules.tasks.detection import DetectionDataModule
+from datamodules.tasks.image_text import ImageTextDataModule
 from datamodules.tasks.retrieval import RetrievalDataModule
 from datamodules.tasks.segmentation import SegmentationDataModule
 from datamodules.tasks.video import VideoDataModule
