@@ -82,7 +82,7 @@ def from_lists(store: Store, keys: list[str], request: Search, whole: Draft | No
         if errors:
             raise next(iter(errors.values()))
         return {}
-    found = {split: [_only(store, drafts)] for split, drafts in tables.items()} or {None: [whole]}
+    found: Found = {None: [whole]} if whole else {split: [_only(store, drafts)] for split, drafts in tables.items()}
     divides = list(found) == [None] and not request.split
     held = {split: _only(store, drafts) for split, drafts in lists.items() if split and divides}
     if held:

@@ -31,7 +31,7 @@ def pair_scores(images: Tensor, texts: Tensor, owners: np.ndarray, shown: np.nda
     """`owners` has each text's row of `images`. Rows that have one number in `shown` are one image."""
     firsts = np.sort(np.unique(shown, return_index=True)[1])
     sides = {"image": (images[torch.from_numpy(firsts)], shown[firsts]), "text": (texts, shown[owners])}
-    scores = {}
+    scores: dict[str, float] = {}
     for source, target in (("image", "text"), ("text", "image")):
         (query, asked), (gallery, held) = sides[source], sides[target]
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # it would speak of queries

@@ -126,7 +126,8 @@ class ImageTextDataModule(DataModule):
         split, owners = self._fitting_split(len(images), len(texts), split)
         if split in ("val", "test"):
             self.checkpoint_memory.check_embedded(split)
-        shown, sets, scores = _images_shown(self._table(split)), self.read_catalog().sets(split), {}
+        shown, sets = _images_shown(self._table(split)), self.read_catalog().sets(split)
+        scores: dict[str, float] = {}
         for name, rows in sets.items():
             own, said = slice(rows.start, rows.stop), slice(*owners.searchsorted([rows.start, rows.stop]))
             found = pair_scores(images[own], texts[said], owners[said] - rows.start, shown[own])

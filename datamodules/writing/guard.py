@@ -33,8 +33,8 @@ def check_outputs(paths: Iterable[Path], fix: str) -> None:
     for path in paths:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             taken[_identity(path)] = path
-    if _an_input(taken) and (path := (gc.collect(), _an_input(taken))[1]):  # a dropped DataModule reads nothing
-        raise SettingError(f"{path} is one of the data's own files, or another input, so it is not replaced. {fix}")
+    if _an_input(taken) and (read := (gc.collect(), _an_input(taken))[1]):  # a dropped DataModule reads nothing
+        raise SettingError(f"{read} is one of the data's own files, or another input, so it is not replaced. {fix}")
     for path in taken.values():
         check_ours(path, fix)
 
