@@ -7,7 +7,7 @@ import json
 import os
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import av
@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw
 
 from datamodules.seeds import generator
 
-__all__ = ["captioned", "images", "long_videos", "masks", "products", "videos"]
+__all__ = ["captioned", "images", "long_videos", "masks", "objects", "products", "videos"]
 
 SHAPES = {"circle": 64, "hexagon": 6, "square": 4, "triangle": 3}
 COLOURS = {"blue": (50, 90, 230), "green": (40, 190, 70), "red": (225, 50, 45)}
@@ -59,6 +59,30 @@ def masks(folder: PathLike, count: int = 400) -> Path:
                 ImageDraw.Draw(mask).regular_polygon(*shape, index + 1)
             _save(picture, root / "images" / split / f"{number:04}.jpg")
             _save(mask, root / "masks" / split / f"{number:04}.png")
+
+    return _made(folder, fill)
+
+
+def objects(folder: PathLike, count: int = 400) -> Path:
+    """JPEGs of up to four shapes in `train/` and `val/`, with their boxes and outlines in COCO's `annotations/`."""
+    categories = [{"id": at, "name": name} for at, name in enumerate(("circle", "square", "triangle"), 1)]
+
+    def fill(root: Path) -> None:
+        (root / "annotations").mkdir(parents=True)
+        for split, total in (("train", count), ("val", max(count // 5, 1))):
+            coco: dict[str, list[dict]] = {"images": [], "annotations": [], "categories": categories}
+            for number in range(total):
+                picture = _picture(rng := generator("objects", split, number), [])
+                for index, outline in _scatter(rng, picture, int(rng.integers(1, 5)) if number % 16 < 15 else 0):
+                    own = {"id": len(coco["annotations"]) + 1, "image_id": number, "category_id": index + 1}
+                    box = [*outline.min(0).tolist(), *np.ptp(outline, axis=0).round(2).tolist()]
+                    area = round(cv2.contourArea(outline.astype(np.float32)), 2)
+                    shape = {"bbox": box, "segmentation": [outline.ravel().tolist()], "area": area, "iscrowd": 0}
+                    coco["annotations"].append(own | shape)
+                _save(picture, root / split / (name := f"{number:04}.jpg"))
+                size = {"width": picture.width, "height": picture.height}
+                coco["images"].append({"id": number, "file_name": name} | size)
+            (root / "annotations" / f"instances_{split}.json").write_text(json.dumps(coco))
 
     return _made(folder, fill)
 
@@ -192,6 +216,20 @@ def _picture(rng: np.random.Generator, parts: Iterable[tuple[str, Iterable[int]]
     return picture
 
 
+def _scatter(rng: np.random.Generator, picture: Image.Image, count: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Paints a shape in each of so many quarters of the picture, and gives its kind and its `[N, 2]` corners."""
+    half = np.array(picture.size) / 2
+    for quarter in rng.permutation(4)[:count].tolist():
+        index, radius = int(rng.integers(3)), half.min() * rng.uniform(0.33, 0.5)
+        corners = (24, 4, 3)[index]
+        angles = (np.arange(corners) + rng.uniform()) * 2 * np.pi / corners
+        centre = half * divmod(quarter, 2) + rng.uniform(radius, half - radius)
+        outline = (centre + radius * np.column_stack([np.cos(angles), np.sin(angles)])).round(2)
+        tint = np.clip(list(COLOURS.values())[index] + rng.integers(-25, 26, 3), 0, 255)
+        ImageDraw.Draw(picture).polygon(outline.ravel().tolist(), tuple(tint.tolist()))
+        yield index, outline
+
+
 def _pack(members: dict[str, bytes], path: Path) -> None:
     with tarfile.open(path, "w") as tar:
         for name, content in members.items():
@@ -207,7 +245,7 @@ def _save(picture: Image.Image, path: Path) -> None:
 if __name__ == "__main__":
     kinds: dict[str, Callable[[str], Path]]
     kinds = {"images": images, "videos": videos, "long_videos": long_videos, "products": products, "masks": masks}
-    kinds |= {"captioned": captioned}
+    kinds |= {"captioned": captioned, "objects": objects}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("folder")
