@@ -50,7 +50,7 @@ class ShardCounts:
     def of(self, files: list[File]) -> list[tuple[Shard, Count]]:
         with turn(self._path.with_name(f"{platform.node()}-{self._path.stem}.lock")):
             records = self._load()
-            known = {file: record for file in files if self._serves(record := records.get(_location(file)), file)}
+            known = {file: records[_location(file)] for file in files if self._serves(records, file)}
             if self.tables.stale.exists() or _changed(known, _to_check(list(known))):
                 for file in _changed(known, list(known)):
                     del known[file], records[_location(file)]
@@ -61,7 +61,7 @@ class ShardCounts:
         found = []
         for file in files:
             record = records[_location(file)]
-            shard, count = Shard(*file, record["size"], record["version"]), Count(*map(record.get, Count._fields))
+            shard, count = Shard(*file, record["size"], record["version"]), Count._make(map(record.get, Count._fields))
             self._note_sidecar(shard, count.sidecar, count.sidecar_version)
             found.append((shard, count))
         return found
@@ -70,7 +70,8 @@ class ShardCounts:
         if name is not None:
             self.tables.sidecars[shard.location] = shard.files.locate(name), version
 
-    def _serves(self, record: _Record | None, file: File) -> bool:
+    def _serves(self, records: dict[str, _Record], file: File) -> bool:
+        record = records.get(_location(file))
         if record is None or record["excluded"] != self._excluded(Shard(*file, 0, "")):
             return False
         return not self._labels or record["label_rule"] == self._label_rule

@@ -63,8 +63,7 @@ class ShardTables:
 
         if found := stored():
             return found
-        self.folder.wait(shard)
-        with turn(path.with_name(f"index-{path.name[:2]}.lock")):
+        with self.folder.holding(shard), turn(path.with_name(f"index-{path.name[:2]}.lock")):
             if found := stored():
                 return found
             made = self.reader.read(shard, files)

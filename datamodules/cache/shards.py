@@ -175,6 +175,16 @@ class ShardFolder:
         for kind in self._kinds(shard):
             self._open(shard, kind, progress).close()
 
+    @contextlib.contextmanager
+    def holding(self, shard: Shard) -> Iterator[None]:
+        """It can be read, and is not evicted meanwhile, even if no pass has planned it."""
+        with contextlib.ExitStack() as held:
+            if self.room_for(shard) and self.key(shard) not in shard_plans.steps_until(self.path):
+                held.callback(self.announce({shard: 0}, 0).close)
+                self.fetch(shard, _limited(progress, shard))
+            self.wait(shard)
+            yield
+
     def index_path(self, shard: Shard, name: str) -> Path:
         """For what a reader makes of the shard. It is evicted with the shard. `name` has only letters and digits."""
         with self._on_disk(), self._locked(shard):
@@ -228,11 +238,13 @@ class ShardFolder:
     def _store(self, shard: Shard, kind: str, size: int, fill: _Fill, pulse: Pulse, *, ahead: bool) -> bool:
         """Write the file once there is room, unless another process does. False if that was not waited for."""
         name, (poll, slowest) = _name(shard, kind), _POLL_SECONDS
+        steps: int | None = None
         waited = idle = 0.0  # counted, as the clock goes on while a job is suspended
         limited = pulse if ahead else _limited(pulse, shard)
         with self._on_disk(), contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as writing:  # if cleared
             while True:
-                limited()
+                # A worker that is ahead of training waits for as long as that takes, as through a validation.
+                pulse() if steps else limited()
                 with self._locked(shard):
                     if self._has(shard, kind):
                         return True
@@ -246,7 +258,7 @@ class ShardFolder:
                         file = writing.enter_context(replacing(self.path / name, buffering=0))
                         _held_open.add(file)
                         break
-                idle = 0 if arriving or ahead else idle + poll
+                idle = 0 if arriving or ahead or steps else idle + poll
                 if idle > ROOM_SECONDS + HEAD_START_SECONDS or size > self._budget(stored):
                     raise StorageError(
                         f"There is no room for the {gigabytes(size)} of {shard.location} beside the shards that are "

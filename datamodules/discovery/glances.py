@@ -102,7 +102,7 @@ def narrowed(manifest: Manifest, request: Search) -> Manifest:
 
 def widened(manifest: Manifest, request: Search, *, stated: bool) -> tuple[Manifest, list[Listed]]:
     """The manifest with every shard in it, and its sources of shards. It was `stated` by the user, or else inferred."""
-    splits, listed = defaultdict(list), []
+    splits, listed = defaultdict[str, list[Source]](list), []
     for split, sources in _splits(manifest):
         for own in _by_group(sources):
             if (group := own[0].get(SHARDS)) is None:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import posixpath
+from typing import Any
 
 from braceexpand import braceexpand
 
@@ -35,7 +36,7 @@ def _joined(sources: list[Source], key: str, reader: Reader) -> list[Source]:
     joined = []
     for _, group in itertools.groupby(sources, rest):
         first, *others = group
-        places = [each[key] for each in (first, *others)] if others else first.get(key)
+        places: Any = [each[key] for each in (first, *others)] if others else first.get(key)
         is_long = others or (reader.request.sharded and isinstance(places, list) and all(map(is_shard, places)))
         joined.append(first | {key: _as_pattern(places, reader)} if is_long else first)
     return joined

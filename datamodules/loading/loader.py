@@ -16,6 +16,7 @@ from datamodules.lightning import Run
 from datamodules.lightning.fabric import SelfSharding
 from datamodules.loading import agreement
 from datamodules.loading.indices import IndexBatches, Indices
+from datamodules.loading.look_ahead import fetched_ahead
 from datamodules.loading.pipeline import Parcel
 from datamodules.loading.position import State, fit_cursor
 from datamodules.samplers.feeds import Feed, Work
@@ -176,8 +177,10 @@ class BaseLoader(SelfSharding):
 
     def _run(self, feed: Feed, epoch: int, step: int, *, training: bool) -> Generator[tuple[Parcel, Any], None, None]:
         run, device = lightning.asker(self._owner), self.device
-        with self._pool(feed, training=training) as (pipeline, pool):
-            deliveries = pipeline.deliver(pool.run(self._works(feed, epoch, step)))
+        ranks = self._owner.find_world().on_node[1]
+        with self._pool(feed, training=training) as (pipeline, pool), contextlib.ExitStack() as ends:
+            results = fetched_ahead(pool.run(self._works(feed, epoch, step)), pipeline, feed, epoch, step, ranks)
+            deliveries = pipeline.deliver(ends.enter_context(contextlib.closing(results)))
             if feed.uneven and is_distributed():
                 padding = None if training else lambda: next(pipeline.deliver([attempt(pipeline, feed.padding())]))
                 deliveries = _in_step(deliveries, padding)

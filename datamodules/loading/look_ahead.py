@@ -7,12 +7,16 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from datamodules.cache.shard_plans import PlanFile
 from datamodules.cache.shards import ShardFolder, gigabytes
 from datamodules.errors import DataModulesError, SettingError, StorageError
+from datamodules.loading.pipeline import Pipeline
+from datamodules.samplers.feeds import Feed
+from datamodules.samples.sharded import ShardedSamples
 from datamodules.storage.shards import Shard
 
 TRANSFERS = 8
@@ -25,13 +29,27 @@ _MOST_ROWS_AT_ONCE = 2**16
 _PARTING_SECONDS = 5.0
 
 
-def working_set(folder: ShardFolder, shards: Iterable[Shard], most_open: int) -> int:
-    """The most bytes that so many of the shards take."""
-    return sum(heapq.nlargest(most_open, map(folder.room_for, shards)))
+def fetched_ahead(
+    results: Iterator[Any], pipeline: Any, feed: Feed, epoch: int, step: int, ranks: int
+) -> Generator[Any, None, None]:
+    """The workers' results from this step on, with their shards fetched before they are needed."""
+    if not isinstance(pipeline, Pipeline) or not isinstance(table := pipeline.table, ShardedSamples):
+        yield from results
+        return
+    folder, pool = table.folder, pipeline.pool.chosen()
+    _check_room(folder, (part.shard for part in table.shards.parts if part.shard), feed.most_open)
+    steps = ((len(work.rows), table.shards_of(work.rows)) for work in feed.works(epoch, step))
+    ahead = LookAhead(folder, steps, lead=pool.workers * pool.prefetch, room=folder.budget(), ranks=ranks)
+    with contextlib.closing(ahead):
+        ahead.advance(0)
+        for done, result in enumerate(results, 1):
+            ahead.advance(done)
+            yield result
 
 
-def check_room(folder: ShardFolder, needed: int) -> None:
-    if needed and needed > folder.budget():
+def _check_room(folder: ShardFolder, shards: Iterable[Shard], most_open: int) -> None:
+    needed = sum(heapq.nlargest(most_open, map(folder.room_for, shards)))
+    if needed > folder.budget():
         raise SettingError(
             f"The shards that this node reads at one time take up to {gigabytes(needed)}, but "
             f"{folder.describe_budget()}. Raise `cache_gb`, set `cache_dir` to a larger disk, or read fewer at a time "
@@ -55,24 +73,17 @@ class LookAhead:
     """It only saves time. A worker fetches whatever it misses, and so meets any fault at that shard's own step."""
 
     def __init__(
-        self,
-        folder: ShardFolder,
-        steps: Iterator[tuple[int, list[Shard]]],
-        step: int,
-        *,
-        lead: int,
-        room: float,
-        ranks: int,
+        self, folder: ShardFolder, steps: Iterator[tuple[int, list[Shard]]], *, lead: int, room: float, ranks: int
     ) -> None:
         """
         Args:
-            steps: From `step` on, the number of this rank's rows at each, and their shards.
+            steps: The number of this rank's rows at each, and their shards.
             lead: How many steps the workers are ahead of the batch that is handed out.
             room: The bytes for all `ranks` of the node.
         """
         self._folder, self._steps, self._lead = folder, steps, lead
         self._room, self._most_threads = room / ranks, max(TRANSFERS // ranks, 2)
-        self._step, self._counts, self._rows = step, deque[int](), 0
+        self._step, self._counts, self._rows = 0, deque[int](), 0
         """The number of rows at each step that has been scanned, from this one on, and their sum."""
         self._spans: dict[Shard, _Span] = {}
         """In the order of need."""

@@ -52,15 +52,11 @@ class Feed(ABC):
     uneven = False
     """Whether ranks may run out at different steps."""
     substitutes: np.ndarray | None = None
-    most_open: int | None = None
-    """In training, about how many shards this node reads at a time."""
+    most_open = 0
+    """In training, the most shards that this node reads at a time."""
 
     @abstractmethod
     def works(self, epoch: int, step: int) -> Iterator[Work]: ...
-
-    def rows(self, epoch: int, step: int) -> Iterator[np.ndarray]:
-        """Those that each step reads."""
-        return (np.array(work.rows, np.int64) for work in self.works(epoch, step))
 
     def padding(self) -> Work:
         raise NotImplementedError
@@ -117,7 +113,7 @@ class TrainingFeed(ResumableFeed):
         self.plan = sampler.make_plan(replace(job, negatives=lambda: self._mined))
         self.length, self.substitutes, self.batch_sizes = len(self.plan), self.plan.rows, self.plan.batch_sizes
         self.samples = len(job.rows if job.table is None else first_rows(job.table))
-        self.drop_last = self.plan.drop_last
+        self.drop_last, self.most_open = self.plan.drop_last, self.plan.most_open
         self.own_size = math.ceil(job.batch_size / (1 if self.plan.replicated else world.devices))
 
     def works(self, epoch: int, step: int) -> Iterator[Work]:

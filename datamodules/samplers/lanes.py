@@ -70,6 +70,6 @@ class Lanes:
         for at in range(min(lanes, stop - start)):
             (done, turn), own = divmod(start + at, lanes), places[at::lanes]
             own[:] = self._along(int(self._turns[turn]), done, done + len(own))
-        at = self._starts.searchsorted(places, "right") - 1
-        walked = (places - self._starts[at]) * self._strides[at] + self._shifts[at]
-        return self._firsts[at] + walked % self._counts[at]
+        shards = self._starts.searchsorted(places, "right") - 1
+        walked = (places - self._starts[shards]) * self._strides[shards] + self._shifts[shards]
+        return self._firsts[shards] + walked % self._counts[shards]

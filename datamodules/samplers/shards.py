@@ -57,7 +57,9 @@ class ShardSampler(Sampler):
             return turns[np.arange(start, stop) % length % len(turns)]
 
         own = math.ceil(self.lanes / min(job.nodes, job.devices))
-        return Stream(take, length, np.zeros(0, int), lanes=lanes, most_open=min(own * self.window, len(shards.counts)))
+        # A step at which a lane changes its window reads both, and one lane in `window` may do that at once.
+        most_open = min((own + math.ceil(own / self.window)) * self.window, len(shards.counts))
+        return Stream(take, length, np.zeros(0, int), lanes=lanes, most_open=most_open)
 
     def make_schedule(self, job: Job) -> Schedule:
         return replace(super().make_schedule(job), drop_last=self.drop_last)

@@ -96,7 +96,7 @@ class ShardReader:
         if len(table) and (lacking := sorted(wanted - has - {"store"})):
             raise DataError(f"{where} has no {some(lacking)}, as the other shards have. Write it again.")
         if "members" in self.source and glance.has_target.all() and not table.has_target.all():
-            bare = [table.key(row) for row in np.flatnonzero(~table.has_target)]
+            bare = [table.key(row) for row in np.flatnonzero(~table.has_target).tolist()]
             raise DataError(f"{where} has no label for {some(bare)}. Add them, or `exclude` those.")
         cells = {name: with_one_type([glance.cells[name], table.cells[name]])[1] for name in has & glance.cells.keys()}
         return replace(table, cells=cells, notes=())

@@ -112,7 +112,7 @@ def reader(folder, found):
 
 def look_ahead(folder, plan, lead=0):
     """`plan` has each step's shards."""
-    return LookAhead(folder, ((1000, step) for step in plan), 0, lead=lead, room=folder.budget(), ranks=1)
+    return LookAhead(folder, ((1000, step) for step in plan), lead=lead, room=folder.budget(), ranks=1)
 
 
 @pytest.mark.parametrize("at", ["web", "s3"])
