@@ -1,9 +1,12 @@
 """Small shards, as WebDataset, img2dataset and Hugging Face write them."""
 
+import contextlib
 import functools
 import io
 import json
+import os
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -40,6 +43,36 @@ def write_tar(path, members):
             info = tarfile.TarInfo(name)
             info.size = len(data)
             tar.addfile(info, io.BytesIO(data))
+
+
+def as_shards(folder):
+    """Numbered files in class folders as three tars in the working directory. Several ranks may ask at once."""
+    if not (shards := Path("packed", *folder.parts[-2:]).absolute()).exists():
+        shards.parent.mkdir(parents=True, exist_ok=True)
+        files, own = sorted(folder.glob("*/*")), tempfile.mkdtemp(dir=shards.parent)
+        for number in range(3):
+            chosen = [file for file in files if int(file.stem) // (1 + (folder.name == "train")) % 3 == number]
+            write_tar(f"{own}/{number}.tar", {f"{file.parent.name}/{file.name}": file.read_bytes() for file in chosen})
+        with contextlib.suppress(OSError):
+            os.rename(own, shards)
+    return shards
+
+
+def _members(path):
+    with tarfile.open(path) as tar:
+        return {info.name: tar.extractfile(info).read() for info in tar}
+
+
+def read(path):
+    """A file, or a member of a tar."""
+    pack, inside, name = str(path).partition(".tar/")
+    return _members(f"{pack}.tar")[name] if inside else Path(path).read_bytes()
+
+
+def cut_short(path, share):
+    pack, inside, name = str(path).partition(".tar/")
+    left = (data := read(path))[: int(len(data) * share)]
+    write_tar(f"{pack}.tar", _members(f"{pack}.tar") | {name: left}) if inside else Path(path).write_bytes(left)
 
 
 def write_shard(stem, rows, kinds=("jpg", "cls"), sidecars=()):
