@@ -84,11 +84,11 @@ def with_objects(samples: Samples, found: Annotated, source: Source, listed: lis
     shapes = boxes.shapes(rule.get("shape"))
     outlines = boxes.column(OUTLINE) if "format" in source and OUTLINE in table.columns else shapes.indices
     empty = box_forms.share_inside(corners, sizes[images]) == 0
-    repeated = _repeats([images, codes, outlines, *corners.T, *flags.values()]) & ~empty
-    kept = np.flatnonzero(~empty & ~repeated)
-    kept = kept[np.argsort(images[kept], kind="stable")]
     area = boxes.values(rule.get("area"), as_numbers, "a number", np.nan)
     area = np.where(area > 0, area, box_forms.areas(corners))
+    repeated = _repeats([images, codes, outlines, area, *corners.T, *flags.values()]) & ~empty
+    kept = np.flatnonzero(~empty & ~repeated)
+    kept = kept[np.argsort(images[kept], kind="stable")]
     labels, places = _label_rows(images[kept], codes[kept], len(samples))
     if request.shapes == "all":
         _check_shapes(shapes, kept[~(flags["crowd"] | flags["difficult"])[kept]], images, drawn, found)
@@ -253,7 +253,7 @@ def _classes(boxes: Boxes, rule: Mapping[str, Any], listed: list[str]) -> tuple[
     ids = table.class_ids
     if "label_id" in rule:
         own = boxes.values(rule["label_id"], lambda cells: each_value(cells, lambda c: int(float(c))), "a number", 0)
-        ids = dict(zip(names, own[np.unique(codes, return_index=True)[1]].tolist()))
+        ids = ids | dict(zip(names, own[np.unique(codes, return_index=True)[1]].tolist()))
         known = known or sorted(ids, key=ids.__getitem__)
     position = {name: at for at, name in enumerate(dict.fromkeys([*known, *names]))}
     codes = np.array([position[name] for name in names])[codes]
@@ -284,7 +284,7 @@ def _check_shapes(shapes: Any, needed: np.ndarray, images: np.ndarray, drawn: np
     def keys(objects: np.ndarray) -> str:
         return some(list(map(found.rows.files.key, np.unique(images[objects]))), 10)
 
-    if len(bare := needed[~starting(r"^(\{|\[[\s\[]*[-\d])")[needed]]):
+    if len(bare := np.setdiff1d(needed, np.flatnonzero(starting(r"^(\{|\[[\s\[]*[-\d])")))):
         raise DataError(
             f"{len(bare):,} objects in {found.table.where} have a box but no outline, in {keys(bare)}. Draw them, "
             "name those images in `exclude`, or set instance_masks=False."

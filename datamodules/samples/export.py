@@ -3,14 +3,18 @@
 import json
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.samples.formats import BOX
+from datamodules.samples.objects import DRAWN, OBJECTS, OWN_ID, SIZE, has_objects, shape_of
 from datamodules.samples.table import CAPTIONS, Paths, Samples
-from datamodules.tables.cells import TEXT
+from datamodules.tables.annotations.columns import as_lists
+from datamodules.tables.cells import TEXT, whole
+from datamodules.tables.parquet import CLASS_IDS
 
 _FACTS = {"start": "start", "end": "end", "camera": "camera", "group": "group_id", "fold": "fold"}
 _FACTS |= {"query": "is_query", "gallery": "is_gallery", "image": "image_id"}
@@ -19,8 +23,16 @@ _FACTS |= {"query": "is_query", "gallery": "is_gallery", "image": "image_id"}
 def as_table(samples: Samples) -> pa.Table:
     if samples.stream is not None:
         raise DataError("An iterable dataset has no rows to list. Iterate over its loader instead.")
-    columns, metadata = {"path": _paths(samples)}, {}
-    if samples.values is not None:
+    columns, metadata, cells = {"path": _paths(samples)}, {}, dict(samples.cells)
+    # Hugging Face's way to keep the classes and their order.
+    features: dict[str, Any] = {"label": {"_type": "ClassLabel", "names": samples.names}}
+    if cells.pop(OBJECTS, None) is not None:
+        columns |= {"image_id": ids} if (ids := cells.pop(OWN_ID)).null_count < len(ids) else {}
+        if has_objects(samples):
+            height, width = samples.columns[SIZE].T
+            columns |= {"width": pa.array(width), "height": pa.array(height), "objects": _objects(samples)}
+            metadata = {"huggingface": {"info": {"features": {"objects": [features]}}}, CLASS_IDS: samples.class_ids}
+    elif samples.values is not None:
         flat = pa.array(samples.values.ravel(), from_pandas=True)
         columns["label"] = flat if samples.values.ndim == 1 else _lists(flat, np.ones(samples.values.shape, bool))
     elif samples.has_target.any():
@@ -28,9 +40,7 @@ def as_table(samples: Samples) -> pa.Table:
         single = samples.labels.ndim == 1
         codes = pa.array(samples.labels, mask=~known) if single else samples.labels[known]
         columns["label"] = names.take(codes) if single else _lists(names.take(codes), known)
-        # Hugging Face's way to keep the classes and their order.
-        feature = {"_type": "ClassLabel", "names": samples.names}
-        metadata = {"huggingface": json.dumps({"info": {"features": {"label": feature}}})}
+        metadata = {"huggingface": {"info": {"features": features}}}
     columns |= {name: _paths(files) for name, files in samples.linked.items()}
     for name, heading in _FACTS.items():
         if name in samples.columns:
@@ -42,9 +52,25 @@ def as_table(samples: Samples) -> pa.Table:
         columns |= {"start_frame": pa.array(first), "end_frame": pa.array(first + count, mask=count < 0)}
     if "box" in samples.columns:
         columns |= {name: pa.array(samples.columns["box"][:, at], from_pandas=True) for at, name in enumerate(BOX)}
-    cells = dict(samples.cells)
     columns |= {"caption": cells.pop(CAPTIONS)} if CAPTIONS in cells else {}
-    return pa.table(cells | columns, metadata=metadata).select(list(columns | cells))
+    table = pa.table(cells | columns, metadata={key: json.dumps(value) for key, value in metadata.items()})
+    return table.select(list(columns | cells))
+
+
+def _objects(samples: Samples) -> Any:
+    """Each image's list of records, in the upright file's pixels. Boxes are not clipped, as scores use them so."""
+    cells = whole(samples.cells[OBJECTS])
+    found, counts = cells.flatten(), pc.list_value_length(cells).fill_null(0).to_numpy()
+    rows, corners = np.arange(len(samples)).repeat(counts), np.asarray(found.field("box").flatten()).reshape(-1, 4)
+    labels = samples.labels[rows, found.field("place").to_numpy()]
+    fields = dict(zip(("xmin", "ymin", "xmax", "ymax"), corners.T), label=pa.array(samples.names, TEXT).take(labels))
+    if all(type(samples.class_ids.get(name)) is int for name in samples.names):
+        fields["category_id"] = np.array([samples.class_ids[name] for name in samples.names], np.int64)[labels]
+    fields |= {"iscrowd": found.field("crowd"), "difficult": found.field("difficult"), "area": found.field("area")}
+    if DRAWN in samples.columns:
+        shapes = (shape_of(text.as_py(), samples, row) for text, row in zip(found.field("shape"), rows))
+        fields["segmentation"] = pa.array((msgspec.json.encode(each) if each else None for each in shapes), TEXT)
+    return as_lists(counts, pa.StructArray.from_arrays(list(fields.values()), list(fields)))
 
 
 def _paths(files: Samples) -> Any:

@@ -77,7 +77,7 @@ def objects_of(
         table.labels[row][place].astype(np.int64),
         crowd | difficult,
         area,
-        [_shape(each, table, row) for each in shape.to_pylist()] if shapes else None,
+        [shape_of(each, table, row) for each in shape.to_pylist()] if shapes else None,
         unclipped,
         difficult & ~crowd,
     )
@@ -101,7 +101,8 @@ def with_labels_of_tiles(table: Samples) -> Samples:
     return replace(table, labels=labels).with_columns(**{EMPTY: labels[:, 0] == UNLABELLED})
 
 
-def _shape(text: str | None, table: Samples, row: int) -> Any:
+def shape_of(text: str | None, table: Samples, row: int) -> Any:
+    """An outline as it is stored, in the upright file's pixels."""
     shape, (*scales, transposed, down, across) = msgspec.json.decode(text or "null"), table.columns[DRAWN][row].tolist()
     turned = transposed or down or across
     if not isinstance(shape, list) or not shape:

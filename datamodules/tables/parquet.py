@@ -182,7 +182,7 @@ def row_keys(files: Any, count: int) -> Any:
 
 def typed_table(where: str, columns: dict[str, Any], schema: Any, stores: dict[str, Any]) -> Table:
     columns = {name: whole(column) for name, column in columns.items() if not name.startswith("__index_level_")}
-    classes, ids = {}, {}
+    classes, ids = dict[str, list[str]](), {}
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
         for name, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
             classes |= dict(_listed_classes(name, feature)) if name in columns else {}

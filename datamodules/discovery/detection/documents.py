@@ -174,8 +174,8 @@ def draft_documents(store: Store, sources: dict[str, Source], request: Search) -
             absent[key] = error
     if not offers:
         raise next(iter(absent.values()))
-    named = [draft for split, drafts in offers.items() for draft in drafts if split]
-    offers[None] = [draft for draft in offers[None] if not any(_overlap(draft, other, request) for other in named)]
+    placed = [draft for split, drafts in offers.items() for draft in drafts if split]
+    offers[None] = [draft for draft in offers[None] if not any(_overlap(draft, other, request) for other in placed)]
     found = merge([_one_of_each(store, split, drafts, request) for split, drafts in offers.items() if drafts])
     used = {draft.source["table"] for drafts in found.values() for draft in drafts}
     idle = [key for key, source in sources.items() if source["table"] not in used and key not in absent]

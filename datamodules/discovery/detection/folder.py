@@ -112,10 +112,8 @@ def _by_split(store: Store, folders: dict[str, str | None], request: Search) -> 
 def _draft_label_files(
     store: Store, images: Listing, kind: str, keys: list[str], request: Search, plain: Search
 ) -> Found:
-    yamls = {
-        key: yolo_yaml.settings_in(store, key) for key in keys if kind == "yolo" and suffix(key) in ("yaml", "yml")
-    }
-    yamls = {key: settings for key, settings in yamls.items() if settings}
+    candidates = [key for key in keys if kind == "yolo" and suffix(key) in ("yaml", "yml")]
+    yamls = {key: settings for key in candidates if (settings := yolo_yaml.settings_in(store, key))}
     if len(set(map(repr, yamls.values()))) > 1:
         raise DataError(f"{store.root} has {some(list(yamls))}, which differ. Pass one of them as `data`.")
     rules, objects = dict[str, Any](format=kind), dict[str, Any]()

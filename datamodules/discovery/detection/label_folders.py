@@ -123,7 +123,7 @@ def as_rule(pairs: dict[str, str]) -> dict[str, str]:
 
 def strays(store: Store, images: Listing, others: Listing, pairs: dict[str, str], ending: str) -> list[Note]:
     """Label files without an image. Beside as many images without a file, the names have come apart."""
-    owners = defaultdict(list)
+    owners: Listing = defaultdict(list)
     for folder, labels in pairs.items():
         owners[labels] += images[folder]
     alone, bare = [], 0

@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 
 from datamodules.errors import DataError
 from datamodules.tables.annotations.columns import around, as_lists, outlines
@@ -85,8 +84,8 @@ def _table(document: _Document, where: str, shapes: bool) -> Table:
     ids = category_ids(document.categories or [], set(found.categories))
     table = replace(table, classes={"label": list(ids)} if ids else {}, class_ids=ids)
     if any("neg_category_ids" in image for image in document.images[:1]):
-        text = f"LVIS's lists of checked classes in {where}: scores follow COCO's rules, and so are lower than LVIS's."
-        table = replace(table, unused=(text,))
+        note = f"LVIS's lists of checked classes in {where}: scores follow COCO's rules, and so are lower than LVIS's."
+        table = replace(table, unused=(note,))
     numbers = np.array(found.numbers).reshape(-1, 6)
     bare = np.isnan(numbers[:, 0])
     if document.annotations is None or (len(bare) and bare.all()):
@@ -121,9 +120,7 @@ def _positions(values: list[Any], field: str, ids: Collection[Any], where: str) 
     found = np.fromiter(map(places.__getitem__, values), np.int64, len(values))
     if (found < 0).any():
         at = found.argmin().item()
-        raise DataError(
-            f"{where}, annotation {at + 1}: {field}={values[at]!r} is not listed. Correct it."
-        )
+        raise DataError(f"{where}, annotation {at + 1}: {field}={values[at]!r} is not listed. Correct it.")
     return found
 
 
