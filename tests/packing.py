@@ -50,8 +50,8 @@ def as_shards(folder):
     if not (shards := Path("packed", *folder.parts[-2:]).absolute()).exists():
         shards.parent.mkdir(parents=True, exist_ok=True)
         files, own = sorted(folder.glob("*/*")), tempfile.mkdtemp(dir=shards.parent)
-        for number in range(3):
-            chosen = [file for file in files if int(file.stem) // (1 + (folder.name == "train")) % 3 == number]
+        for number in range(3):  # the smallest class is in two, so that its files have stand-ins
+            chosen = [file for file in files if int(file.stem) % (2 if file.parent.name == "dog" else 3) == number]
             write_tar(f"{own}/{number}.tar", {f"{file.parent.name}/{file.name}": file.read_bytes() for file in chosen})
         with contextlib.suppress(OSError):
             os.rename(own, shards)
