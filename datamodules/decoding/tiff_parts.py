@@ -75,8 +75,9 @@ class TiffParts:
         self._read, self.header, page = extent.read, header, header.page
         self._orientation = page.tags.valueof("Orientation")
         self._turn = TURNS.get(self._orientation, (0, 0, 0))
-        self.size = header.shape[1::-1] if self._turn[0] else header.shape[:2]
-        self.palette = (page.colormap.T >> 8).astype(np.uint8) if page.photometric == _PALETTE else None
+        height, width, _ = header.shape
+        self.size = (width, height) if self._turn[0] else (height, width)
+        self.palette = (np.asarray(page.colormap).T >> 8).astype(np.uint8) if page.photometric == _PALETTE else None
         self.picture = header.picture or page.photometric in (_PALETTE, _YCBCR)
 
         # A segment is a tile or a strip, of all bands or of one plane.

@@ -47,9 +47,9 @@ def classes_by_tile(
         return filled
 
     images = whole_images(table).for_caching({})
-    versions = [_version(images.linked[name], row) for name in layers for row in range(len(images))] or [None]
+    versions: list[object] = [_version(images.linked[name], row) for name in layers for row in range(len(images))]
     what = "classes", table.digest(), table.codes, table.names, lookup(np.arange(256)).tolist()
-    return [row[row != _NONE] for row in stored(what, table, versions, make)]
+    return [row[row != _NONE] for row in stored(what, table, versions or [None], make)]
 
 
 def _version(files: Samples, row: int) -> tuple[str, str] | str:

@@ -148,11 +148,11 @@ class Boxes(Field):
         boxes, shares = view.boxes(value.boxes)
         wanted = (shares > 0) & ~(value.crowd & training)
         masks = [EMPTY] * len(boxes)
-        painter = Painter(view) if value.shapes and wanted.any() else None
-        for at in np.flatnonzero(wanted).tolist() if painter else ():
-            if not value.shapes[at]:
+        painter = None
+        for at, shape in enumerate(value.shapes or ()):
+            if not (shape and wanted[at]):
                 continue
-            masks[at], whole = painter(value.shapes[at])
+            masks[at], whole = (painter := painter or Painter(view))(shape)
             covered, cut = np.count_nonzero(masks[at].pixels), shares[at] < _WHOLE
             if cut:
                 shares[at] = min(covered / max(whole, 1), 1)

@@ -34,7 +34,7 @@ def with_sizes(table: Samples, pixels: Pixels, root: Path, options: Mapping[str,
     if table.stream is not None or any(isinstance(store, Items) for store in table.stores):
         raise SettingError(f"`tiles` needs image files, not {table.stores[0].root}. Pass their folder or paths.")
     sizes = np.array(table.columns.get(SIZE, np.zeros((len(table), 2))), np.int64)  # annotations come with theirs
-    if (unknown := ~sizes.all(1)).any():
+    if len(unknown := np.flatnonzero(~sizes.all(1))):
         sizes[unknown] = _sizes(table.take(unknown).for_caching({}), pixels, root, options)
     return table.with_columns(**{FILE_SIZE: sizes})
 

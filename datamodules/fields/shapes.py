@@ -84,7 +84,7 @@ class Painter:
         back[:, 2] = back @ (window.left + 0.5, window.top + 0.5, 1) - (left + 0.5, top + 0.5)
         flags = cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP
         pixels = cv2.warpAffine(columns, back[::-1], (window.width, window.height), flags=flags)
-        return Patch(window, pixels), np.count_nonzero(columns)
+        return Patch(window, pixels), int(np.count_nonzero(columns))
 
 
 def _unpacked(runs: dict[str, Any]) -> tuple[Box, np.ndarray]:

@@ -1,7 +1,7 @@
 """COCO's mean average precision, for boxes and instance masks."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,9 @@ from datamodules import collectives
 from datamodules.batch import Batch
 from datamodules.errors import warn
 from datamodules.fields.objects import OriginalObjects
-from datamodules.metrics.detections import Detections, as_xywh, read_detections
+from datamodules.metrics.detections import NOTHING, Detections, as_xywh, read_detections
 from datamodules.metrics.matching import HIT, MISS, RULES, Candidates, grouped, in_ranges, outcomes
+from datamodules.metrics.merging import merged
 from datamodules.metrics.run_lengths import of_shape
 from datamodules.settings import check_count
 from datamodules.world import World
@@ -25,10 +26,10 @@ USUAL_LIMIT = 100
 _SIZES = "small", "medium", "large"
 _MATCH = np.dtype([("label", "i4"), ("rank", "i4"), ("score", "f4"), ("outcome", "i1", (4, 10))])
 """A detection, its rank among those of its class in its image, and its outcome for each area and threshold."""
-_NOTHING = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64))
+_Row = tuple[OriginalObjects, Detections | None]
 
 
-class _Matched(NamedTuple):
+class Matched(NamedTuple):
     """All that is kept of an image.
 
     Attributes:
@@ -49,7 +50,8 @@ class MeanAveragePrecision(Metric):
 
     `compute()` gives `mAP`, `mAP_50`, `mAP_75`, `mAR`, `mAR_1` and `mAR_10`, both by size, as in `mAP_small`, and the
     `max_detections` that were counted. For masks they come again, as in `mask_mAP`. A score with nothing to count is
-    NaN. Padding is left out, and the objects of an unreadable file, or of an output with NaN, are missed.
+    NaN. Padding is left out, and the objects of an unreadable file, or of an output with NaN, are missed. With
+    `tiles`, an image counts once its last tile has come.
 
     Example:
         def validation_step(self, batch, index):
@@ -77,22 +79,30 @@ class MeanAveragePrecision(Metric):
         check_count("max_detections", max_detections, optional=True)
         self._find_classes, self._find_world = find_classes, find_world
         self._masks, self._per_class, self._limit = masks, per_class, max_detections
-        self._matched: list[_Matched] = []
+        self._matched: list[Matched] = []
+        self._waiting: dict[int, dict[int, _Row]] = {}
 
     def update(self, predictions: Any, batch: Batch) -> None:
         """Add a dict for each row, with `boxes` as xyxy in the input's pixels, `scores`, `labels` and perhaps `masks`.
 
         The output of a DETR from transformers will do as it is.
         """
-        for index, original, found in self._images(predictions, batch):
-            if original.objects is not None:
-                self._matched.append(_match(index, original, found))
-
-    def _images(self, predictions: Any, batch: Batch) -> Iterator[tuple[int, OriginalObjects, Detections | None]]:
         names, first = self._find_classes()
-        yield from read_detections(predictions, batch, first + len(names), first, masks=self._masks)
+        rows = read_detections(predictions, batch, first + len(names), first, masks=self._masks)
         if batch.unread:
-            yield from ((int(index), each, None) for index, each in zip(batch.unread.indices, batch.unread.originals))
+            rows += [(int(index), each, None) for index, each in zip(batch.unread.indices, batch.unread.originals)]
+        for index, original, found in rows:
+            if original.objects is not None and (image := self._whole(index, original, found)):
+                self._matched.append(match(index, *image))
+
+    def _whole(self, index: int, original: OriginalObjects, found: Detections | None) -> _Row | None:
+        if (tile := original.tile) is None:
+            return original, found
+        self._waiting.setdefault(first := index - tile.number, {})[tile.number] = original, found
+        if len(self._waiting[first]) < tile.count:
+            return None
+        originals, answers = zip(*map(self._waiting.pop(first).__getitem__, range(tile.count)))
+        return originals[0], merged([each.tile for each in originals], answers) if all(answers) else None
 
     def forward(self, predictions: Any, batch: Batch) -> dict[str, Tensor]:
         before = len(self._matched)
@@ -101,41 +111,55 @@ class MeanAveragePrecision(Metric):
 
     def reset(self) -> None:
         super().reset()
-        self._matched = []
+        self._matched, self._waiting = [], {}
 
     def compute(self) -> dict[str, Tensor]:
         images = self._of_all_ranks()
-        if not (unanswered := sum(not image.answered for image in images)):
-            return self._means(images)
-        warn(f"{type(self).__name__} counts as wrong {unanswered:,} images that were unreadable or gave NaN.")
-        return self._means(images) | {"unanswered": torch.tensor(float(unanswered), device=self.device)}
+        if unanswered := sum(not image.answered for image in images):
+            warn(f"{type(self).__name__} counts as wrong {unanswered:,} images that were unreadable or gave NaN.")
+        return self._means(images)
 
     def class_scores(self) -> pa.Table:
         """A row for each class, with its number of `objects`, and `AP`, `AP_50` and so on. Every rank must call it."""
-        images, names = self._of_all_ranks(), self._find_classes()[0]
-        columns = {"class": names, "objects": _counts(images, len(names))[:, 0]}
-        scores = _by_class(images, len(names), self._limit_for(images)).items()
-        return pa.table(columns | {name.replace("mA", "A"): pa.array(each, from_pandas=True) for name, each in scores})
+        return class_scores(self._of_all_ranks(), self._find_classes()[0], self._limit)
 
-    def _of_all_ranks(self) -> list[_Matched]:
+    def _of_all_ranks(self) -> list[Matched]:
         return [image for share in collectives.gather(self._matched, self._find_world()) for image in share]
 
-    def _limit_for(self, images: list[_Matched]) -> int:
-        most = max([USUAL_LIMIT, *(len(image.labels) for image in images)])
-        return self._limit or math.ceil(most / USUAL_LIMIT) * USUAL_LIMIT
-
-    def _means(self, images: list[_Matched]) -> dict[str, Tensor]:
-        names, limit = self._find_classes()[0], self._limit_for(images)
-        by_class = _by_class(images, len(names), limit)
-        scores = {name: float(torch.from_numpy(each).nanmean()) for name, each in by_class.items()}
-        for kind in filter(by_class.__contains__, ("mAP", "mask_mAP") if self._per_class else ()):
-            scores |= {f"{kind}/{name}": score for name, score in zip(names, by_class[kind])}
-        scores["max_detections"] = limit
+    def _means(self, images: list[Matched]) -> dict[str, Tensor]:
+        scores = mean_scores(images, self._find_classes()[0], self._limit, per_class=self._per_class)
         return {name: torch.tensor(score, dtype=torch.float32, device=self.device) for name, score in scores.items()}
 
 
-def _match(index: int, original: OriginalObjects, answer: Detections | None) -> _Matched:
-    objects, found = original.objects, answer or _NOTHING
+def limit_for(most: int) -> int:
+    """How many detections count where the fullest image has this many objects."""
+    return math.ceil(max(most, 1) / USUAL_LIMIT) * USUAL_LIMIT
+
+
+def _limit_of(images: list[Matched]) -> int:
+    return limit_for(max((len(image.labels) for image in images), default=0))
+
+
+def mean_scores(
+    images: list[Matched], names: list[str], limit: int | None = None, *, per_class: bool = False
+) -> dict[str, float]:
+    by_class = _by_class(images, len(names), limit := limit or _limit_of(images))
+    scores = {name: float(torch.from_numpy(each).nanmean()) for name, each in by_class.items()}
+    for kind in filter(by_class.__contains__, ("mAP", "mask_mAP") if per_class else ()):
+        scores |= {f"{kind}/{name}": score for name, score in zip(names, by_class[kind])}
+    unanswered = sum(not image.answered for image in images)
+    return scores | {"max_detections": limit} | ({"unanswered": unanswered} if unanswered else {})
+
+
+def class_scores(images: list[Matched], names: list[str], limit: int | None = None) -> pa.Table:
+    columns = {"class": names, "objects": _counts(images, len(names))[:, 0]}
+    scores = _by_class(images, len(names), limit or _limit_of(images)).items()
+    return pa.table(columns | {name.replace("mA", "A"): pa.array(each, from_pandas=True) for name, each in scores})
+
+
+def match(index: int, original: OriginalObjects, answer: Detections | None) -> Matched:
+    """One whole image's outcomes. `answer` is None if it has none."""
+    objects, found = original.objects, answer or NOTHING
     assert objects is not None and original.size is not None
     boxes = as_xywh(found.boxes)
     judged = {"": outcomes(Candidates(boxes, boxes[:, 2:].prod(1), found.labels), objects, as_xywh(objects.unclipped))}
@@ -150,10 +174,10 @@ def _match(index: int, original: OriginalObjects, answer: Detections | None) -> 
     for kind, rows in matches.items():
         rows["label"], rows["rank"], rows["score"], rows["outcome"] = found.labels, ranks, found.scores, judged[kind]
     place, counted = (type(original.id).__name__, original.id, index), ~objects.crowd
-    return _Matched(place, answer is not None, objects.labels[counted], in_ranges(objects.area[counted]), matches)
+    return Matched(place, answer is not None, objects.labels[counted], in_ranges(objects.area[counted]), matches)
 
 
-def _counts(images: list[_Matched], classes: int) -> np.ndarray:
+def _counts(images: list[Matched], classes: int) -> np.ndarray:
     """The objects of each class in each range of area."""
     counts = np.zeros((classes, len(RULES.areaRng)), int)
     for image in images:
@@ -161,9 +185,10 @@ def _counts(images: list[_Matched], classes: int) -> np.ndarray:
     return counts
 
 
-def _by_class(images: list[_Matched], classes: int, limit: int) -> dict[str, np.ndarray]:
+def _by_class(images: list[Matched], classes: int, limit: int) -> dict[str, np.ndarray]:
     """Each score for every class. Matches are made best first, so they hold under any limit."""
-    images, counts, scores = sorted(images, key=lambda image: image.place), _counts(images, classes), {}
+    images, counts = sorted(images, key=lambda image: image.place), _counts(images, classes)
+    scores: dict[str, np.ndarray] = {}
     for kind in sorted({"", *(kind for image in images for kind in image.matches)}):
         matches = np.concatenate(
             [np.zeros(0, _MATCH), *(each.matches[kind] for each in images if kind in each.matches)]

@@ -36,6 +36,9 @@ class Detections(NamedTuple):
         return Detections(self.boxes[chosen], self.scores[chosen], self.labels[chosen], masks)
 
 
+NOTHING = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64))
+
+
 def as_xywh(boxes: np.ndarray) -> np.ndarray:
     boxes = boxes.astype(float)
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])

@@ -69,7 +69,7 @@ def _rivals(
             near = (_overlaps(found.shapes[part], shapes[theirs], crowds[theirs]) >= RULES.iouThrs[0]).nonzero()
             pairs.append(np.stack([part[near[0]], theirs[near[1]]]))
     own, theirs = np.hstack(pairs)
-    groups, before = theirs, None
+    groups, before = theirs, theirs + 1
     while not np.array_equal(groups, before):  # each pair takes the lowest number of those that share an end with it
         before = groups
         for ends in (own, theirs):

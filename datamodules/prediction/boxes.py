@@ -1,11 +1,12 @@
 """A detector's answers as list columns of a table, and as COCO's results."""
 
+import functools
 import itertools
 import json
 import os
 import posixpath
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,21 @@ from torch import Tensor
 
 from datamodules.batch import Batch
 from datamodules.errors import DataError, SettingError
+from datamodules.fields.objects import OriginalObjects
 from datamodules.lightning.memory import Memory
-from datamodules.metrics.detections import Detections, as_xywh, read_detections
+from datamodules.metrics.average_precision import Matched, class_scores, match, mean_scores
+from datamodules.metrics.detections import NOTHING, Detections, as_xywh, read_detections
+from datamodules.metrics.merging import merged
 from datamodules.prediction.answers import NO_SKETCH, Answers, as_piece
 from datamodules.prediction.file_names import relative_paths
 from datamodules.prediction.meaning import Meaning, model_classes
 from datamodules.prediction.progress import Piece
 from datamodules.prediction.table import PredictionTable
+from datamodules.prediction.tiles import by_image
 from datamodules.samples.catalog import Catalog
-from datamodules.samples.objects import own_id
+from datamodules.samples.objects import Objects, has_objects, objects_of, own_id, size_of
 from datamodules.samples.table import Samples
+from datamodules.samples.tiles import REGION, rows_by_image, tile_of, whole_images
 from datamodules.writing.files import writing
 
 _RUN_LENGTHS = pa.struct({"size": pa.list_(pa.int32()), "counts": pa.string()})
@@ -50,8 +56,20 @@ class BoxReader(Answers):
         return as_piece([(row, found and _stored(found), _sketch(found)) for row, _, found in rows])
 
     def table(self, rows: PredictionTable, meaning: Meaning, answers: list[Any]) -> "BoxTable":
-        found = [each and Detections(*(part.numpy() for part in each[:3]), each[3]) for each in answers]
-        return box_table(rows, meaning, found, _image_ids(self._table))
+        found = [each and Detections._make([*(part.numpy() for part in each[:3]), each[3]]) for each in answers]
+        if REGION in self._table.columns:
+            tiles: list[Any] = [tile_of(self._table, row) for row in range(len(found))]
+            spans = (slice(own.start, own.stop) for own in rows_by_image(self._table))
+            found = [merged(tiles[own], found[own]) if all(found[own]) else None for own in spans]
+            rows = by_image(rows, self._table)
+        images = whole_images(self._table)
+        classes = list(dict.fromkeys([*meaning.names, *images.names]))
+        return BoxTable(
+            **vars(replace(rows, classes=classes, answers=_columns(found, classes))),
+            images=images,
+            found=found,
+            category_ids={name: own for own, name in (meaning.codes or {}).items()},
+        )
 
 
 def _stored(found: Detections) -> list[Any]:
@@ -82,31 +100,61 @@ def _image_ids(table: Samples) -> list[Any]:
     return stems if len(set(stems)) == len(set(paths)) else paths
 
 
-def box_table(rows: PredictionTable, meaning: Meaning, found: list[Detections | None], ids: list[Any]) -> "BoxTable":
+def _columns(found: list[Detections | None], names: list[str]) -> dict[str, pa.Array]:
     answered = [each for each in found if each is not None]
     offsets = np.cumsum([0, *(len(each.scores) if each else 0 for each in found)])
-    missing = pa.array([each is None for each in found], pa.bool_())
-
-    def joined(part: int, dtype: Any) -> pa.Array:
-        return pa.array(np.concatenate([np.zeros(0, dtype), *(each[part].ravel() for each in answered)]))  # type: ignore[union-attr]
-
+    boxes, scores, labels = (np.concatenate(part, None) for part in zip(*(each[:3] for each in (NOTHING, *answered))))
     values = {
-        "boxes": pa.ListArray.from_arrays(np.arange(offsets[-1] + 1) * 4, joined(0, np.float32)),
-        "scores": joined(1, np.float32),
-        "prediction": pa.array(meaning.names, pa.string()).take(joined(2, np.int64)),
+        "boxes": pa.ListArray.from_arrays(np.arange(offsets[-1] + 1) * 4, boxes),
+        "scores": pa.array(scores),
+        "prediction": pa.array(names, pa.string()).take(labels),
     }
     if any(each.masks is not None for each in answered):
         masks = [mask for each in answered for mask in each.masks or [None] * len(each.scores)]
         values["masks"] = pa.array(masks, _RUN_LENGTHS)
-    columns = {name: pa.ListArray.from_arrays(offsets, each, mask=missing) for name, each in values.items()}
-    categories = {name: own for own, name in (meaning.codes or {}).items()}
-    return BoxTable(**vars(replace(rows, answers=columns)), image_ids=ids, category_ids=categories)
+    missing = pa.array([each is None for each in found], pa.bool_())
+    return {name: pa.ListArray.from_arrays(offsets, each, mask=missing) for name, each in values.items()}
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class BoxTable(PredictionTable):
-    image_ids: list[Any] = field(default_factory=list)
-    category_ids: dict[str, Any] = field(default_factory=dict)
+    """A row for each whole image. `classes` has the model's, without a background, and then any others of the data."""
+
+    images: Samples
+    found: list[Detections | None]
+    category_ids: dict[str, Any]
+
+    @property
+    def has_scores(self) -> bool:
+        return has_objects(self.images)
+
+    def judged(self, row: int) -> tuple[Objects | None, Detections | None]:
+        """A row's objects, if it is labelled, and its answer, if it has one. Labels are positions in `classes`."""
+        objects = objects_of(self.images, row, shapes="masks" in self.answers)
+        return objects and objects._replace(labels=self._positions[objects.labels]), self.found[row]
+
+    def scores(self) -> dict[str, float]:
+        """What `dm.metric()` gives for the same answers."""
+        return mean_scores(self._matched, self.classes)
+
+    def class_scores(self) -> pa.Table:
+        """A row for each class, with its number of `objects`, and `AP`, `AP_50` and so on."""
+        return class_scores(self._matched, self.classes)
+
+    @functools.cached_property
+    def _positions(self) -> np.ndarray:
+        position = {name: at for at, name in enumerate(self.classes)}
+        return np.array([position[name] for name in self.images.names], np.int64)
+
+    @functools.cached_property
+    def _matched(self) -> list[Matched]:
+        if not self.has_scores:
+            raise DataError(f"The {self.split} split has no annotations to score. Predict one, as with split='val'.")
+        return [
+            match(row, OriginalObjects(objects, size_of(self.images, row), None, own_id(self.images, row)), found)
+            for row, (objects, found) in enumerate(map(self.judged, range(len(self))))
+            if objects is not None
+        ]
 
     def save(self, path: str | os.PathLike, *, every_output: bool = True) -> None:
         """Write a .csv or .parquet table, or COCO's results as .json."""
@@ -119,7 +167,7 @@ class BoxTable(PredictionTable):
 
     def _save_results(self, path: Path) -> None:
         files: dict[Any, str] = {}
-        for own, file in zip(self.image_ids, self["path"]):
+        for own, file in zip(ids := _image_ids(self.images), self["path"]):
             if files.setdefault(own, file) != file:
                 raise DataError(
                     f"{files[own]} and {file} both have the image id {own!r}, so COCO's results cannot tell them "
@@ -128,13 +176,13 @@ class BoxTable(PredictionTable):
         with writing(path) as out:
             out.write("[")
             out.writelines(
-                ("," if at else "") + f"\n{json.dumps(each)}" for at, each in enumerate(self._coco_results())
+                ("," if at else "") + f"\n{json.dumps(each)}" for at, each in enumerate(self._coco_results(ids))
             )
             out.write("\n]\n")
 
-    def _coco_results(self) -> Iterator[dict[str, Any]]:
+    def _coco_results(self, ids: list[Any]) -> Iterator[dict[str, Any]]:
         # An image that the data lists twice has its results once.
-        for image, row in {image: row for row, image in enumerate(self.image_ids)}.items():
+        for image, row in {image: row for row, image in enumerate(ids)}.items():
             cells = {name: column[row].as_py() or [] for name, column in self.answers.items()}
             boxes = as_xywh(np.reshape(cells["boxes"], (-1, 4))).tolist()
             masks = cells.get("masks") or itertools.repeat(None)

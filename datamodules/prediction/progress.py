@@ -63,7 +63,7 @@ def only(piece: Piece, wanted: Tensor) -> Piece:
     """With the answers that this mask picks, and without the failures, which are tried again."""
     picked = wanted.nonzero()[:, 0].tolist()
     further = {name: [cells[at] for at in picked] for name, cells in piece["further"].items()}
-    rows = {name: each[wanted] for name, each in piece.items() if isinstance(each, Tensor) and name != "tried"}
+    rows: Piece = {key: each[wanted] for key, each in piece.items() if isinstance(each, Tensor) and key != "tried"}
     rows |= {"answers": [piece["answers"][at] for at in picked]} if "answers" in piece else {}
     return piece | rows | {"tried": rows["indices"], "further": further, "failures": {}}
 

@@ -13,14 +13,14 @@ from datamodules.fields.objects import STYLES, Boxes
 from datamodules.metrics.average_precision import MeanAveragePrecision
 from datamodules.prediction.boxes import BoxReader
 from datamodules.settings import check_choice, check_number, settings, snapshot
-from datamodules.tasks.base import DataModule
 from datamodules.tasks.embedding import sharing_world
+from datamodules.tasks.tiled import TiledDataModule, suited_to
 
 IMAGE_SIZE = 640
 
 
 @settings
-class DetectionDataModule(DataModule):
+class DetectionDataModule(TiledDataModule):
     """Images with boxes, as `[B, 3, H, W]` inputs and a list of targets, with a dict of tensors for each image.
 
     It takes the shared settings too, and `image_size` is 640 by default. Training jitters the scale, crops, flips and
@@ -61,7 +61,8 @@ class DetectionDataModule(DataModule):
         check_number("mosaic", self.mosaic, 0, 1)
         if self.target not in (None, "multilabel"):
             raise SettingError(f"target={self.target!r} does not apply, as the targets are objects. Leave it unset.")
-        if self.image_size is None and not (isinstance(self.augment, Augment) and snapshot(self.augment).model_size):
+        sized = self.tiles or (isinstance(self.augment, Augment) and snapshot(self.augment).model_size)
+        if self.image_size is None and not sized:
             self.image_size = IMAGE_SIZE
         super().check_settings()
 
@@ -80,7 +81,7 @@ class DetectionDataModule(DataModule):
         # Evaluation keeps the aspect that training has, and only a padded crop stretches the image.
         mode = "squash" if chosen.crop == "padded" else "border"
         scale = {"mean": 0.0, "std": 1.0} if self.style == "torchvision" else {}
-        return chosen.with_defaults(crop="jittered", crop_pct=1.0, crop_mode=mode, **scale)
+        return suited_to(self.tiles, chosen).with_defaults(crop="jittered", crop_pct=1.0, crop_mode=mode, **scale)
 
     def metric(self, *, per_class: bool = False, max_detections: int | None = None) -> MeanAveragePrecision:
         """A torchmetrics metric of COCO's mAP and its parts, over the batches of all devices.

@@ -36,7 +36,7 @@ OF_FILES = _names(
 """Settings that say nothing of other data."""
 _PREPROCESSING = _names(
     """normalize num_frames axes slowfast_alpha eval_views combine normalize_views gem_power ignore_index mask_values
-    style"""
+    style instance_masks"""
 )
 OF_EVALUATION = _names("interpolation mean std crop_pct crop_mode eval_short_side")
 """An Augment's settings that are not for training alone."""

@@ -21,6 +21,7 @@ from datamodules.prediction import gatherer
 PARTS = "mAP mAP_50 mAP_75 mAP_small mAP_medium mAP_large mAR_1 mAR_10 mAR mAR_small mAR_medium mAR_large"
 IDS = {"red": 3, "green": 7, "blue": 20}
 SIDE = 128
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation", "ignore:The state dict in")
 
 
 def write(images, annotations):
@@ -118,7 +119,7 @@ def near(scores):
     return pytest.approx(scores | {"max_detections": 100}, abs=1e-6, nan_ok=True)
 
 
-@pytest.mark.parametrize(("seed", "style"), enumerate(["torchvision", "detr", "plain"]))
+@pytest.mark.parametrize(("seed", "style"), [(0, "torchvision"), (1, "detr"), (2, "plain")])
 def test_scores_and_saved_results_are_pycocotools(seed, style):
     images, annotations = cluttered(seed)
     results = [guesses(seed, image["id"], annotations) for image in images]
@@ -127,7 +128,8 @@ def test_scores_and_saved_results_are_pycocotools(seed, style):
     model, boxes, masks = Guesser(dm, results), reference(results), reference(results, "segm")
     assert scored(dm, model.predict_step, per_class=True) == near(boxes | masks)
     assert 0 < masks["mask_mAP"] < boxes["mAP"] < 0.9
-    dm.predict(model, cases.trainer()).save("results.json")
+    (table := dm.predict(model, cases.trainer())).save("results.json")
+    assert table.scores() == near({name: score for name, score in (boxes | masks).items() if "/" not in name})
     assert reference("results.json") == pytest.approx(boxes, nan_ok=True)
     assert reference("results.json", "segm")["mask_mAP"] == pytest.approx(masks["mask_mAP"])
 

@@ -246,7 +246,7 @@ def test_masks_go_on_after_an_interruption(batches):
     assert rest.seen == whole.seen - (5 if batches == 6 else 0)
 
 
-@pytest.mark.filterwarnings("ignore:Cannot read", "ignore:.* counts as wrong")
+@pytest.mark.filterwarnings("ignore:Cannot read", "ignore:.* counts as wrong", "ignore:A device had no sample")
 @pytest.mark.parametrize("kept", [0, 0.5])
 def test_an_unreadable_image_is_missed_once(kept):
     annotations = paint("data")
