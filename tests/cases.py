@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import packing
 import pytorch_lightning as pl
 import torch
 
@@ -45,6 +46,12 @@ SAMPLERS = {
     "custom": RareFirst(),
     "variable_sequence": d.VariableSequenceSampler(**SCALES, clips=(1, 2)),
 }
+SHARDS = d.ShardSampler(lanes=2, window=2)
+OF_SHARDS = {
+    "shard": SHARDS,
+    "shard_scales": d.MultiScaleSampler(d.RepeatedSampler(SHARDS), **SCALES),
+    "shard_mixture": d.ChainSampler({"a": SHARDS}, batch_sizes={"b": 4}, weights={"a": 3, "b": 4}),
+}
 BANDS = d.Pixels(channels="all", range=(0, 4095))
 TURNS = d.Augment(quarter_turns=True, rotate=180, color_jitter=(0.4, 0.4, 0), erase_prob=0.5)
 TASKS = {
@@ -75,6 +82,9 @@ CASES = [
         for cache in ("raw", "compact")
     ),
     *(f"{kind}-{name}" for kind in KINDS for name in ("default", "multi_scale-raw")),
+    *(f"{task}-shard" for task in ("classification", "video", "retrieval", "image_text")),
+    "classification-shard_scales-raw",
+    "image_text-shard_mixture",
 ]
 
 
@@ -86,8 +96,9 @@ def folder(case):
 
 def build(case, media, **settings):
     kind, name, *cache = case.split("-")
-    task, root, sampler = kind.partition("+")[0], Path(media, folder(case)), SAMPLERS[name]
-    train = {"a": root / "train", "b": root / "val"} if isinstance(sampler, d.ChainSampler) else root / "train"
+    task, root, sampler = kind.partition("+")[0], Path(media, folder(case)), (SAMPLERS | OF_SHARDS)[name]
+    train, val = (packing.as_shards(root / split) if name in OF_SHARDS else root / split for split in ("train", "val"))
+    train = {"a": train, "b": val} if isinstance(sampler, d.ChainSampler) else train
     options = {
         "global_batch_size": 8,
         "eval_batch_size": 3,
@@ -106,7 +117,7 @@ def build(case, media, **settings):
     options |= KINDS.get(kind, {})
     if cache:
         options |= {"cache": cache[0], "cache_dir": Path("cache").absolute(), "cache_eval": True}
-    return TASKS[task]({"train": train, "val": root / "val", "test": root / "val"}, **options | settings)
+    return TASKS[task]({"train": train, "val": val, "test": val}, **options | settings)
 
 
 class Recording:

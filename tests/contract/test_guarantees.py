@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import packing
 import pytest
 import torch
 
@@ -40,7 +41,9 @@ def test_batches_are_model_ready_and_a_trainer_gets_them_and_resumes_in_either_o
         assert y.dtype == torch.int64 and y.shape == x[:, 0].shape and set(y.unique().tolist()) <= {0, 1, 2, 3, 255}
     elif case.startswith("image_text"):
         files = [Path(dm.paths("train")[at]).with_suffix(".txt") for at in batch.indices]
-        assert all(text in file.read_text().splitlines() for text, file in zip(batch.labels, files, strict=True))
+        assert all(
+            text in packing.read(file).decode().splitlines() for text, file in zip(batch.labels, files, strict=True)
+        )
         assert y.equal(kit.tokens(batch.labels))
     else:
         assert [dm.classes[at] for at in batch.labels] == [dm.paths("train")[i].split("/")[-2] for i in batch.indices]
@@ -126,7 +129,7 @@ def test_bad_media_is_named_and_replaced(case, media, tmp_path):
     dm, rows = cases.build(case, tmp_path), torch.tensor([path == bad for path in clean.paths("train")])
     if "+windows" in case:  # a video that has no length would be one window, in another plan
         dm.paths("val")
-    os.truncate(bad, os.path.getsize(bad) // 2)
+    packing.cut_short(bad, 0.5)
     with pytest.warns(d.DataWarning, match=f"Cannot read {bad}: .*[Tt]runcated"):
         batches = list(dm.train_dataloader())
     assert list(dm.failures) == [bad]
@@ -137,7 +140,8 @@ def test_bad_media_is_named_and_replaced(case, media, tmp_path):
     with pytest.raises(d.DataModulesError, match=bad):
         list(cases.build(case, tmp_path, on_error="raise").train_dataloader())
 
-    os.truncate(dm.paths("val")[4], 0)
+    packing.cut_short(dm.paths("val")[4], 0)
+    dm = cases.build(case, tmp_path) if "-shard" in case else dm  # a shard that changes under a job is an error
     with warnings.catch_warnings(action="ignore"):
         assert {index for step in kit.epoch(dm.val_dataloader()) for index, _ in step} == {
             at for at, path in enumerate(dm.paths("val")) if path != dm.paths("val")[4]
