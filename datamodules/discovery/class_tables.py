@@ -79,7 +79,7 @@ def _separated(lines: list[str], separator: str, heading: str) -> list[str]:
     def fitting(pattern: str) -> list[int]:
         return [at for at, column in enumerate(cells) if all(re.fullmatch(pattern, cell) for cell in column)]
 
-    numbers, colours, codes = fitting(_NUMBER), fitting(COLOUR), fitting(r"c\d{3}")
+    numbers, colours, codes = fitting(_NUMBER), fitting(COLOUR), fitting(r"c\d{3}|/[mg]/\w+")
     texts = [at for at in fitting(".+") if at not in (*numbers, *colours, *codes)]
     named = [at for at in texts if at < len(headings) and re.search("name|class|label|key", headings[at])]
     found = {

@@ -232,7 +232,7 @@ def _text_files(store: Store, request: Search) -> list[str]:
     return [
         key
         for key in patterns.keys_of(request.other_files(store))
-        if key.count("/") <= _DEEPEST and suffix(key) in SUFFIXES
+        if (key.count("/") <= _DEEPEST or "/ImageSets/Main/" in key) and suffix(key) in SUFFIXES
         if not is_about_the_data(key) and not request.excludes(store, key)
     ]
 

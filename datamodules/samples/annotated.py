@@ -22,7 +22,7 @@ from datamodules.samples.sizes import measured, upright
 from datamodules.samples.table import Note, Samples, Splits
 from datamodules.samples.targets import MAX_CLASS_INDEX, WHOLE, padded
 from datamodules.tables.annotations.columns import LABEL_FILE, OUTLINE
-from datamodules.tables.cells import all_match, as_flag, as_numbers, as_text, each_value, filled
+from datamodules.tables.cells import SEVERAL, all_match, as_flag, as_numbers, as_text, each_value, filled
 from datamodules.tables.table import Table
 
 _UNMEASURED = 1024
@@ -233,6 +233,11 @@ def _classes(boxes: Boxes, rule: Mapping[str, Any], listed: list[str]) -> tuple[
     codes, names = rules.as_names(column)
     if (codes < 0).any():
         raise fault(table, boxes.rows[codes.argmin()], f"a box has nothing in {rule['label']!r}")
+    names = [name.removesuffix(SEVERAL) for name in names]  # a list of one
+    if several := [at for at, name in enumerate(names) if SEVERAL in name]:
+        raise fault(
+            table, boxes.rows[np.argmax(codes == several[0])], f"a box has several classes in {rule['label']!r}"
+        )
     numbered = all_match(pa.array(names), WHOLE) and (
         pa.types.is_integer(column.type) or not set(names) <= {*known, *listed}
     )
@@ -331,8 +336,9 @@ def _notes(
 
 def with_objects_everywhere(splits: Splits) -> Splits:
     """Only images to predict may be unlabelled, and their results take the ids of the labelled ones."""
-    if "predict" not in splits and "test" in splits and not any(map(has_objects, splits["test"].values())):
-        splits = {"predict" if split == "test" else split: sets for split, sets in splits.items()}
+    if "test" in splits and not any(map(has_objects, splits["test"].values())):
+        unlabelled = splits["test"] | splits.get("predict", {})
+        splits = {split: sets for split, sets in splits.items() if split != "test"} | {"predict": unlabelled}
     labelled = [table for split in ("train", "test", "val") for table in splits.get(split, {}).values()]
     for table in labelled:
         if OBJECTS not in table.cells or table.cells[OBJECTS].null_count:

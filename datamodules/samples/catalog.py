@@ -104,6 +104,8 @@ class Catalog:
                 fix += ", or hold some training data out with val_split=0.1"
             if split == "train" and self.splits() == ["predict"]:
                 fix = "Its files have no labels. Put them in class folders, or pass data={'train': ...} to do without"
+                if OBJECTS in self._all[0].cells:
+                    fix = "Found no boxes in it. Give them as COCO, YOLO, VOC or a table with a header"
             raise DataError(f"The data has no {split} split, only {', '.join(self._splits)}. {fix}.")
         return self._splits[split]
 

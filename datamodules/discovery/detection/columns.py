@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, each
 from datamodules.errors import SettingError, suggest
@@ -16,7 +18,7 @@ from datamodules.samples.formats import BOX
 from datamodules.samples.label_files import objects_rule
 from datamodules.samples.schema import as_list
 from datamodules.storage.names import MEDIA_ENDING, normal
-from datamodules.tables.cells import NUMBER, all_match, is_list, matching
+from datamodules.tables.cells import NUMBER, all_match, filled, is_list, matching
 from datamodules.tables.table import REST, Table
 
 _SIZES = "w|width h|height"
@@ -32,7 +34,7 @@ _BOXES = {
 _OF_A_BOX = "(b?box(es)?|bndbox|boundingbox|bb)"
 _OTHERS = {
     "label": "classname|categoryname|labelname labels?|class(es)?|categor(y|ies)|cls|species|tags?|objectclass|type "
-    "(class|category|label)_?(ids?|index|idx) name|objectname",
+    "(class|category|label)_?(ids?|index|idx) name|objectname|rectanglelabels",
     "label_id": "(class|category|label)(ids?|index|idx)",
     "crowd": "(is)?crowd|isgroupof",
     "difficult": "(is)?difficult",
@@ -44,15 +46,20 @@ _OTHERS = {
 }
 """Patterns for each further column, best first."""
 OBJECT_ROLES = ("box", *_OTHERS)
-_CORNERS_AND_CLASS = "(?:" + "".join(rf"(?P<{name}>{NUMBER})[\s,;]+" for name in "abcd") + r"(?P<class>[^,;]+))?"
+_WORDS = r"\d+|[^,;]*[^-.,;\d\s][^,;]*?"
+_HEADERLESS = "a b c d class", "class a b c d", "a b c d class width height"
+"""What may follow the path in a list without a header, as in RetinaNet's and SKU-110K's."""
 
 
 def with_named_rest(table: Table) -> dict[str, Any]:
-    """A list without a header may have a box and its class after each path, as RetinaNet's has."""
-    rest = table.text(REST)
-    if not all_match(rest, _CORNERS_AND_CLASS) or not matching(rest, ".+").any():
-        return {}
-    return {"rest": f"^{_CORNERS_AND_CLASS}$", "objects": {"box": list("abcd"), "label": "class"}}
+    """Where a number at either end could be the class, it is the one with the fewest values."""
+    rest, offers = table.text(REST), []
+    for names in map(str.split, _HEADERLESS) if filled(rest).any() else ():
+        cells = [f"(?P<{name}>{_WORDS if name == 'class' else NUMBER})" for name in names]
+        if all_match(rest, pattern := "^(?:" + r"[\s,;]+".join(cells) + ")?$"):
+            objects = {"box": list("abcd"), "label": "class"} | {side: side for side in names[5:]}
+            offers.append((len(pc.extract_regex(rest, pattern).field("class").unique()), pattern, objects))
+    return next(({"rest": rule, "objects": objects} for _, rule, objects in sorted(offers, key=itemgetter(0))), {})
 
 
 def _named(pattern: str, names: Sequence[str], prefix: str = "") -> list[str]:
@@ -87,6 +94,8 @@ def object_columns(table: Table, request: Search) -> tuple[dict[str, Any] | None
     if not parts or given.get("box") == []:
         return None, []
     rule: dict[str, Any] = {"box": [own[0] for own in parts]} | ({"box_format": form} if form else {})
+    if any(name.endswith(".original_width") for name in names):  # Label Studio's records
+        rule |= {"box_format": "xywh", "unit": "percent"}
     rivals = next(({"box": own} for own in parts if len(own) > 1), {})
     for role, patterns in _OTHERS.items():
         free = [name for name in names if name not in (*rule["box"], *rule.values(), *given.get("path", ()))]

@@ -24,11 +24,12 @@ from datamodules.storage.names import is_for_companions, normal, stem, suffix
 from datamodules.storage.opening import open_parent
 from datamodules.storage.stores import Store
 from datamodules.tables.annotations.xml import read_xml
-from datamodules.tables.cells import is_list
+from datamodules.tables.cells import all_match, is_list
 from datamodules.tables.table import REST
 from datamodules.tables.text import read_utf8
 
 _GLANCED = 20
+_UPLOADED = "^/[0-9a-f]{8}-"
 
 
 def tool_source(store: Store, key: str, request: Search) -> Source | None:
@@ -48,7 +49,8 @@ def _format_of(data: bytes) -> str | None:
     if re.match(rb"\s*<", data):
         return "cvat" if re.search(rb"<annotations[\s>]", data[:1000]) else None
     if re.match(rb"\s*\[", data):
-        return "label_studio" if all(b'"%b"' % name in data for name in (b"data", b"annotations", b"result")) else None
+        tasks = all(b'"%b"' % name in data for name in (b"data", b"annotations", b"result"))
+        return "label_studio" if tasks or b'"original_width"' in data else None
     if b'"images"' not in data:
         return None
     if all(b'"%b"' % name in data for name in (b"annotations", b"image_id", b"category_id")):  # without parsing it
@@ -70,7 +72,7 @@ def boxes_source(store: Store, key: str, request: Search) -> Source | None:
             raise
         return None
     if REST in table.columns:
-        return source if with_named_rest(table) and suffix(key) == "csv" else None
+        return source if with_named_rest(table) else None
     table = request.reader.columns(source)
     boxed = object_columns(table, replace(request, columns=_of_boxes(request, table.columns)))[0] is not None
     return source if boxed and "score" not in map(normal, table.columns) else None
@@ -96,6 +98,8 @@ def draft_document(source: Source, request: Search, split: str | None) -> Found:
     roles = find_roles(replace(table, columns=own), request.with_columns(path="path"))
     draft = Draft(source | field_rules(roles, request)).remarking(*roles.doubts)
     draft = draft.but(under=_images_folder(source, roles, request, split) or None)
+    if source["format"] == "label_studio" and _were_renamed(source, roles, request):
+        draft = draft.but(path={"column": "path", "replace": [_UPLOADED, "/"]})
     return {
         name: [
             with_files_found(
@@ -104,6 +108,13 @@ def draft_document(source: Source, request: Search, split: str | None) -> Found:
         ]
         for name, cells in split_cells(table, roles.named.get("split"), request).items()
     }
+
+
+def _were_renamed(source: Source, roles: Roles, request: Search) -> bool:
+    """Label Studio puts a hash before the name of an uploaded file, which the user's own copy lacks."""
+    paths, store = roles.table.text("path"), request.reader.places.store(source["root"])
+    name = posixpath.basename(paths[0].as_py())
+    return all_match(paths, f"{_UPLOADED}.+") and not any(name in own for own in request.reader.media(store).values())
 
 
 def _images_folder(source: Source, roles: Roles, request: Search, split: str | None) -> str:
@@ -190,7 +201,7 @@ def draft_documents(store: Store, sources: dict[str, Source], request: Search) -
 
 def _overlap(draft: Draft, other: Draft, request: Search) -> bool:
     first, second = (request.reader.rows(each.source).files for each in (draft, other))
-    return first.stores[0].root == second.stores[0].root and bool(pc.is_in(first.keys, second.keys).true_count)
+    return first.stores[0].root == second.stores[0].root and pc.any(pc.is_in(first.keys, second.keys)).as_py()
 
 
 def _one_of_each(store: Store, split: str | None, drafts: list[Draft], request: Search) -> Found:

@@ -5,8 +5,9 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from datamodules.discovery.class_tables import class_rule
 from datamodules.discovery.detection import documents, label_folders, yolo_yaml
-from datamodules.discovery.drafts import Draft, Found, Search, each, remarking
+from datamodules.discovery.drafts import Draft, Found, Search, each, merge, remarking
 from datamodules.discovery.folders import one_or_all
 from datamodules.discovery.label_files import unlisted, with_label_files
 from datamodules.discovery.unused_files import as_patterns, other_formats, unread_tables
@@ -41,15 +42,21 @@ def draft_folder(store: Store, request: Search) -> Found | None:
     images = {at: names for at, names in media.items() if not is_for_companions(at)} or media
     images = {at: names for at, names in images.items() if not request.excludes(store, at)}
     others = label_folders.unexcluded(store, request)
+    years = {at.removesuffix("/ImageSets/Main") for at in others if at.endswith("/ImageSets/Main") and others[at]}
+    if len(years) > 1:  # each year of VOC has its own lists
+        alone = (replace(request, excluded=request.excluded | years - {year}) for year in sorted(years))
+        return merge([draft_folder(store, each) or {} for each in alone]) or None
     own = {kind: label_folders.own_files(images, others, ending) for kind, ending in ENDINGS.items()}
     kinds = {kind: files for kind, files in own.items() if files and label_folders.are_in_format(store, files, kind)}
-    taken = {key for files in own.values() for key in patterns.keys_of(files)}
+    alike = {kind: patterns.keys_of(files) for kind, files in own.items()}  # one alone may be so by chance
+    taken = {key for kind, files in alike.items() if kind in kinds or len(files) > 1 for key in files}
     keys = sorted(key for key in patterns.keys_of(others) if key not in taken and not is_about_the_data(key))
     chosen = request.layout if request.layout != "folders" else None
+    endings = _DOCUMENTS if kinds or own["yolo"] else (*_DOCUMENTS, "txt")
     sources = {
         key: source
         for key in (documents.without_other_tasks(keys) if chosen not in ENDINGS else ())
-        if suffix(key) in _DOCUMENTS and (source := documents.boxes_source(store, key, request))
+        if suffix(key) in endings and (source := documents.boxes_source(store, key, request))
     }
     offered = {kind: min(patterns.keys_of(files)) for kind, files in kinds.items()}
     offered |= {documents.layout_of(source): key for key, source in reversed(sources.items())}
@@ -61,7 +68,7 @@ def draft_folder(store: Store, request: Search) -> Found | None:
         forms = some([f"{kind} ({key})" for kind, key in offered.items()])
         raise DataError(f"{store.root} has boxes in several forms: {forms}. Choose one, as in layout={min(offered)!r}.")
     if (kind := chosen or next(iter(offered), None)) is None:
-        return None
+        return yolo_yaml.draft_images(store, request)
     # What is no list of splits or groups is hidden from the search for those.
     plain = replace(request, objects=False, excluded=request.excluded | {*sources, *_no_lists(keys, own)})
     plain = replace(
@@ -72,6 +79,9 @@ def draft_folder(store: Store, request: Search) -> Found | None:
     found = documents.draft_documents(
         store, {k: s for k, s in sources.items() if documents.layout_of(s) == kind}, request
     )
+    if named := [key for key in keys if key.endswith("class-descriptions-boxable.csv")]:  # Open Images has codes
+        classes = class_rule(store, named[0], request.reader.places)
+        found = each(found, lambda draft: draft.but(classes=classes))
     return found if request.root else _with_other_images(store, images, _divided_by_lists(store, found, plain), request)
 
 
@@ -112,18 +122,13 @@ def _by_split(store: Store, folders: dict[str, str | None], request: Search) -> 
 def _draft_label_files(
     store: Store, images: Listing, kind: str, keys: list[str], request: Search, plain: Search
 ) -> Found:
-    candidates = [key for key in keys if kind == "yolo" and suffix(key) in ("yaml", "yml")]
-    yamls = {key: settings for key in candidates if (settings := yolo_yaml.settings_in(store, key))}
-    if len(set(map(repr, yamls.values()))) > 1:
-        raise DataError(f"{store.root} has {some(list(yamls))}, which differ. Pass one of them as `data`.")
-    rules, objects = dict[str, Any](format=kind), dict[str, Any]()
-    for key, settings in list(yamls.items())[:1]:
-        if yolo_yaml.stated_splits(settings, request):
-            return yolo_yaml.draft_yolo(store, key, settings, request)
-        rules["classes"] = yolo_yaml.names_in(store, key, settings, request)
-        objects |= {"keypoints": True} if "kpt_shape" in settings else {}
-    if kind == "yolo" and not yamls:
-        rules["classes"] = label_folders.classes_among(store, keys, request)
+    key, settings, classes = yolo_yaml.described(store, keys, request) if kind == "yolo" else ("", {}, None)
+    if yolo_yaml.stated_splits(settings, request):
+        return yolo_yaml.draft_yolo(store, key, settings, request)
+    rules, objects = (
+        {"format": kind, "classes": classes},
+        dict[str, Any](keypoints=True) if "kpt_shape" in settings else {},
+    )
     others = label_folders.unexcluded(store, request)
     if not (pairs := label_folders.paired(store, images, others, ENDINGS[kind], request)):
         raise DataError(
@@ -185,6 +190,7 @@ def _with_other_images(store: Store, images: Listing, found: Found, request: Sea
     listed = [request.reader.rows(draft.source).files for drafts in found.values() for draft in drafts]
     masks = frozenset(request.reader.media(store).keys() - images.keys())
     notes = unlisted(store, listed, replace(request, excluded=request.excluded | masks))
-    return remarking(
-        found, [note._replace(serious=len(splits) > len(stated)) for note in notes if isinstance(note, Note)]
-    )
+    by_box = any("format" not in draft.source and "objects" in draft.source for own in found.values() for draft in own)
+    way = " They are left out. To keep one as having no objects, give it a row with no box." * by_box
+    serious = by_box or len(splits) > len(stated)
+    return remarking(found, [Note("unused", note.text + way, serious) for note in notes if isinstance(note, Note)])

@@ -10,15 +10,24 @@ from typing import Any
 import yaml
 
 from datamodules.discovery.class_tables import class_rule
-from datamodules.discovery.detection.label_folders import as_rule, images_of, paired, strays, twin_of, unexcluded
+from datamodules.discovery.detection.label_folders import (
+    as_rule,
+    classes_among,
+    images_of,
+    paired,
+    strays,
+    twin_of,
+    unexcluded,
+)
 from datamodules.discovery.drafts import Draft, Found, Search, doubt, remarking
 from datamodules.discovery.lists import draft_list
-from datamodules.errors import DataError, DataNotFoundError
+from datamodules.errors import DataError, DataNotFoundError, MissingFilesError, some
 from datamodules.samples.manifest import Manifest, is_manifest
 from datamodules.samples.patterns import escape
 from datamodules.samples.request import Request
 from datamodules.samples.table import Note, Paths
 from datamodules.samples.targets import MAX_CLASS_INDEX
+from datamodules.storage.names import suffix
 from datamodules.storage.opening import open_files, open_parent
 from datamodules.storage.stores import FileSystem, Store
 from datamodules.tables.text import read_text
@@ -60,6 +69,24 @@ def names_in(store: Store, key: str, settings: Mapping[str, Any], request: Searc
     return [name if counts[name] == 1 else f"{name} ({at})" for at, name in enumerate(names)]
 
 
+def described(store: Store, keys: list[str], request: Search) -> tuple[str, dict[str, Any], Any]:
+    """The YAML file among these, if any, with its settings, and the rule for the classes."""
+    yamls = {key: found for key in keys if suffix(key) in ("yaml", "yml") and (found := settings_in(store, key))}
+    if len(set(map(repr, yamls.values()))) > 1:
+        raise DataError(f"{store.root} has {some(list(yamls))}, which differ. Pass one of them as `data`.")
+    key, settings = next(iter(yamls.items()), ("", {}))
+    classes = names_in(store, key, settings, request) if key else classes_among(store, keys, request)
+    if classes or not isinstance(store, FileSystem) or not request.split_named(posixpath.basename(store.root)):
+        return key, settings, classes
+    above = request.reader.places.keep(open_parent(store.root, request.storage_options)[0])  # of one split's folder
+    _, settings, classes = described(above, _top_files(above), request)
+    return "", {name: settings[name] for name in settings.keys() & {"kpt_shape"}}, classes
+
+
+def _top_files(store: Store) -> list[str]:
+    return sorted(dict(store.folders([""])).get("", []))
+
+
 def stated_splits(settings: Mapping[str, Any], request: Search) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name, value in settings.items():
@@ -77,11 +104,16 @@ def draft_yolo(store: Store, key: str, settings: Mapping[str, Any], request: Sea
     for split, entries in stated_splits(settings, request).items():
         drafts = []
         for entry in entries:
-            if place := next(_places(store, key, entry, settings, request), None):
-                drafts.append(_images(*place, replace(request, split=split)))
-                continue
-            text = f"{store.locate(key)} gives {entry!r} for {split}, which is not there."
-            if split in ("train", "val") and request.split in (None, split):
+            needed = split in ("train", "val") and request.split in (None, split)
+            try:
+                if place := next(_places(store, key, entry, settings, request), None):
+                    drafts.append(_images(*place, replace(request, split=split)))
+                    continue
+            except MissingFilesError as error:  # COCO's list of test images comes without them
+                if needed or error.files:
+                    raise
+            text = f"{store.locate(key)} gives {entry!r} for {split}, but no such images are there."
+            if needed:
                 raise DataNotFoundError(f"{text} Correct the path, or set `root` to the dataset's folder.")
             notes.append(Note("unused", f"{text} That split is left out.", serious=True))
         labelled = [_with_labels(draft, "kpt_shape" in settings, request) for draft in drafts]
@@ -89,6 +121,19 @@ def draft_yolo(store: Store, key: str, settings: Mapping[str, Any], request: Sea
             drafts = [draft.but(**rules) for draft, _ in labelled]
         found |= {split: drafts} if drafts else {}
     return remarking(_apart(found, store.locate(key), request), notes)
+
+
+def draft_images(store: Store, request: Search) -> Found | None:
+    """A folder such as `images/train` that is given alone has its labels in `labels/train`, and its names by those."""
+    above, images, below = f"{store.root}/".rpartition("/images/")
+    if not images or not isinstance(store, FileSystem) or request.root is not None:
+        return None
+    top = request.reader.places.keep(open_files(above or "/", request.storage_options))
+    if top.kind(twin_of(folder := f"images/{below}".rstrip("/"))) != "directory":
+        return None
+    _, settings, classes = described(top, _top_files(top), request)
+    draft, labelled = _with_labels(_images(top, folder, request), "kpt_shape" in settings, request)
+    return {None: [draft.but(format="yolo", classes=classes)]} if labelled else None
 
 
 def _places(

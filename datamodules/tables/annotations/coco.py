@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from datamodules.errors import DataError
-from datamodules.tables.annotations.columns import around, as_lists, outlines
+from datamodules.tables.annotations.columns import around, as_lists, outlines, rotated
 from datamodules.tables.cells import cell_text
 from datamodules.tables.documents import category_ids, from_records
 from datamodules.tables.table import Table
@@ -27,6 +27,7 @@ class _Annotation(msgspec.Struct, gc=False):
     area: float | None = None
     iscrowd: bool | float | None = None
     segmentation: msgspec.Raw = msgspec.Raw(b"")
+    attributes: Any = None
 
 
 class _Document(msgspec.Struct):
@@ -48,6 +49,10 @@ class _Found:
     def add(self, one: _Annotation) -> None:
         if len(box := one.bbox or _box_of_polygons(one.segmentation)) != 4:
             raise ValueError(f"bbox={list(box)} is not four numbers")
+        if isinstance(one.attributes, dict) and (degrees := one.attributes.get("rotation")):
+            # CVAT writes a box as it was before it was turned.
+            left, top, width, height = box
+            box = _box_around([rotated((left, top, left + width, top + height), float(degrees))])
         self.images.append(one.image_id)
         self.categories.append(one.category_id)
         self.outlines.append(one.segmentation)
@@ -128,5 +133,9 @@ def _box_of_polygons(outline: msgspec.Raw) -> tuple[float, ...]:
     found = msgspec.json.decode(outline or b"[]") or ()
     if not (polygons := [each for each in found if isinstance(each, list) and each]):
         return (math.nan,) * 4
+    return _box_around(polygons)
+
+
+def _box_around(polygons: list[Any]) -> tuple[float, ...]:
     left, top, right, bottom = around(polygons)
     return left, top, right - left, bottom - top

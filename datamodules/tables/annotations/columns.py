@@ -44,12 +44,20 @@ def around(polygons: Iterable[Sequence[float]]) -> list[float]:
     return [*points.min(0).tolist(), *points.max(0).tolist()]
 
 
+def rotated(box: Sequence[float], degrees: float, pivot: Sequence[float] | None = None) -> list[float]:
+    """The polygon of a box that is turned clockwise about its centre, or about `pivot`."""
+    left, top, right, bottom = box
+    corners = np.array([left + top * 1j, right + top * 1j, right + bottom * 1j, left + bottom * 1j])
+    centre = corners.mean() if pivot is None else complex(*pivot)
+    return ((corners - centre) * np.exp(1j * np.radians(degrees)) + centre).view(float).round(6).tolist()
+
+
 def as_record(objects: Iterable[dict[str, Any]], **image: Any) -> dict[str, Any]:
-    """One image's row. Each object has a `label`, and its corners as `box` or a flat `polygon`."""
+    """One image's row. Each object has a `label`, and its corners as `box` or flat `polygons`."""
     objects = list(objects)
     return image | {
-        "box": [value for one in objects for value in one.get("box") or around([one["polygon"]])],
-        "segmentation": [json.dumps([one["polygon"]]) if "polygon" in one else "" for one in objects],
+        "box": [value for one in objects for value in one.get("box") or around(one["polygons"])],
+        "segmentation": [json.dumps(one["polygons"]) if "polygons" in one else "" for one in objects],
         "label": [str(one["label"]) for one in objects],
         **{flag: [one.get(flag) or "0" for one in objects] for flag in ("iscrowd", "difficult")},
     }

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from datamodules.errors import DataError
 from datamodules.storage.names import MEDIA_ENDING
 from datamodules.storage.stores import Store
-from datamodules.tables.annotations.columns import around, as_record
+from datamodules.tables.annotations.columns import around, as_record, rotated
 from datamodules.tables.documents import from_records
 from datamodules.tables.table import Table
 from datamodules.tables.text import parse_json, read_text
@@ -18,15 +20,19 @@ _MALFORMED = KeyError, TypeError, ValueError, AttributeError, IndexError
 
 
 def read_labelme(store: Store, key: str) -> dict[str, Any]:
-    """Points and lines are no objects."""
+    """Points and lines are no objects, and the polygons of one label in a group are one."""
 
     def objects() -> Iterator[dict[str, Any]]:
-        for shape in document["shapes"]:
+        groups: dict[Any, list[Any]] = {}
+        for at, shape in enumerate(document["shapes"]):
             kind, points = shape.get("shape_type") or "polygon", [float(v) for point in shape["points"] for v in point]
             if kind == "rectangle":
                 yield {"label": shape["label"], "box": around([points])}
             elif kind == "polygon":
-                yield {"label": shape["label"], "polygon": points}
+                group = (at,) if shape.get("group_id") is None else (shape["label"], shape["group_id"])
+                groups.setdefault(group, []).append(points)
+                if len(groups[group]) == 1:  # later parts still join its list
+                    yield {"label": shape["label"], "polygons": groups[group]}
             elif kind not in ("point", "points", "line", "linestrip"):
                 raise ValueError(f"only rectangles and polygons are read, and not a {kind}")
 
@@ -42,6 +48,7 @@ def read_label_studio(data: bytes, where: str, *, shapes: bool) -> Table:
     records, tasks = [], parse_json(data.decode(), where)
     for number, task in enumerate(tasks, 1):
         try:
+            task = task if "data" in task else _from_minimal(task)
             finished = [each for each in task.get("annotations", ()) if not each.get("was_cancelled")]
             finished = [each for each in finished if each.get("ground_truth")] or finished
             if len(finished) > 1:
@@ -51,6 +58,13 @@ def read_label_studio(data: bytes, where: str, *, shapes: bool) -> Table:
             raise DataError(f"{where}, task {number}: {error!r}. Correct it, or export it as COCO.") from None
     left = f"{len(tasks) - len(records):,} tasks of {where} that nobody has finished."
     return replace(from_records(iter(records), where), unused=(left,) * (len(records) < len(tasks)))
+
+
+def _from_minimal(record: dict[str, Any]) -> dict[str, Any]:
+    """JSON-MIN has a record for each annotation, with the task's data and the regions as its fields."""
+    regions = [each for own in record.values() if isinstance(own, list) for each in own if "original_width" in each]
+    results = [each | {"type": "keypoint" * ("keypointlabels" in each), "value": each} for each in regions]
+    return {"id": record.get("id"), "data": record, "annotations": [{"result": results}]}
 
 
 def _task(task: dict[str, Any], results: list[dict[str, Any]]) -> dict[str, Any]:
@@ -63,14 +77,18 @@ def _task(task: dict[str, Any], results: list[dict[str, Any]]) -> dict[str, Any]
     if path.startswith("/data/"):  # an address on the tool's own server, whose folders are not the user's
         path = re.sub(r"^/data/(upload/\d+/|local-files/\?d=)", "/", urllib.parse.unquote(path))
     size = {side: sized.get(f"original_{side}") for side in ("width", "height")}
-    return as_record(map(_region, regions.values()), path=path, image_id=task.get("id"), **size)
+    return as_record((_region(each, **size) for each in regions.values()), path=path, image_id=task.get("id"), **size)
 
 
-def _region(value: dict[str, Any]) -> dict[str, Any]:
+def _region(value: dict[str, Any], width: Any, height: Any) -> dict[str, Any]:
     labels = [label for name, own in value.items() if name.endswith("labels") for label in own] or ["object"]
-    if len(labels) > 1 or value.get("rotation") or not value.keys() & {"points", "width"}:
-        raise ValueError("only polygons and upright rectangles with one label are read")
+    if len(labels) > 1 or not value.keys() & {"points", "width"}:
+        raise ValueError("only polygons and rectangles with one label are read")
     if "points" in value:
-        return {"label": labels[0], "polygon": [each for point in value["points"] for each in point]}
-    left, top = value["x"], value["y"]
-    return {"label": labels[0], "box": [left, top, left + value["width"], top + value["height"]]}
+        return {"label": labels[0], "polygons": [[each for point in value["points"] for each in point]]}
+    box = [value["x"], value["y"], value["x"] + value["width"], value["y"] + value["height"]]
+    if not value.get("rotation"):
+        return {"label": labels[0], "box": box}
+    sides = np.array([width, height] * 4)  # it turns in pixels, about its first corner
+    pixels = (box * sides[:4]).tolist()
+    return {"label": labels[0], "polygons": [(rotated(pixels, value["rotation"], pixels[:2]) / sides).tolist()]}

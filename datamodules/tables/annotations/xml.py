@@ -1,5 +1,6 @@
 """Pascal VOC's XML file for one image, and CVAT's for many."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +9,7 @@ from xml.etree import ElementTree
 
 from datamodules.errors import DataError
 from datamodules.storage.stores import Store
-from datamodules.tables.annotations.columns import as_record
+from datamodules.tables.annotations.columns import as_record, rotated
 from datamodules.tables.documents import from_records
 from datamodules.tables.table import Table
 from datamodules.tables.text import read_utf8
@@ -62,24 +63,30 @@ def read_cvat(data: bytes, where: str, *, shapes: bool) -> Table:
     if top.find("track") is not None:
         raise DataError(f"{where} has tracks through a video. Export it as 'CVAT for images' or as COCO.")
 
+    images = top.findall("image")
+    clash = len({image.get("name") for image in images}) < len(images)  # a project has a folder for each subset
+
     def record(image: ElementTree.Element) -> dict[str, Any]:
         sizes = {side: image.get(side) for side in ("width", "height")}
         objects = (_cvat_object(one) for one in image if one.tag not in ("tag", "points", "polyline", "skeleton"))
         try:
-            return as_record(objects, path=image.get("name"), image_id=int(image.get("id", "")), **sizes)
+            path = posixpath.join(image.get("subset", "") * clash, image.attrib["name"])
+            return as_record(objects, path=path, image_id=int(image.get("id", "")), **sizes)
         except (KeyError, ValueError) as error:
             raise DataError(
                 f"{where}, image {image.get('name')}: {error!r}. Correct it, or export it as COCO."
             ) from None
 
     names = list(dict.fromkeys((name.text or "").strip() for name in top.iterfind("meta//labels/label/name")))
-    table = from_records(enumerate(map(record, top.iterfind("image")), 1), where)
+    table = from_records(enumerate(map(record, images), 1), where)
     return replace(table, classes={"label": names} if names else {})
 
 
 def _cvat_object(one: ElementTree.Element) -> dict[str, Any]:
-    if one.tag not in ("box", "polygon") or float(one.get("rotation", 0)) % 180:
-        raise ValueError(f"only polygons and upright boxes are read, and not this <{one.tag}>")
-    if one.tag == "box":
-        return {"label": one.attrib["label"], "box": [float(one.attrib[name]) for name in ("xtl", "ytl", "xbr", "ybr")]}
-    return {"label": one.attrib["label"], "polygon": list(map(float, re.split("[,;]", one.attrib["points"])))}
+    label, degrees = one.attrib["label"], float(one.get("rotation", 0))
+    if one.tag == "polygon":
+        return {"label": label, "polygons": [list(map(float, re.split("[,;]", one.attrib["points"])))]}
+    if one.tag != "box":
+        raise ValueError(f"only polygons and boxes are read, and not this <{one.tag}>")
+    box = [float(one.attrib[name]) for name in ("xtl", "ytl", "xbr", "ybr")]
+    return {"label": label, "polygons": [rotated(box, degrees)]} if degrees else {"label": label, "box": box}
