@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -60,7 +61,9 @@ TASKS = {
     "retrieval": d.RetrievalDataModule,
     "segmentation": d.SegmentationDataModule,
     "image_text": d.ImageTextDataModule,
+    "detection": d.DetectionDataModule,
 }
+TILES = d.Tiles((56, 60), hop=40, empty=0.5)  # an image has from one to four, and may be smaller than one
 KINDS = {
     "classification+bands": {"pixels": BANDS, "augment": TURNS},
     "segmentation+bands": {"pixels": BANDS, "augment": TURNS},
@@ -68,16 +71,17 @@ KINDS = {
     "video+windows": {"windows": d.Windows(seconds=0.2, hop=0.1), "frame_stride": 1},
 }
 FOR_CAPTIONS = "default", "mixture", "full_batch"  # captions have no classes for a sampler to go by
+WITH_ALL = [task for task in TASKS if task != "detection"]
 CASES = [
     *(
         f"{task}-{name}"
-        for task in TASKS
+        for task in WITH_ALL
         for name in (FOR_CAPTIONS if task == "image_text" else SAMPLERS)
         if task == "video" or name != "variable_sequence"
     ),
     *(
         f"{task}-{name}-{cache}"
-        for task in TASKS
+        for task in WITH_ALL
         for name in ("default", "multi_scale")
         for cache in ("raw", "compact")
     ),
@@ -85,13 +89,16 @@ CASES = [
     *(f"{task}-shard" for task in ("classification", "video", "retrieval", "image_text")),
     "classification-shard_scales-raw",
     "image_text-shard_mixture",
+    "detection-default",
+    "detection-interleave-compact",
+    "detection+tiles-multi_scale-raw",
+    "segmentation+tiles-default",
 ]
 
 
 def folder(case):
-    return {"video": "videos", "video+windows": "videos", "image_text": "captioned"}.get(
-        case.split("-")[0], "bands" if "+bands" in case else "images"
-    )
+    folders = {"video": "videos", "image_text": "captioned", "detection": "objects"}
+    return "bands" if "+bands" in case else folders.get(re.split("[-+]", case)[0], "images")
 
 
 def build(case, media, **settings):
@@ -114,7 +121,10 @@ def build(case, media, **settings):
         options |= {"masks": Path(media, "masks"), "mixup": d.Mixup(mixup_alpha=0, cutmix_alpha=1.0)}
     if task == "image_text":
         options |= {"tokenizer": kit.tokens, "mixup": None}
-    options |= KINDS.get(kind, {})
+    if task == "detection":
+        augment = d.Augment(auto_augment="rand-m9-mstd0.5-inc1", mosaic=0.5)
+        options |= {"style": "plain", "instance_masks": True, "augment": augment, "mixup": None}
+    options |= {"tiles": TILES} if "+tiles" in kind else KINDS.get(kind, {})
     if cache:
         options |= {"cache": cache[0], "cache_dir": Path("cache").absolute(), "cache_eval": True}
     return TASKS[task]({"train": train, "val": val, "test": val}, **options | settings)

@@ -35,7 +35,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch, request):
 
 @pytest.fixture(scope="session")
 def media(tmp_path_factory):
-    """`images/`, their `masks/`, `captioned/` and `videos/`, each with 4 classes: 29 in `train/`, 11 in `val/`."""
+    """`images/`, their `masks/`, `captioned/`, `objects/` and `videos/`: 4 classes, 29 in `train/`, 11 in `val/`."""
     root = tmp_path_factory.mktemp("media")
     kit.make_media(root)
     return root

@@ -1,6 +1,7 @@
 """Files and fingerprints that the tests share."""
 
 import hashlib
+import json
 import multiprocessing
 import os
 import socket
@@ -54,6 +55,7 @@ def touch(root, paths):
 def make_media(root):
     seed = 0
     for split, counts in COUNTS.items():
+        images, objects = [], []
         for name, count in zip(CLASSES, counts):
             (root / "videos" / split / name).mkdir(parents=True)
             for number in range(count):
@@ -63,6 +65,9 @@ def make_media(root):
                 captioned = save(root / "captioned" / split / name / f"{number}.jpg", picture(seed, *size))
                 captioned.with_suffix(".txt").write_text(f"{name} {number}\nthis is {name} {number}")
                 save(root / "masks" / split / name / f"{number}.png", regions(seed, *size, CLASSES.index(name)))
+                save(root / "objects" / split / f"{seed}.jpg", picture(seed, *size))
+                images.append({"id": seed, "file_name": f"{seed}.jpg", "height": size[0], "width": size[1]})
+                objects += _triangles(seed, CLASSES.index(name))
                 bands = np.dstack([picture(seed + more, *size) for more in (0, 100)])[..., :5].astype(np.uint16) * 16
                 (root / "bands" / split / name).mkdir(parents=True, exist_ok=True)
                 tifffile.imwrite(
@@ -74,6 +79,19 @@ def make_media(root):
                 still = picture(seed, 32, 48)
                 frames = (np.roll(still, time, 1) for time in range(8 + seed % 3))
                 write_video(root / "videos" / split / name / f"{number}.mp4", frames)
+        categories = [{"id": at + 1, "name": name} for at, name in enumerate(CLASSES)]
+        content = {"images": images, "annotations": objects, "categories": categories}
+        (root / "objects" / split / "_annotations.coco.json").write_text(json.dumps(content))
+
+
+def _triangles(seed, label):
+    """Up to three, as COCO's annotations."""
+    boxes = np.random.default_rng(seed).integers((0, 0, 8, 8), (30, 20, 22, 20), (seed % 4, 4)).tolist()
+    return [
+        {"id": 4 * seed + at, "image_id": seed, "category_id": (label + at) % 4 + 1, "bbox": [x, y, w, h]}
+        | {"segmentation": [[x, y, x + w, y, x, y + h]]}
+        for at, (x, y, w, h) in enumerate(boxes)
+    ]
 
 
 def tokens(captions):
@@ -84,11 +102,13 @@ def tokens(captions):
 def rows(batch):
     """Each row as its index and a digest of its inputs and target."""
     views = batch.inputs if isinstance(batch.inputs, list) else [batch.inputs]
-    return [
-        (index, hashlib.md5(b"".join(x[row].cpu().numpy().tobytes() for x in (*views, batch.targets))).hexdigest()[:12])
-        for row, index in enumerate(batch.indices.tolist())
-        if batch.valid[row]
-    ]
+
+    def digest(row):
+        target = batch.targets[row]
+        parts = *(view[row] for view in views), *(target.values() if isinstance(target, dict) else [target])
+        return hashlib.md5(b"".join(part.cpu().numpy().tobytes() for part in parts)).hexdigest()[:12]
+
+    return [(index, digest(row)) for row, index in enumerate(batch.indices.tolist()) if batch.valid[row]]
 
 
 def epoch(loader):

@@ -278,7 +278,7 @@ class Run(Callback):
         states = {id(owner): cursor.state_at(owner, point) for owner, cursor in self.cursors.items()}
         checkpoint[KEY] = {"version": VERSION, "point": list(point), "states": [*states.values(), *self.saved]}
         if own := states.get(id(getattr(dm, "planner", None))):
-            checkpoint[type(dm).__qualname__] |= own
+            checkpoint[type(dm).__qualname__] |= own | {"classes": dm.classes}  # the position has no "background"
         elif (owner := self._only_owner()) is not None:
             checkpoint.setdefault(
                 type(owner.dm).__qualname__, states[id(owner)] | owner.dm.checkpoint_memory.make().as_state()

@@ -134,12 +134,16 @@ class BoxTable(PredictionTable):
         return objects and objects._replace(labels=self._positions[objects.labels]), self.found[row]
 
     def scores(self) -> dict[str, float]:
-        """What `dm.metric()` gives for the same answers."""
-        return mean_scores(self._matched, self.classes)
+        """What `dm.metric()` gives for the same answers. Named sets are scored apart, as in `NAME/mAP`."""
+        prefixes = [f"{name}/" for name in self["set"]] if "set" in self.places else [""] * len(self)
+        sets: dict[str, list[Matched]] = {}
+        for row, image in self.matched.items():
+            sets.setdefault(prefixes[row], []).append(image)
+        return {at + name: score for at, own in sets.items() for name, score in mean_scores(own, self.classes).items()}
 
     def class_scores(self) -> pa.Table:
         """A row for each class, with its number of `objects`, and `AP`, `AP_50` and so on."""
-        return class_scores(self._matched, self.classes)
+        return class_scores(list(self.matched.values()), self.classes)
 
     @functools.cached_property
     def _positions(self) -> np.ndarray:
@@ -147,14 +151,15 @@ class BoxTable(PredictionTable):
         return np.array([position[name] for name in self.images.names], np.int64)
 
     @functools.cached_property
-    def _matched(self) -> list[Matched]:
+    def matched(self) -> dict[int, Matched]:
+        """The outcomes of each labelled row."""
         if not self.has_scores:
             raise DataError(f"The {self.split} split has no annotations to score. Predict one, as with split='val'.")
-        return [
-            match(row, OriginalObjects(objects, size_of(self.images, row), None, own_id(self.images, row)), found)
+        return {
+            row: match(row, OriginalObjects(objects, size_of(self.images, row), None, own_id(self.images, row)), found)
             for row, (objects, found) in enumerate(map(self.judged, range(len(self))))
             if objects is not None
-        ]
+        }
 
     def save(self, path: str | os.PathLike, *, every_output: bool = True) -> None:
         """Write a .csv or .parquet table, or COCO's results as .json."""

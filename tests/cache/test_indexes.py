@@ -77,7 +77,7 @@ def test_a_spawned_worker_maps_the_index_even_if_it_was_deleted(forms):
 
 
 def test_other_tasks(media, made):
-    shutil.copytree(media, "scenes", ignore=shutil.ignore_patterns("videos", "bands"))
+    shutil.copytree(media, "scenes", ignore=shutil.ignore_patterns("videos", "bands", "captioned", "objects"))
     for task, data in ((d.VideoDataModule, media / "videos"), (d.SegmentationDataModule, "scenes")):
         assert seen(data, task) == seen(data, task)
     assert len(made) == 2

@@ -28,6 +28,7 @@ VARIANTS = {
     **{task: (f"{task}-default", {"augment": d.Augment(**ODD, crop_pct=0.7)}) for task in cases.TASKS},
     "defaults": ("segmentation-default", {"augment": None, "ignore_index": 99}),
     "model": ("segmentation-default", {"augment": d.Augment(model="test_vit"), "image_size": None}),
+    "tiles": ("detection+tiles-default", {"style": "detr"}),
     "cached": ("classification-multi_scale-compact", {"cache_max_side": 30}),
     "bytes": ("classification-full_batch", {"normalize": False, "mixup": None, "augment": d.Augment(crop="letterbox")}),
     "grey": ("classification-chain", {"augment": None, "pixels": d.Pixels(channels=1, range=(10, 200))}),
@@ -95,7 +96,7 @@ def test_a_checkpoint_gives_the_same_inputs_for_new_files_serving_and_tables(var
             setattr(recalled, name, getattr(dm, name, None))
         recalled.checkpoint_memory.recall(torch.load("model.ckpt", weights_only=True))
         torch.testing.assert_close(next(iter(recalled.predict_dataloader())).inputs, batch.inputs, rtol=0, atol=0)
-    if variant not in ("cached", "windows"):
+    if variant not in ("cached", "windows", "tiles"):
         serve = pickle.loads(pickle.dumps(same.eval_transform()))
         expected = [
             view[batch.indices == 1].squeeze(0) if len(view) == 3 else view[batch.indices == 1]
@@ -104,6 +105,8 @@ def test_a_checkpoint_gives_the_same_inputs_for_new_files_serving_and_tables(var
         for form in (dm.paths("val")[1], Path(dm.paths("val")[1]).read_bytes()):
             torch.testing.assert_close(views_of(serve(form)), expected, rtol=0, atol=0)
 
+    if case.startswith("detection"):  # its tables have tests of their own
+        return
     table = new.predict(model, cases.trainer())
     scores = [model(view).detach() for view in ([batch.inputs] if variant == "slowfast" else views_of(batch.inputs))]
     scores = torch.stack([each.softmax(1) for each in scores] if table.classes else scores).mean(0)

@@ -39,6 +39,10 @@ def test_batches_are_model_ready_and_a_trainer_gets_them_and_resumes_in_either_o
         assert view.shape[1] == dm.num_channels == (5 if "+bands" in case else 3) and view.min() < 0 < view.max()
     if case.startswith("segmentation"):
         assert y.dtype == torch.int64 and y.shape == x[:, 0].shape and set(y.unique().tolist()) <= {0, 1, 2, 3, 255}
+    elif case.startswith("detection"):
+        boxes, labels, masks = (torch.cat([each[key] for each in y]) for key in ("boxes", "labels", "masks"))
+        assert len(y) == len(x) and masks.shape == (len(boxes), *x.shape[2:]) and set(labels.tolist()) <= {0, 1, 2, 3}
+        assert (boxes[:, :2] < boxes[:, 2:]).all() and 0 <= boxes.min() < boxes.max() <= x.shape[3]
     elif case.startswith("image_text"):
         files = [Path(dm.paths("train")[at]).with_suffix(".txt") for at in batch.indices]
         assert all(
@@ -101,9 +105,9 @@ def test_resume_is_exact_and_length_is_honest(case, media):
 @pytest.mark.filterwarnings("ignore:A device had no sample")
 def test_evaluation_sees_each_sample_once(case, media):
     alone = sorted(row for step in kit.epoch(cases.build(case, media).val_dataloader()) for row in step)
-    count = len(cases.build(case, media).paths("val")) if "+windows" in case else 11
+    count = len(cases.build(case, media).paths("val")) if "+windows" in case or "+tiles" in case else 11
     assert Counter(index for index, _ in alone) == dict.fromkeys(range(count), 2 if case.startswith("video") else 1)
-    for devices in (3, count + 2):
+    for devices in (3, 13 if "+tiles" in case else count + 2):
         loaders = [kit.as_rank(cases.build(case, media), rank, devices).val_dataloader() for rank in range(devices)]
         parts = [list(loader) for loader in loaders]
         assert len({*map(len, parts), *map(len, loaders)}) == 1
@@ -113,6 +117,9 @@ def test_evaluation_sees_each_sample_once(case, media):
         batches = [batch for part in parts for batch in part]
         assert sorted(row for batch in batches for row in kit.rows(batch)) == alone
         assert all(batch.valid.all() for batch in batches) == (devices == 3)
+        if case.startswith("detection"):
+            assert not any(len(y["boxes"]) for batch in batches for y, v in zip(batch.targets, batch.valid) if not v)
+            continue
         ignored = 255 if case.startswith("segmentation") else -100
         ignored, part = (0, "targets") if case.startswith("image_text") else (ignored, "labels")
         assert all((getattr(batch, part)[~batch.valid] == ignored).all() and len(batch.labels) for batch in batches)
@@ -129,14 +136,14 @@ def test_bad_media_is_named_and_replaced(case, media, tmp_path):
     dm, rows = cases.build(case, tmp_path), torch.tensor([path == bad for path in clean.paths("train")])
     if "+windows" in case:  # a video that has no length would be one window, in another plan
         dm.paths("val")
-    packing.cut_short(bad, 0.5)
+    packing.cut_short(bad, 0.8 if "detection" in case or "+tiles" in case else 0.5)  # its header stays
     with pytest.warns(d.DataWarning, match=f"Cannot read {bad}: .*[Tt]runcated"):
         batches = list(dm.train_dataloader())
     assert list(dm.failures) == [bad]
     for batch, plan in zip(batches, planned, strict=True):
         assert torch.equal(batch.indices != plan.indices, rows[plan.indices])
-        stand_in_differs = case.startswith(("segmentation", "image_text")) and row in plan.indices
-        assert np.array_equal(batch.labels, plan.labels) or stand_in_differs
+        stand_in_differs = case.startswith(("segmentation", "image_text")) and rows[plan.indices].any()
+        assert case.startswith("detection") or np.array_equal(batch.labels, plan.labels) or stand_in_differs
     with pytest.raises(d.DataModulesError, match=bad):
         list(cases.build(case, tmp_path, on_error="raise").train_dataloader())
 

@@ -1,5 +1,6 @@
 """Each release, taken from the git history and run, against today's code."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -15,7 +16,11 @@ import kit
 FIRST, SECOND = "ceab2f0", "d001a9b"
 # The first cannot open videos with PyAV 19.
 FIRST_TASKS = ("classification", "retrieval", *(["video"] if int(av.__version__.split(".")[0]) < 19 else []))
-USUAL = [case for case in cases.CASES if case.split("-")[1] == "default" and "image_text" not in case]
+USUAL = [
+    case
+    for case in cases.CASES
+    if case.split("-")[1] == "default" and not re.search("image_text|detection|tiles", case)
+]
 ORDERS = "scaled_repeats", "interleave", "steps"  # test_formats.py pins every sampler's plan
 CASES = {
     FIRST: [case for case in USUAL if case.split("-")[0] in FIRST_TASKS]

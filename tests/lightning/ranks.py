@@ -28,12 +28,16 @@ class Scorer(Recorder):
         accuracy = MeanIoU(4) if isinstance(dm, d.SegmentationDataModule) else accuracy
         self.meters = [accuracy, Predictions(), *([dm.metric()] if isinstance(dm, d.RetrievalDataModule) else [])]
         self.meters = [] if isinstance(dm, d.ImageTextDataModule) else self.meters
+        self.meters = [dm.metric()] if isinstance(dm, d.DetectionDataModule) else self.meters
 
     def validation_step(self, batch, index):
         super().validation_step(batch, index)
-        self.log("rows", float(len(batch.labels)), on_step=True, sync_dist=True)
+        self.log("rows", float(len(batch.valid)), on_step=True, sync_dist=True)
         inputs = batch.inputs[-1] if isinstance(batch.inputs, list) else batch.inputs
         for meter in self.meters:
+            if isinstance(batch.targets, list):
+                meter.update(list(map(roughly, batch.targets)), batch)
+                continue
             pixels = isinstance(meter, MeanIoU)
             meter.update(inputs[:, :4].argmax(1) if pixels else inputs.flatten(1)[:, ::150][:, :4], batch)
 
@@ -41,6 +45,10 @@ class Scorer(Recorder):
         self.scores = [meter.compute() for meter in self.meters]
         if isinstance(dm := self.trainer.datamodule, d.ImageTextDataModule):
             self.scores = [*(embeddings := dm.embed_split(cases.Towers(), "val")), dm.score(*embeddings)]
+
+
+def roughly(target):
+    return target | {"boxes": target["boxes"].round(), "scores": target["area"].sin()}
 
 
 class Shards(torch.utils.data.IterableDataset):

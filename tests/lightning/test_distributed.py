@@ -38,7 +38,7 @@ def test_two_processes_agree_with_one(media):
         if "full_batch" in case:
             assert evaluated[0] == evaluated[1]
         assert flat(evaluated[1] if "full_batch" in case else joined(evaluated)) == flat(alone[case][1]), case
-        torch.testing.assert_close(scores, (alone[case][2],) * 2, rtol=0, atol=0)
+        torch.testing.assert_close(scores, (alone[case][2],) * 2, rtol=0, atol=0, equal_nan="detection" in case)
 
     with pytest.warns(match="Cannot read|no sample"):
         table, _ = ranks.predicted(1)

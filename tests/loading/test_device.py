@@ -152,7 +152,7 @@ def test_a_gpu_finishes_the_same_batches(media, task):
         cases.build(f"{task}-multi_scale", media, device=device, num_workers=2) for device in ("cpu", "cuda")
     )
     for expected, found in zip(on_cpu.train_dataloader(), on_gpu.train_dataloader(), strict=True):
-        assert found.inputs.is_cuda and found.targets.is_cuda
+        assert found.inputs.is_cuda and (found.targets[0]["boxes"] if task == "detection" else found.targets).is_cuda
         torch.testing.assert_close(found.inputs.cpu(), expected.inputs, atol=1e-4, rtol=0)
 
 
