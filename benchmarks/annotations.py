@@ -17,8 +17,24 @@ from PIL import Image
 IMAGES, ANNOTATIONS, CLASSES = 118_000, 860_000, 80
 
 
+def outline(random, *, crowd):
+    """Run lengths for a crowd, and else a star-shaped polygon of 26 points on average."""
+    if crowd:
+        ends = np.sort(random.choice(480 * 640, 600, replace=False))
+        return json.dumps({"counts": np.diff(ends, prepend=0, append=480 * 640).tolist(), "size": [480, 640]})
+    angles = np.sort(random.uniform(0, 2 * np.pi, random.integers(4, 48)))
+    points = random.uniform(40, 100, len(angles)) * np.exp(1j * angles) + complex(*random.uniform(100, 380, 2))
+    return json.dumps([points.view(float).round(2).tolist()])
+
+
+def image(number, name):
+    sources = {f"{site}_url": f"http://images.{site}.invalid/train2017/{name}" for site in ("coco", "flickr")}
+    taken = {"license": number % 8, "date_captured": f"2013-11-14 11:{number % 60:02}:45"}
+    return {"id": number, "file_name": name, "width": 640, "height": 480} | sources | taken
+
+
 def make_coco(root):
-    """Hard links to a plain JPEG, and a file of about 450 MB whose polygons are as long as COCO's."""
+    """Hard links to a plain JPEG, and a file of about 500 MB with COCO's fields."""
     (images := root / "train2017").mkdir(parents=True)
     names = [f"{number:012}.jpg" for number in range(IMAGES)]
     for number, name in enumerate(names):
@@ -27,19 +43,20 @@ def make_coco(root):
         else:
             Image.new("RGB", (640, 480)).save(images / name)
     random = np.random.default_rng(0)
-    polygons = [json.dumps([random.uniform(0, 480, 2 * n).round(2).tolist()]) for n in random.integers(4, 48, 5000)]
+    shapes = [outline(random, crowd=not at % 100) for at in range(5000)]
     boxes = random.uniform([0, 0, 4, 4], [320, 240, 320, 240], (ANNOTATIONS, 4)).round(2).tolist()
     owners, classes = (random.integers(count, size=ANNOTATIONS).tolist() for count in (IMAGES, CLASSES))
     document = {
-        "images": [{"id": at, "file_name": name, "width": 640, "height": 480} for at, name in enumerate(names)],
+        "images": [image(at, name) for at, name in enumerate(names)],
         "categories": [{"id": at, "name": f"class {at}"} for at in range(CLASSES)],
     }
     (root / "annotations").mkdir()
     with open(root / "annotations/instances_train2017.json", "w") as file:
         file.write(json.dumps(document)[:-1] + ', "annotations": [')
         file.writelines(
-            f'{"," * bool(at)}{{"segmentation": {polygons[at % 5000]}, "area": {box[2] * box[3] / 2}, "iscrowd": 0, '
-            f'"image_id": {owners[at]}, "bbox": {box}, "category_id": {classes[at]}, "id": {at}}}'
+            f'{"," * bool(at)}{{"segmentation": {shapes[at % 5000]}, "area": {box[2] * box[3] / 2}, '
+            f'"iscrowd": {int(not at % 100)}, "image_id": {owners[at]}, "bbox": {box}, '
+            f'"category_id": {classes[at]}, "id": {at}}}'
             for at, box in enumerate(boxes)
         )
         file.write("]}")

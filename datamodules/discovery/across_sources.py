@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from datamodules.discovery.detection.columns import with_box_forms
+from datamodules.discovery.detection.columns import with_box_forms, with_spellings
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, check_settled, doubt, each
 from datamodules.discovery.masks import with_masks
 from datamodules.discovery.name_patterns import with_folds, with_groups, with_named_classes
@@ -27,7 +27,7 @@ class Given(NamedTuple):
 
 def arranged(given: list[Given], request: Search) -> Found:
     parts = [part.found for part in given]
-    parts = with_box_forms(parts, request) if request.objects else parts
+    parts = with_spellings(with_box_forms(parts, request), request) if request.objects else parts
     parts = [each(found, lambda draft: _tried(draft, request)) for found in parts]
     parts = with_targets([_without_empty(found, request) for found in parts], request)
     parts = [_equally_wide(found, request) for found in parts]

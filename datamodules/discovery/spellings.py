@@ -69,7 +69,12 @@ def _is_peer(marks: set[str], rest: set[str], counts: Sequence[Mapping[str, int]
 
 
 def other_spellings(
-    counts: Sequence[Mapping[str, int]], where: str, classes: Collection[str], *, literal: bool
+    counts: Sequence[Mapping[str, int]],
+    where: str,
+    classes: Collection[str],
+    *,
+    literal: bool = False,
+    to_keep_both: str = "set target='class'",
 ) -> dict[str, str]:
     """The class that each label stands for, where it differs only by letter case, spacing or a full stop."""
     totals = Counter(dict.fromkeys(classes, 0))
@@ -96,6 +101,6 @@ def other_spellings(
             elif not literal:
                 raise DataError(
                     f"The labels {main!r} and {name!r} in {where} could be one class or two. "
-                    "If they are one, spell them alike. If not, set target='class'."
+                    f"If they are one, spell them alike. If not, {to_keep_both}."
                 )
     return meant

@@ -53,7 +53,7 @@ def read_annotated(rows: Rows, source: Source, request: Request) -> Annotated:
     table = rows.table
     if source.get("format") in ENDINGS:
         table, images = read_label_files(each.files, source, request), np.arange(len(firsts))
-    boxed = "format" not in source or "box" in table.columns
+    boxed = "box" in (table.columns if "format" in source else source["objects"])
     return Annotated(each, table, images, measured(each.files, request) if boxed else None)
 
 
@@ -233,7 +233,7 @@ def _classes(boxes: Boxes, rule: Mapping[str, Any], listed: list[str]) -> tuple[
     codes, names = rules.as_names(column)
     if (codes < 0).any():
         raise fault(table, boxes.rows[codes.argmin()], f"a box has nothing in {rule['label']!r}")
-    names = [name.removesuffix(SEVERAL) for name in names]  # a list of one
+    names = [rule.get("spellings", {}).get(name, name).removesuffix(SEVERAL) for name in names]  # or a list of one
     if several := [at for at, name in enumerate(names) if SEVERAL in name]:
         raise fault(
             table, boxes.rows[np.argmax(codes == several[0])], f"a box has several classes in {rule['label']!r}"
@@ -260,7 +260,7 @@ def _classes(boxes: Boxes, rule: Mapping[str, Any], listed: list[str]) -> tuple[
         own = boxes.values(rule["label_id"], lambda cells: each_value(cells, lambda c: int(float(c))), "a number", 0)
         ids = ids | dict(zip(names, own[np.unique(codes, return_index=True)[1]].tolist()))
         known = known or sorted(ids, key=ids.__getitem__)
-    position = {name: at for at, name in enumerate(dict.fromkeys([*known, *names]))}
+    position = {name: at for at, name in enumerate(dict.fromkeys([*known, *sorted(names)]))}
     codes = np.array([position[name] for name in names])[codes]
     return codes, {"names": list(position), "naming": "given" if known else "sorted", "class_ids": ids}
 

@@ -58,6 +58,7 @@ _OBJECTS = dict.fromkeys(("label", "label_id", "crowd", "difficult", "area", "sh
     "unit": {"pixels", "shares", "percent"},
     "first_pixel": int,
     "folders": {str: str},
+    "spellings": {str: str},
     "keypoints": bool,
 }
 

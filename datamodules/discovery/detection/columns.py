@@ -1,6 +1,7 @@
 """Which columns of a table hold its objects, and what the numbers of its boxes mean."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, each
+from datamodules.discovery.spellings import other_spellings, visible
 from datamodules.errors import SettingError, suggest
 from datamodules.samples import box_forms
 from datamodules.samples.annotated import upright_sizes
@@ -18,7 +20,7 @@ from datamodules.samples.formats import BOX
 from datamodules.samples.label_files import objects_rule
 from datamodules.samples.schema import as_list
 from datamodules.storage.names import MEDIA_ENDING, normal
-from datamodules.tables.cells import NUMBER, all_match, filled, is_list, matching
+from datamodules.tables.cells import NUMBER, all_match, as_text, filled, is_list, is_text, matching
 from datamodules.tables.table import REST, Table
 
 _SIZES = "w|width h|height"
@@ -83,7 +85,7 @@ def _box_columns(names: list[str]) -> tuple[list[list[str]], str | None]:
 
 
 def object_columns(table: Table, request: Search) -> tuple[dict[str, Any] | None, list[Doubt]]:
-    """A source's `objects`, or None if the table has no boxes."""
+    """A source's `objects`. Of a table without boxes, it has only the images' ids, or is None."""
     given = {
         role: _given(table, role, request.columns[role]) for role in (*OBJECT_ROLES, *BOX) if role in request.columns
     }
@@ -92,7 +94,7 @@ def object_columns(table: Table, request: Search) -> tuple[dict[str, Any] | None
     if box := given.get("box") or [name for role in BOX for name in given.get(role, ())]:
         parts, form = [[name] for name in box], _box_columns(box)[1] if "box" in given else "xyxy"
     if not parts or given.get("box") == []:
-        return None, []
+        return {"id": "image_id"} if "image_id" in names and not _names_files(table, "image_id") else None, []
     rule: dict[str, Any] = {"box": [own[0] for own in parts]} | ({"box_format": form} if form else {})
     if any(name.endswith(".original_width") for name in names):  # Label Studio's records
         rule |= {"box_format": "xywh", "unit": "percent"}
@@ -113,7 +115,7 @@ def object_columns(table: Table, request: Search) -> tuple[dict[str, Any] | None
 
 def named_columns(rule: dict[str, Any], table: Table) -> set[str]:
     """The columns that are about objects, and so say nothing of an image's file, split or group."""
-    inner = {name.rpartition(".")[0] for name in rule["box"]} - {""}
+    inner = {name.rpartition(".")[0] for name in rule.get("box", ())} - {""}
     named = {name for role, names in rule.items() if role != "id" for name in as_list(names)}
     return named | {
         name for name, cells in table.columns.items() if name.partition(".")[0] in inner and is_list(cells.type)
@@ -152,10 +154,37 @@ def _varying(table: Table, rule: dict[str, Any]) -> list[str]:
     return [name for name in others if name != image and differs(name)]
 
 
+def _inferred(parts: list[Found]) -> list[Draft]:
+    """The sources of boxes that discovery may still add to."""
+    drafts = [d for found in parts for own in found.values() for d in own if not d.doubts and d.published != "manifest"]
+    return [draft for draft in drafts if "box" in (objects_rule(draft.source) or {})]
+
+
+def with_spellings(parts: list[Found], request: Search) -> list[Found]:
+    """Where each object's class was typed, and no file lists the classes, `Car` is a slip for `car`."""
+    written, counts, where = {}, list[Counter[str]](), ""
+    for draft in _inferred(parts):
+        table, rule = request.reader.annotated(draft.source).table, objects_rule(draft.source) or {}
+        if rule.get("label") in table.columns.keys() - table.classes.keys() and "classes" not in draft.source:
+            labels = read_boxes(table, rule["box"]).column(rule["label"])
+            counted = pc.value_counts(as_text(labels)).to_pylist() if is_text(labels.type) else []
+            written[id(draft)], where = [each["values"] for each in counted], where or table.where
+            counts.append(Counter())
+            for one in counted:
+                counts[-1][visible(one["values"])] += one["counts"]
+    meant = other_spellings(counts, where, request.classes, to_keep_both="list all classes in `classes`")
+
+    def spelt(draft: Draft) -> Draft:
+        names = {name: meant.get(visible(name), visible(name)) for name in written.get(id(draft), ())}
+        names = {name: other for name, other in names.items() if name != other}
+        return _stating(draft, spellings=names) if names else draft
+
+    return [each(found, spelt) for found in parts]
+
+
 def with_box_forms(parts: list[Found], request: Search) -> list[Found]:
     """The boxes of all splits decide together what their numbers mean."""
-    drafts = [d for found in parts for own in found.values() for d in own if not d.doubts and d.published != "manifest"]
-    drafts = [draft for draft in drafts if objects_rule(draft.source) is not None]
+    drafts = _inferred(parts)
     changed = {id(draft): _stating(draft, box_format=request.box_format) for draft in drafts}
     voc = [draft for draft in drafts if draft.source.get("format") == "voc"]
     if any((_numbers(draft, request)[0][:, :2] == 0).any() for draft in voc):  # VOC itself counts pixels from 1

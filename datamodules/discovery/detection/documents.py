@@ -74,7 +74,7 @@ def boxes_source(store: Store, key: str, request: Search) -> Source | None:
     if REST in table.columns:
         return source if with_named_rest(table) else None
     table = request.reader.columns(source)
-    boxed = object_columns(table, replace(request, columns=_of_boxes(request, table.columns)))[0] is not None
+    boxed = "box" in (object_columns(table, replace(request, columns=_of_boxes(request, table.columns)))[0] or {})
     return source if boxed and "score" not in map(normal, table.columns) else None
 
 

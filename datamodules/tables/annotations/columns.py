@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from datamodules.storage.stores import hash_keys
-from datamodules.tables.cells import TEXT
+from datamodules.tables.cells import TEXT, cell_text
 
 OUTLINE = "outline"
 """A hash of the `segmentation`, which tells repeats from objects with one box even where outlines are not kept."""
@@ -58,6 +58,6 @@ def as_record(objects: Iterable[dict[str, Any]], **image: Any) -> dict[str, Any]
     return image | {
         "box": [value for one in objects for value in one.get("box") or around(one["polygons"])],
         "segmentation": [json.dumps(one["polygons"]) if "polygons" in one else "" for one in objects],
-        "label": [str(one["label"]) for one in objects],
+        "label": [cell_text(one["label"]) for one in objects],
         **{flag: [one.get(flag) or "0" for one in objects] for flag in ("iscrowd", "difficult")},
     }

@@ -86,9 +86,10 @@ def _region(value: dict[str, Any], width: Any, height: Any) -> dict[str, Any]:
         raise ValueError("only polygons and rectangles with one label are read")
     if "points" in value:
         return {"label": labels[0], "polygons": [[each for point in value["points"] for each in point]]}
-    box = [value["x"], value["y"], value["x"] + value["width"], value["y"] + value["height"]]
-    if not value.get("rotation"):
+    left, top, degrees = float(value["x"]), float(value["y"]), float(value.get("rotation") or 0)
+    box = [left, top, left + float(value["width"]), top + float(value["height"])]
+    if not degrees:
         return {"label": labels[0], "box": box}
-    sides = np.array([width, height] * 4)  # it turns in pixels, about its first corner
+    sides = np.array([width, height] * 4, float)  # it turns in pixels, about its first corner
     pixels = (box * sides[:4]).tolist()
-    return {"label": labels[0], "polygons": [(rotated(pixels, value["rotation"], pixels[:2]) / sides).tolist()]}
+    return {"label": labels[0], "polygons": [(rotated(pixels, degrees, pixels[:2]) / sides).tolist()]}
