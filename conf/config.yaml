@@ -18,7 +18,7 @@ monitor_mode: null  # min or max, if its name does not tell
 callbacks: null  # train: add with +callbacks=early_stopping, or +callbacks.NAME._target_=module.Class
 logger: null  # train: likewise, besides logs/metrics.csv
 split: null  # evaluate, predict and preview
-output: null  # evaluate, predict, search, preview and check: the file to write
+output: null  # evaluate, predict, search, preview and check: the file to write, or the folder for masks
 features: false  # predict: write pooled features in place of scores
 outputs: null  # evaluate and predict: "logits" or "probabilities", where your own model's outputs leave doubt
 embeddings: null  # search: the .npz file to search in, as `evaluate` writes it

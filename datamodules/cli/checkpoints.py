@@ -9,7 +9,7 @@ from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from datamodules.cli.config import build_datamodule, is_secret, packaged, plain, typed_keys
-from datamodules.cli.models import Reference, Regressor, Segmenter, build_model, count_outputs
+from datamodules.cli.models import Detector, Reference, Regressor, Segmenter, build_model, count_outputs
 from datamodules.cli.own_models import FROM_DATA, arguments_of, chosen_keys, constructor_of, set_pretrained
 from datamodules.errors import DataError, SettingError, redact
 from datamodules.lightning.checkpoints import read_checkpoint
@@ -52,7 +52,7 @@ def restore(config: DictConfig, *, divided: bool = False) -> tuple[DataModule, A
     model = build_model(config, dm, None if dm.open_classes or not checkpoint else _saved_outputs(dm))
     if checkpoint:
         load_weights(config, model, checkpoint)
-    elif isinstance(model, Segmenter | Regressor):
+    elif isinstance(model, Segmenter | Detector | Regressor):
         raise SettingError(
             f"The pretrained {config.model.name} only classifies. Train it first, and give ckpt_path=FILE."
         )

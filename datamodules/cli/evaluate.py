@@ -15,16 +15,17 @@ from datamodules.cli.checkpoints import restore
 from datamodules.cli.models import Classifier, Embedder, OwnEmbedder, Reference, Segmenter
 from datamodules.cli.outputs import check_run_folder, output_path, run_folder
 from datamodules.cli.reports import REPORTS, write_confusion, write_reports
-from datamodules.cli.scores import NOTED_FILE, SCORES_FILE, Scores
+from datamodules.cli.scores import NOTED_FILE, SCORES_FILE, Scores, counted
 from datamodules.cli.trainers import build_trainer, package_of
 from datamodules.errors import SettingError
 from datamodules.lightning.namespaces import Callback
 from datamodules.metrics import Predictions
 from datamodules.metrics.overlap import PixelConfusion
-from datamodules.prediction.table import SUFFIXES, PredictionTable
+from datamodules.prediction.table import PredictionTable, suffixes
 from datamodules.search.refining import as_steps
 from datamodules.settings import check_choice
 from datamodules.tasks.base import DataModule
+from datamodules.tasks.detection import DetectionDataModule
 from datamodules.tasks.predictions import describe_maker, make_table
 from datamodules.tasks.retrieval import RetrievalDataModule
 from datamodules.tasks.segmentation import SegmentationDataModule
@@ -41,11 +42,12 @@ def run(config: DictConfig) -> None:
     split = config.split or next(split for split in splits if split in catalog)
     if split == "train" and config.split is None and dm.catalog_reader.checkpoint_split is not None:
         dm.catalog_reader.checkpoint_split.check_held_out(dm, split)
-    path = output_path(config, *(("embeddings.npz", (".npz",)) if embeds else ("predictions.csv", SUFFIXES)))
+    endings = suffixes("boxes" if (detects := isinstance(dm, DetectionDataModule)) else "class")
+    path = output_path(config, *(("embeddings.npz", (".npz",)) if embeds else ("predictions.csv", endings)))
     check_run_folder(SCORES_FILE, *([NOTED_FILE] if embeds else REPORTS))
     wanted = path if config.output is not None or split == "predict" else None
     if isinstance(dm, SegmentationDataModule) and wanted:
-        raise SettingError("`evaluate` scores masks, and does not write them. Give data with masks, and no `output`.")
+        raise SettingError("`evaluate` scores masks, and `predict` writes them. Give data with masks, and no `output`.")
     if config.refine and not embeds:
         raise SettingError(f"refine={config.refine} is for datamodule=retrieval. Leave it out.")
     if isinstance(dm, RetrievalDataModule) and not isinstance(model, Reference) and _has(model, "forward"):
@@ -55,8 +57,9 @@ def run(config: DictConfig) -> None:
         f"Evaluating {count} {dm.make_request().sample_noun}"
         + (": all of the data" if split == "train" else f" of the {split} split")
     )
+    evaluate = _evaluate if isinstance(model, Reference) else _evaluate_own
     try:
-        (_evaluate if isinstance(model, Reference) else _evaluate_own)(config, dm, model, split, wanted)
+        (_evaluate_boxes if detects and _answers(model) else evaluate)(config, dm, model, split, wanted)
     finally:
         dm.teardown()
 
@@ -80,7 +83,7 @@ def _evaluate_own(config: DictConfig, dm: DataModule, model: Any, split: str, pa
     """Its own steps give the scores, and a second pass gives its answers."""
     trainer = build_trainer(config, model, [Scores(run_folder())])
     steps = [name for name in ("test", "validation") if _has(model, f"{name}_step") and split != "predict"]
-    answers = _has(model, "forward") or _has(model, "predict_step")
+    answers = _answers(model)
     if not (answers if path else answers or steps):
         raise SettingError(f"{config.model._target_} has no `forward` or `predict_step` to give answers. Add one.")
     if steps:
@@ -98,6 +101,22 @@ def _evaluate_own(config: DictConfig, dm: DataModule, model: Any, split: str, pa
         return rank_zero_info(f"There are no reports on each class. {error}")
     if trainer.is_global_zero:
         _write_table(dm, table, run_folder(), path)
+
+
+def _evaluate_boxes(config: DictConfig, dm: DataModule, model: Any, split: str, path: Path | None) -> None:
+    """A table of boxes gives its own scores, so one pass is enough for any model."""
+    table: Any = dm.predict(model, trainer := build_trainer(config, model), split=split)
+    if not trainer.is_global_zero:
+        return
+    if table.has_scores:
+        scores = Scores(run_folder())
+        scores.latest = {f"{split}/{name}": value for name, value in counted(table.scores()).items()}
+        scores.report()
+    _write_table(dm, table, run_folder(), path)
+
+
+def _answers(model: Any) -> bool:
+    return _has(model, "forward") or _has(model, "predict_step")
 
 
 def _has(model: Any, method: str) -> bool:

@@ -10,6 +10,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +86,8 @@ def main() -> None:
 
 
 def _offer_key(name: str) -> None:
-    tasks = (f"datamodule={task}" for task in ("classification", "segmentation", "video", "retrieval", "image_text"))
+    files = resources.files(CONFIG_MODULE).joinpath("datamodule").iterdir()
+    tasks = (f"datamodule={Path(file.name).stem}" for file in files)
     known = {key for task in tasks for key in all_keys(packaged(task, "mixup=mixup", "sampler=multi_scale"))}
     if name not in known and name.count(".") < 2:  # deeper keys, as in datamodule.pixels, do have to be added
         print(nearest(name, known).strip(), file=sys.stderr)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 import torch.nn.functional as F
 from omegaconf import DictConfig
@@ -14,13 +15,24 @@ from torchmetrics import Metric
 
 from datamodules.batch import Batch
 from datamodules.cli.meters import MeanLoss, MultilabelScores, ValueScores
-from datamodules.cli.networks import STACKED_FRAMES, EarlyFusion, Pyramid, create_network, pooled
+from datamodules.cli.networks import (
+    STACKED_FRAMES,
+    EarlyFusion,
+    Pyramid,
+    create_detector,
+    create_network,
+    limit_detections,
+    pooled,
+)
 from datamodules.cli.own_models import build_own
-from datamodules.cli.scores import NAN_ROWS
+from datamodules.cli.scores import NAN_ROWS, counted
 from datamodules.errors import SettingError
 from datamodules.metrics import Accuracy, MeanIoU, VideoAccuracy
+from datamodules.metrics.average_precision import limit_for
 from datamodules.metrics.outputs import read_both_ways
+from datamodules.samples.objects import OBJECTS
 from datamodules.tasks.base import DataModule
+from datamodules.tasks.detection import DetectionDataModule
 from datamodules.tasks.retrieval import RetrievalDataModule
 from datamodules.tasks.segmentation import SegmentationDataModule
 
@@ -40,6 +52,8 @@ def build_model(whole: DictConfig, dm: DataModule, num_classes: int | None) -> A
         return Embedder(config, dm)
     if isinstance(dm, SegmentationDataModule):
         return Segmenter(config, dm, num_classes or dm.num_classes)
+    if isinstance(dm, DetectionDataModule):
+        return Detector(config, dm, num_classes or dm.num_classes)
     if "masks" in dm.make_fields():
         if dm.make_request().video:
             raise SettingError(
@@ -125,7 +139,7 @@ class Reference(LightningModule):
             for name, meter in meters.items():
                 result = meter.compute()
                 values = result if isinstance(result, dict) else {name: result}
-                scores |= {f"{self._prefix(at)}/{key}": float(value) for key, value in values.items()}
+                scores |= {f"{self._prefix(at)}/{key}": value for key, value in counted(values).items()}
         self._meters = {}
         for at, (name, value) in enumerate(scores.items()):  # all ranks have the same, which a mean would round
             self.log(name, value, prog_bar=at == 0, sync_dist=True, reduce_fx="max")
@@ -255,6 +269,45 @@ class Segmenter(Reference):
     def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
         meters["mean_iou"].update(logits := self(batch.inputs), batch)
         return logits
+
+
+class Detector(Reference):
+    """It gives as many detections as `dm.metric()` counts for the fullest image that it has been built for."""
+
+    dm: DetectionDataModule
+    limit: Tensor
+
+    def __init__(self, config: DictConfig, dm: DetectionDataModule, num_classes: int) -> None:
+        super().__init__(config, dm)
+        if dm.style != "torchvision":
+            raise SettingError(
+                f"The built-in detector is torchvision's, so it cannot take datamodule.style={dm.style}. Leave that "
+                "unset, or give your own model as model._target_."
+            )
+        self.num_classes, catalog = num_classes, dm.read_catalog()
+        self.network = create_detector(config, dm, num_classes, masks=dm.instance_masks)
+        cells = (catalog.table(split).at_hand().cells for split in catalog.splits())
+        counts = [pc.max(pc.list_value_length(each[OBJECTS])).as_py() for each in cells if OBJECTS in each]
+        self._needed = limit_for(max(filter(None, counts), default=0))
+        self.register_buffer("limit", torch.tensor(self._needed))  # new images have no labels to tell it
+
+    def forward(self, inputs: Tensor) -> Any:
+        limit_detections(self.network, max(int(self.limit), self._needed))
+        return self.network(inputs)
+
+    def features(self, inputs: Tensor) -> Tensor:
+        detector: Any = self.network
+        return pooled(detector.backbone, detector.transform.normalize(inputs))
+
+    def loss(self, inputs: Tensor, batch: Batch) -> Tensor:
+        return torch.stack(list(self.network(inputs, batch.targets).values())).sum() * batch.valid.any()
+
+    def meters(self) -> dict[str, Metric]:
+        return {"mAP": self.dm.metric()}
+
+    def measure(self, batch: Batch, meters: dict[str, Metric]) -> Tensor:
+        meters["mAP"].update(found := self(batch.inputs), batch)
+        return torch.stack([each["boxes"].sum() + each["scores"].sum() for each in found])[:, None]
 
 
 class Embedder(Reference):

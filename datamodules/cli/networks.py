@@ -1,6 +1,7 @@
 """Any timm model, built for the sizes that a DataModule gives."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,9 @@ import torch.nn.functional as F
 from omegaconf import DictConfig, OmegaConf
 from timm.layers import PatchEmbed
 from torch import Tensor, nn
+from torchvision.models.detection import FCOS, MaskRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 
 from datamodules.augment.model_configs import model_config
 from datamodules.errors import SettingError, suggest
@@ -77,7 +81,7 @@ def pooled(network: Any, inputs: Tensor) -> Tensor:
         return network(inputs, lambda images: pooled(network.network, images))
     if hasattr(network, "forward_head"):
         return network.forward_head(network.forward_features(inputs), pre_logits=True)
-    backbone = network.backbone if isinstance(network, Pyramid) else network
+    backbone = network.backbone if isinstance(network, Pyramid | Levels) else network
     return backbone(inputs)[-1].mean((1, 2) if getattr(backbone, "output_fmt", None) == "NHWC" else (2, 3))
 
 
@@ -123,3 +127,49 @@ class Pyramid(nn.Module):
         for each in finer:
             total = each + F.interpolate(total, each.shape[-2:], mode="bilinear")
         return F.interpolate(self.head(total), images.shape[-2:], mode="bilinear")
+
+
+class Levels(nn.Module):
+    """A backbone's feature maps from a stride of 8 on, and a coarser one, as torchvision's detectors take them."""
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.backbone, self._channels_last = backbone, getattr(backbone, "output_fmt", None) == "NHWC"
+        strides, channels = backbone.feature_info.reduction(), backbone.feature_info.channels()
+        self._chosen = {stride: at for at, stride in enumerate(strides) if stride >= min(8, strides[-1])}
+        self.strides, widths = [*self._chosen, 2 * strides[-1]], [channels[at] for at in self._chosen.values()]
+        self.out_channels = min(32 * math.ceil(max(widths[0], 64) / 32), 256)  # FCOS normalises in 32 groups
+        self.pyramid = FeaturePyramidNetwork(widths, self.out_channels, LastLevelMaxPool())
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        maps = [each.permute(0, 3, 1, 2) if self._channels_last else each for each in self.backbone(images)]
+        return self.pyramid({str(level): maps[at] for level, at in enumerate(self._chosen.values())})
+
+
+def create_detector(config: DictConfig, dm: DataModule, num_classes: int, *, masks: bool) -> Any:
+    """torchvision's FCOS, or for instance masks its Mask R-CNN, on a timm backbone."""
+    levels, count = Levels(create_network(config, dm, features_only=True)), dm.num_channels
+    own = {name: levels.backbone.pretrained_cfg[name] for name in ("mean", "std")}
+    scale = {f"image_{name}": each if len(each) == count else [sum(each) / len(each)] for name, each in own.items()}
+    if masks:
+        anchors = AnchorGenerator([(4 * each,) for each in levels.strides], [(0.5, 1, 2)] * len(levels.strides))
+        network = MaskRCNN(levels, num_classes, rpn_anchor_generator=anchors, **scale)
+    else:
+        anchors = AnchorGenerator([(each,) for each in levels.strides], [(1,)] * len(levels.strides))
+        network = FCOS(levels, num_classes, anchor_generator=anchors, **scale)
+        nn.init.ones_(network.head.regression_head.bbox_reg.bias)  # from 0, the ReLU after it may never open
+    network.transform.resize = _unchanged  # the DataModule chooses the size, perhaps anew for each step
+    network.transform.size_divisible = levels.strides[-2]
+    return network
+
+
+def _unchanged(image: Tensor, target: Any) -> tuple[Tensor, Any]:
+    return image, target
+
+
+def limit_detections(detector: Any, limit: int) -> None:
+    if isinstance(detector, FCOS):
+        detector.detections_per_img, detector.topk_candidates = limit, 10 * limit
+    else:
+        detector.roi_heads.detections_per_img = limit
+        detector.rpn._pre_nms_top_n["testing"] = detector.rpn._post_nms_top_n["testing"] = 10 * limit

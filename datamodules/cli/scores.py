@@ -1,6 +1,7 @@
 """The scores that a model logs in evaluation, and which of them says that it got better."""
 
 import json
+import math
 import re
 from collections import Counter
 from pathlib import Path
@@ -28,6 +29,11 @@ def mode_of(name: str) -> str | None:
     words = set(re.split(r"[\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z\d])", " ", name).lower()))
     modes = [mode for mode, known in _MODES.items() if words & set(known.split())]
     return modes[0] if modes else None  # an IoU loss is a loss
+
+
+def counted(scores: dict[str, Any]) -> dict[str, float]:
+    """The first, and those of the others that had something to count, as `mAP_large` may not."""
+    return {name: float(value) for at, (name, value) in enumerate(scores.items()) if not at or not math.isnan(value)}
 
 
 class Scores(Callback):
@@ -82,8 +88,10 @@ class Scores(Callback):
     on_test_end = on_validation_end
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if not trainer.is_global_zero or not self.latest or stage == "predict":
-            return
+        if trainer.is_global_zero and self.latest and stage != "predict":
+            self.report()
+
+    def report(self) -> None:
         lines = [f"{name}: {value:{'.4g' if abs(value) < 1000 else '.0f'}}" for name, value in self.latest.items()]
         print("\n".join([self._note, *lines]).strip(), flush=True)
         with writing(self._folder / SCORES_FILE) as file:

@@ -2,20 +2,19 @@
 
 import math
 import textwrap
-from typing import Any
 
 import numpy as np
-import torch
-from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from torch import Tensor
 
 from datamodules.batch import Batch
-from datamodules.errors import SettingError, some
+from datamodules.errors import some
 from datamodules.fields.mask import Mask
+from datamodules.fields.objects import Boxes
 from datamodules.loading.pipeline import Pipeline
-from datamodules.previews.drawing import AS_TEXT, caption, tiles
+from datamodules.previews.boxes import draw_objects
+from datamodules.previews.drawing import add_legend, caption, class_colours, tiles
+from datamodules.previews.pixels import MOST_FRAMES, shown_bands, visible
 from datamodules.settings import check_count
 
 _COLUMNS = 8
@@ -25,6 +24,8 @@ _CAPTION_LINES = 3
 
 def draw_batch(pipeline: Pipeline, batch: Batch, limit: int) -> Figure:
     check_count("limit", limit)
+    if isinstance(field := pipeline.fields["targets"], Boxes):
+        return draw_objects(pipeline, field, batch, limit)
     views = batch.inputs if isinstance(batch.inputs, list) else [batch.inputs]
     limit = min(limit, len(batch.valid), limit if len(views) == 1 else max(_MOST_TILES // len(views), 1))
     shown = [(row, view) for row in range(limit) for view in views]
@@ -42,7 +43,7 @@ def draw_batch(pipeline: Pipeline, batch: Batch, limit: int) -> Figure:
             pixels[batch.masks[row].cpu().numpy().repeat(patch, 0).repeat(patch, 1) > 0] //= 4
         elif batch.masks is not None and view.shape == views[0].shape:
             frames = view.shape[1 if pipeline.image.time_second else 2]
-            tubes = np.hstack([batch.masks[row, 0].cpu().numpy()] * min(frames, _COLUMNS))
+            tubes = np.hstack([batch.masks[row, 0].cpu().numpy()] * min(frames, MOST_FRAMES))
             pixels[tubes.repeat(len(pixels) // len(tubes), 0).repeat(len(pixels) // len(tubes), 1) > 0] //= 4
         if masked:
             axes.imshow(np.hstack([pixels, _overlaid(pixels, batch.targets[row].cpu().numpy(), len(names))]))
@@ -61,29 +62,16 @@ def draw_batch(pipeline: Pipeline, batch: Batch, limit: int) -> Figure:
     return figure
 
 
-def _colours(count: int) -> np.ndarray:
-    """Hues a golden angle apart, so that neighbouring classes differ however many there are."""
-    index = np.arange(count)
-    return hsv_to_rgb(np.stack([(0.6 + index * 0.618) % 1, 0.95 - index % 2 * 0.3, 1 - index % 3 * 0.15], 1))
-
-
 def _overlaid(pixels: np.ndarray, mask: np.ndarray, count: int) -> np.ndarray:
-    tinted = pixels.mean(2, keepdims=True) * 0.4 + _colours(count)[mask.clip(0, count - 1)] * 255 * 0.6
+    tinted = pixels.mean(2, keepdims=True) * 0.4 + class_colours(count)[mask.clip(0, count - 1)] * 255 * 0.6
     return np.where(((mask < 0) | (mask >= count))[..., None], 0, tinted).astype(np.uint8)
 
 
 def _add_legend(figure: Figure, masks: Tensor, names: list[str]) -> None:
     values, areas = masks.unique(return_counts=True)
     largest = [value for value in values[areas.argsort(descending=True)].tolist() if 0 <= value < len(names)][:23]
-    colours = _colours(len(names))
-    entries = [(names[value][:20], colours[value]) for value in sorted(largest)] + [("ignored", "black")]
-    handles, columns = [Patch(color=colour) for _, colour in entries], int(figure.get_figwidth() / 1.5)
-    legend = figure.legend(
-        handles, [name for name, _ in entries], loc="outside lower center", ncols=columns, frameon=False
-    )
-    for text in legend.get_texts():
-        text.set(fontsize=8, **AS_TEXT)
-    figure.set_figheight(figure.get_figheight() + 0.25 * math.ceil(len(entries) / columns))
+    colours = class_colours(len(names))
+    add_legend(figure, [(names[value], colours[value]) for value in sorted(largest)] + [("ignored", "black")])
 
 
 def _extras(batch: Batch, row: int) -> list[str]:
@@ -95,40 +83,6 @@ def _spelt(value: object) -> str:
     if not isinstance(value, Tensor):
         return str(value)
     return some([f"{number:.4g}" if value.is_floating_point() else number for number in value.flatten().tolist()], 4)
-
-
-def visible(pipeline: Pipeline, sample: Tensor, among: Any = None) -> np.ndarray:
-    """One input as `[H, W, 3]` uint8, with up to eight of a clip's frames side by side.
-
-    Bands are stretched to the values that they have `among` a batch, so that its images can be compared.
-    """
-    layout, finish = pipeline.image.stacker.axes, pipeline.image.stacker.normalizing
-    if not isinstance(sample, Tensor) or sample.ndim != 3 + layout.video:
-        raise SettingError(
-            f"The inputs are {type(sample).__name__}{list(np.shape(sample))}. Only images and clips can be drawn."
-        )
-    frames = sample.detach().cpu()
-    frames = frames[None] if not layout.video else frames if layout.time_second else frames.transpose(0, 1)
-    frames = frames[torch.linspace(0, len(frames) - 1, min(len(frames), _COLUMNS)).round().long()]
-    pixels = torch.cat(list(frames), dim=2).permute(1, 2, 0)
-    if (bands := shown_bands(pixels.shape[2])) is not None:
-        values = among[:_MOST_TILES].movedim(1, -1).cpu() if isinstance(among, Tensor) and not layout.video else pixels
-        low, high = torch.from_numpy(np.percentile(values[..., bands].flatten(0, -2).float(), [1, 99], axis=0))
-        pixels = (pixels[..., bands] - low) * 255 / (high - low + 1e-6)
-    elif pixels.is_floating_point() and pipeline.recipe.transform is not None:
-        pixels = (pixels - pixels.min()) * 255 / (pixels.max() - pixels.min() + 1e-6)  # its normalisation is unknown
-    elif pixels.is_floating_point():
-        finish = finish.for_channels(pixels.shape[2])
-        pixels = (
-            pixels if finish.unnormalized else pixels * torch.tensor(finish.std) + torch.tensor(finish.mean)
-        ) * 255
-    pixels = pixels.float().round().clamp(0, 255).byte().expand(-1, -1, 3)
-    return (pixels.flip(2) if finish.bgr else pixels).contiguous().numpy()
-
-
-def shown_bands(count: int) -> list[int] | None:
-    """Those that are drawn as red, green and blue, for pixels that are neither grey nor RGB."""
-    return None if count in (1, 3) else [0, 1, 2] if count == 4 else [count - 1, (count - 1) // 2, 0]
 
 
 def _labels(batch: Batch, row: int, names: list[str]) -> list[str]:

@@ -8,9 +8,11 @@ from matplotlib.figure import Figure
 from datamodules.errors import SettingError
 from datamodules.loading.pipeline import Pipeline
 from datamodules.prediction import scores
+from datamodules.prediction.boxes import BoxTable
 from datamodules.prediction.table import PredictionTable
-from datamodules.previews.batches import visible
-from datamodules.previews.drawing import AS_TEXT, NotebookFigure, caption, tiles
+from datamodules.previews.boxes import draw_box_mistakes
+from datamodules.previews.drawing import AS_TEXT, NotebookFigure, caption, file_end, tiles
+from datamodules.previews.pixels import visible
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
 from datamodules.settings import check_count
@@ -51,6 +53,8 @@ def _most_confused(pairs: np.ndarray, count: int) -> list[int]:
 
 def draw_mistakes(table: PredictionTable, pipeline: Pipeline, shape: Shape, limit: int) -> Figure:
     check_count("limit", limit)
+    if isinstance(table, BoxTable):
+        return draw_box_mistakes(table, pipeline, shape, limit)
     samples, (outputs, truth) = pipeline.table, table.scored()
     if samples.stream is not None or len(samples) != len(table):
         raise SettingError(f"The table's files must be this DataModule's {table.split} split, and not a stream.")
@@ -74,9 +78,9 @@ def draw_mistakes(table: PredictionTable, pipeline: Pipeline, shape: Shape, limi
             label = label or (table.labels is not None and table.labels[row].as_py()) or "none"
             lines = [f"label: {label}", f"{'missed' if column in truth[at] else 'said'} {output:.2f} {name}"]
         start = f" at {start:g} s" if not math.isnan(start := samples.get("start", row)) else ""
-        place = (samples.key(row) + start).encode(errors="backslashreplace").decode()
+        place = samples.key(row) + start
         if pipeline.image.video:
-            caption(axes, ["; ".join(lines), place[-100:]], width=100)
+            caption(axes, ["; ".join(lines), file_end(place, 100)], width=100)
         else:
-            caption(axes, [*lines, place if len(place) <= 21 else f"…{place[-20:]}"])
+            caption(axes, [*lines, file_end(place, 21)])
     return figure

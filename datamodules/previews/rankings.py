@@ -10,8 +10,8 @@ from datamodules.errors import SettingError
 from datamodules.loading.pipeline import Pipeline
 from datamodules.metrics.protocols import Unjudged
 from datamodules.metrics.ranking import Scoring, rows_of
-from datamodules.previews.batches import visible
 from datamodules.previews.drawing import HIT, MISS, NEUTRAL, caption, tiles
+from datamodules.previews.pixels import visible
 from datamodules.samplers.feeds import Work
 from datamodules.samplers.plan import Shape
 from datamodules.settings import check_count

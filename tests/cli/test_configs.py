@@ -24,8 +24,10 @@ def test_every_config_composes_and_instantiates(choice, media):
         config.datamodule.masks = str(media / "masks")
     if "tokenizer" in config.datamodule:
         config.datamodule.data = str(media / "captioned")
+    if "style" in config.datamodule:
+        config.datamodule.data = str(media / "objects")
     dm = build_datamodule(config)
-    assert dm.num_classes == (0 if "tokenizer" in config.datamodule else 4)
+    assert dm.num_classes == (0 if "tokenizer" in config.datamodule else 4 + len(dm.reserved_classes))
     if choice.startswith(("model", "experiment")):
         assert build_model(config, dm, 4).training
     if choice.startswith("trainer"):

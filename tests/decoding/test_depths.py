@@ -15,7 +15,7 @@ import datamodules as d
 import kit
 from datamodules.augment import kernels, policies
 from datamodules.callables import fingerprint
-from datamodules.previews.batches import visible
+from datamodules.previews.pixels import visible
 
 SIZE = 20, 24
 RNG = np.random.default_rng(0)
