@@ -2,8 +2,9 @@
 
 import io
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -18,6 +19,7 @@ from datamodules.decoding.pixels import LOSSES
 from datamodules.decoding.watchdog import progress
 from datamodules.errors import MissingFilesError, some
 from datamodules.fields.base import Sample
+from datamodules.fields.objects import Boxes
 from datamodules.loading.pipeline import Pipeline
 from datamodules.samples.exclusions import as_line, read_names
 from datamodules.samples.table import Samples
@@ -39,21 +41,29 @@ def run(config: DictConfig) -> None:
     before = read_names(dm.exclude, "exclude", dm.storage_options or {}) if dm.exclude else []
     faults = _missing(dm, before)
     splits, digests, lost = distinct_splits(dm), {}, defaultdict[Loss, dict[str, None]](dict)
+    counts: dict[str, dict[str, int]] = {}
     for split in splits:
         pipeline = dm.planner.make_pipeline(split, training=False)
         table, digests[split] = pipeline.table, np.zeros(len(pipeline.table), np.uint64)
+        seen = Counter[int]()
         for row, result in enumerate(visit(pipeline, dm.make_shape(training=False), split, _digest)):
             if isinstance(result, Exception):
                 faults[table.path(row)] = str(result)
                 continue
-            digests[split][row], loss, count = result
+            digests[split][row], loss, count, labels = result
+            seen.update(np.ravel(labels).tolist() if table.names else ())
             for kind in Loss(loss):
                 lost[kind][table.path(row)] = None
             if count and count != dm.num_channels:
                 faults[table.path(row)] = f"it has {count} bands, where the first file has {dm.num_channels}"
         digests[split] = _of_images(digests[split], table)
+        if table.shards is None:  # or they would all be read again
+            table = dm.catalog_reader.labelled(split)
+            seen = Counter(dict(enumerate(table.label_counts().tolist())))
+        if any((own := {name: seen[at] for at, name in enumerate(table.names)}).values()):
+            counts[split] = own
     print("\n".join(f"{heading:<9}{text}" for heading, text in dm.read_catalog().understood()))
-    _print_classes(dm, splits)
+    _print_classes(dm, counts)
     for kind, files in lost.items():
         print(f"\n{len(files):,} of the files, such as {as_line(next(iter(files)))}: each {LOSSES[kind]}")
     faults = dict(_duplicates(dm, digests)) | faults
@@ -83,21 +93,24 @@ def _missing(dm: DataModule, excluded: list[str]) -> dict[str, str]:
             dm.exclude = [*excluded, *missing]
 
 
-def _digest(pipeline: Pipeline, sample: Sample) -> tuple[int, int, int | None]:
+def _digest(pipeline: Pipeline, sample: Sample) -> tuple[int, int, int | None, Any]:
     """Of the pixels, so that every frame is decoded and renamed or retagged copies are found. 0 for other inputs.
 
-    With it come what the reading loses, and the bands.
+    With it come what the reading loses, the bands and the label.
     """
     for field in pipeline.fields.values():
         if field.column:
             field.load(sample)
+        elif isinstance(field, Boxes):  # the image's size and the objects' outlines are checked as they are used
+            sample.views = [pipeline.recipe.augment.evaluation_view(sample.media.whole, sample.shape.size)]
+            field.follow(field.load(sample), sample.views[0])
     if not isinstance(media := sample.media, Media):
-        return 0, 0, None
+        return 0, 0, None, sample.label
     digest = xxhash.xxh3_64(str(media.size).encode())
     for frame in media.frames(range(media.count), media.whole):
         digest.update((np.ascontiguousarray(frame) if media.bands else as_rgb(frame)).data)
         progress()
-    return digest.intdigest(), pipeline.recipe.pixels.scaled(media, sample.path).loss, media.bands
+    return digest.intdigest(), pipeline.recipe.pixels.scaled(media, sample.path).loss, media.bands, sample.label
 
 
 def _of_images(digests: np.ndarray, table: Samples) -> np.ndarray:
@@ -135,9 +148,7 @@ def _duplicates(dm: DataModule, digests: dict[str, np.ndarray]) -> Iterator[tupl
                 yield path, f"it is in {split}, and its copy {kept[2]} is in {kept[0]}"
 
 
-def _print_classes(dm: DataModule, splits: list[str]) -> None:
-    tables = {split: table for split in splits if len((table := dm.catalog_reader.labelled(split)).used_labels())}
-    counts = {split: dict(zip(table.names, table.label_counts().tolist())) for split, table in tables.items()}
+def _print_classes(dm: DataModule, counts: dict[str, dict[str, int]]) -> None:
     names = list(dict.fromkeys(name for each in counts.values() for name in each))
     if not names:
         return
