@@ -32,7 +32,7 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 import harness
-from datamodules import ImageTextDataModule, ShardSampler
+from datamodules import Augment, ImageTextDataModule, ShardSampler
 from peers import BATCH, SIZE, WORKERS
 
 PHOTOS = {"small": "flowers", "imagenet": "imagenet-sample"}
@@ -70,7 +70,7 @@ def ours(pattern, options, most=None, **sampler):
         dm = ImageTextDataModule(
             {"train": pattern},
             sampler=ShardSampler(drop_last=False, **sampler),
-            augment={"hflip": 0.5, "scale": (0.08, 1), "interpolation": "bicubic"},
+            augment=Augment(crop="resized", hflip=0.5, scale=(0.08, 1), interpolation="bicubic"),
             image_size=SIZE,
             batch_size=BATCH,
             num_workers=WORKERS,

@@ -4,11 +4,12 @@ The file is an index file that holds one Arrow table, with a row for each shard.
 """
 
 import contextlib
+import itertools
 import os
 import platform
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from datamodules.storage import parallel
 from datamodules.storage.atomic_files import replacing
 from datamodules.storage.permissions import Readers, common, narrow, usable
 from datamodules.storage.shards import Shard, find_shards
+from datamodules.storage.stores import T
 
 VERSION = 1
 SAVE_EVERY = 5.0
@@ -95,7 +97,8 @@ class ShardCounts:
             records[shard.location] = {"location": os.fsencode(shard.location)} | facts | found._asdict()
 
         try:
-            for _ in parallel.each(count, shards, "Counting the shards' samples, which is done once"):
+            title = "Counting the shards' samples, which is done once"
+            for _ in parallel.each(count, shards, title, waits=shards[0].files.remote):
                 if time.monotonic() - saved > SAVE_EVERY:
                     self._save(records, files)
                     saved = time.monotonic()
@@ -136,27 +139,28 @@ def _to_check(files: list[File]) -> list[File]:
     return [file for file in files if file[0].lists_all] + _spread([file for file in files if not file[0].lists_all])
 
 
-def _by_folder(files: Iterable[File]) -> list[tuple[Any, list[str]]]:
+def _by_folder(look: Callable[[Any, list[str]], T], files: list[File], title: str) -> Iterable[T]:
+    """Either many folders are looked at side by side, or the files of each."""
     names = defaultdict(list)
     for folder, name in files:
         names[folder].append(name)
-    return list(names.items())
+    if len(names) < parallel.THREADS:
+        return itertools.starmap(look, names.items())
+    return parallel.each(lambda each: look(*each), list(names.items()), title)
 
 
 def _found(files: list[File]) -> list[Shard]:
-    folders = parallel.each(lambda each: find_shards(*each), _by_folder(files), "Finding shards")
-    return [shard for shards in folders for shard in shards]
+    return [shard for shards in _by_folder(find_shards, files, "Finding shards") for shard in shards]
 
 
 def _changed(known: dict[File, _Record], files: list[File]) -> list[File]:
     """Those of `files` that are no longer as they were counted, or whose sidecar is not."""
     sidecars = {file: (file[0], known[file]["sidecar"]) for file in files if known[file]["sidecar"]}
 
-    def versions(each: tuple[Any, list[str]]) -> dict[File, str | None]:
-        folder, names = each
+    def versions(folder: Any, names: list[str]) -> dict[File, str | None]:
         return {(folder, name): state and state[1] for name, state in zip(names, folder.states(names))}
 
-    folders = parallel.each(versions, _by_folder([*files, *sidecars.values()]), "Checking shards")
+    folders = _by_folder(versions, [*files, *sidecars.values()], "Checking shards")
     now = {file: version for found in folders for file, version in found.items()}
     return [
         file

@@ -20,6 +20,8 @@ class ShardFiles(Unpacking):
 
     def __init__(self, folder: "ShardFolder", shard: Shard) -> None:
         self.root, self.source, self._folder, self._shard = shard.files.root, shard.files, folder, shard
+        self._copy = ""
+        """The path at which the folder last had it."""
 
     def _is_copied(self, key: str) -> bool:
         return key == self._shard.name and self._folder.copies(self._shard)
@@ -36,7 +38,13 @@ class ShardFiles(Unpacking):
     def read_range(self, key: str, start: int, stop: int) -> bytes:
         if not self._is_copied(key):
             return self.source.read_range(key, start, stop)
+        # Asking the folder would cost several times as much as reading a caption.
+        with contextlib.suppress(OSError), open(self._copy, "rb", buffering=0) as file:
+            file.seek(start)
+            if len(data := file.read(max(stop - start, 0))) == stop - start:
+                return data
         with self._folder.open(self._shard) as file:
+            self._copy = file.name
             file.seek(start)
             return file.read(max(stop - start, 0))
 

@@ -13,6 +13,7 @@ from datamodules.samples.manifest import Manifest
 from datamodules.samples.places import File, check_indexable, is_shard
 from datamodules.samples.schema import SHARDS, Source, as_list
 from datamodules.samples.shard_reader import DOWNLOADED
+from datamodules.storage import parallel
 from datamodules.storage.addresses import parent_and_name, split_query
 from datamodules.storage.archives import Archive
 from datamodules.storage.names import suffix
@@ -54,13 +55,20 @@ def glance(files: list[File], request: Search, *, by_split: bool) -> list[tuple[
     """The files to look at, each with the group that it stands for."""
     if not request.sharded or not all(is_shard(name) for _, name in files):
         return [(file, None) for file in files]
+
+    def copy(file: File) -> File:
+        (shard,) = find_shards(file[0], [file[1]])
+        copied = request.copy_of(shard)
+        if shard.files.remote:
+            copied.open(shard.name).close()  # so that both arrive at once
+        return copied, shard.name
+
     groups, found = defaultdict(list), list[tuple[File, Group | None]]()
     for file in files:
         groups[by_split and request.split_of_file(file[1]), suffix(file[1])].append(file)
     for (_, ending), own in groups.items():
         kept = [file for file in own if not request.excludes(*file)]
-        ends = dict.fromkeys(kept[:1] + kept[-1:])
-        seen = [(request.copy_of(*find_shards(folder, [name])), name) for folder, name in ends]
+        seen = list(parallel.each(copy, list(dict.fromkeys(kept[:1] + kept[-1:])), "Fetching shards", waits=True))
         if ending == "parquet" and seen and not read_parquet(*seen[0]).stores:  # lists of files, and not shards
             found += [(file, None) for file in own]
         else:

@@ -121,8 +121,10 @@ class ShardReader:
                 if type(count) is int and count >= 0:
                     return Count(count, count, None, name, shard.files.version_as_read(name))
         with contextlib.suppress(*_ABSENT, pa.ArrowException, OSError):
+            if is_table and not shard.files.has_ranges(shard.name):
+                return None
             if is_table:
-                with shard.files.open(shard.name, 1) as file:  # only the footer, and the columns that are asked for
+                with shard.open() as file:  # only the footer, and the columns that are asked for
                     return self._by_rows(pyarrow.parquet.ParquetFile(file), shard.location, labels=labels)
             parquet = pyarrow.parquet.ParquetFile(pa.BufferReader(shard.files.read(name := f"{stem}.parquet")))
             if "key" in parquet.schema_arrow.names:

@@ -1,10 +1,9 @@
-"""A table whose rows stay in their shards. It knows how many each has, and reads a shard when a row of it is asked for."""
+"""A table whose rows stay in their shards. It knows their counts, and reads one when a row of it is asked for."""
 
 import bisect
 import functools
 import itertools
 import numbers
-import os
 import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import xxhash
+from torch.utils.data import get_worker_info
 
 from datamodules.errors import SettingError
 from datamodules.samples.table import Samples, concatenate, no_labels, pack_keys, unread_shards
@@ -102,8 +102,9 @@ class Shards:
 
     def prepare(self, rows: Sequence[int]) -> None:
         """Wait for these rows' shards, and index them. Each worker begins with another, so they share the work."""
-        wanted = self.numbers(rows)
-        for number in np.roll(wanted, os.getpid()).tolist():
+        wanted, worker = self.numbers(rows), get_worker_info()
+        first = len(wanted) * worker.id // worker.num_workers if worker else 0
+        for number in wanted[first:] + wanted[:first]:
             self.table(number)
             if (part := self.parts[number]).tables is not None and part.shard is not None:
                 part.tables.wait(part.shard)

@@ -3,6 +3,7 @@
 import functools
 import os
 import posixpath
+import re
 import struct
 import tarfile
 import zipfile
@@ -23,6 +24,9 @@ _MEMBER = np.dtype([("offset", "i8"), ("stored", "i8"), ("size", "i8"), ("method
 _TAR = -1
 _ZIP_HEADER = 30
 _NOTHING = 0, 0, 0, _TAR, 0
+_PLAIN = re.compile(rb"(?s)(.{100}).{24}([0-7]{11})[\0 ].{12}([0-7]{6})\0 ([05x]).{188}\0.{166}")
+"""A tar header's name, size, checksum and kind, where the name has no prefix."""
+_TIMES = re.compile(rb"(?:\d+ [acm]time=[\d.]+\n)*")
 
 _Member = tuple[int, int, int, int, int]
 _Members = Iterator[tuple[str, _Member]]
@@ -67,8 +71,9 @@ class Archive(Inside):
                 )
 
     def _tar_members(self, file: IO[bytes]) -> _Members:
+        yield from (plain := list(_plain_members(file)))
         with tarfile.open(fileobj=file, mode="r:") as tar:
-            earlier: dict[str, _Member] = {}
+            earlier = {self._clean(name): member for name, member in plain} if tar.firstmember else {}  # type: ignore[attr-defined]
             for info in tar:
                 if info.isfile():
                     member = info.offset_data, info.size, info.size, _TAR, 0
@@ -138,6 +143,22 @@ class Archive(Inside):
                 f"of {MAX_PATH:,}. Pack it again."
             )
         return posixpath.normpath(name.replace("\\", "/")).lstrip("/")
+
+
+def _plain_members(file: IO[bytes]) -> _Members:
+    """Up to the first entry that is in any way unusual, where the file is left. `tarfile` takes ten times as long."""
+    entry = at = 0
+    while header := _PLAIN.fullmatch(file.read(tarfile.BLOCKSIZE)):
+        name, size, checksum, kind = header[1].partition(b"\0")[0], int(header[2], 8), header[3], header[4]
+        if sum(header[0]) - sum(checksum) + 7 * ord(" ") != int(checksum, 8) or (kind == b"5" and size):
+            break
+        if kind == b"x" and (size > tarfile.BLOCKSIZE or not _TIMES.fullmatch(file.read(size))):
+            break
+        if kind == b"0":
+            yield os.fsdecode(name), (at + tarfile.BLOCKSIZE, size, size, _TAR, 0)
+        file.seek(at := at + tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE)
+        entry = entry if kind == b"x" else at
+    file.seek(entry)
 
 
 def _header_size(header: bytes) -> int:

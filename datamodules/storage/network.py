@@ -24,6 +24,7 @@ from datamodules.storage.stores import Extent, FileSystem, Receiver, Sleep, T, b
 SECRET_NAMES = re.compile("key|secret|token|pass|auth|connection", re.I)
 _FACTS = ("size", "etag", "lastmodified", "mtime", "updated", "created")
 _PULSE_SECONDS = 0.05
+_MOST_IN_FLIGHT = 1024
 _INSTALLS = {"s3": "s3fs", "http": "aiohttp"}
 # A forked worker that let go of its parent's clients would close connections that the parent still uses.
 _clients: dict[int, Any] = {}
@@ -79,6 +80,7 @@ class NetworkFiles(FileSystem):
         self.root = redact(split_query(url)[0]).rstrip("/")
         self.url, self.options, self.is_public = url, dict(options), url.rstrip("/") == self.root
         self._connection: tuple[int, Any, str] | None = None
+        self._arrived: dict[str, str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_connection": None}
@@ -157,6 +159,15 @@ class NetworkFiles(FileSystem):
 
     def version(self, key: str) -> str:
         return self._seen(key, self.guarded(key, lambda: self.facts(key)))
+
+    def arrived(self, key: str, facts: Mapping[str, Any]) -> None:
+        """A whole file has come with these facts, which saves `version_as_read` a request."""
+        if len(self._arrived) > _MOST_IN_FLIGHT:
+            self._arrived.clear()
+        self._arrived[key] = version_of(facts)
+
+    def version_as_read(self, key: str) -> str:
+        return self._arrived.pop(key, None) or self.version(key)
 
     def _seen(self, key: str, facts: Mapping[str, Any]) -> str:
         version = version_of(facts)

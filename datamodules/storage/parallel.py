@@ -17,14 +17,15 @@ _AHEAD = 64 * THREADS
 _inside = threading.local()
 
 
-def each(function: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
-    """`map`. A call from inside another's `function` is no more than that."""
+def each(function: Callable[[T], R], items: Sequence[T], title: str, *, waits: bool = False) -> Iterator[R]:
+    """`map`. A call from inside another's `function` is no more than that. `waits` starts the threads at once."""
     if len(items) < 2 or getattr(_inside, "busy", False):
         return map(function, items)
-    return iter(tqdm(_in_order(function, items), title, len(items), leave=False, mininterval=1, delay=_QUIET_SECONDS))
+    results = _in_order(function, items, 0 if waits else _PATIENCE_SECONDS)
+    return iter(tqdm(results, title, len(items), leave=False, mininterval=1, delay=_QUIET_SECONDS))
 
 
-def _in_order(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+def _in_order(function: Callable[[T], R], items: Sequence[T], patience: float) -> Iterator[R]:
     def call(item: T) -> R:
         _inside.busy = True
         try:
@@ -34,7 +35,7 @@ def _in_order(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
 
     # Where the storage answers at once, threads would only fight over the interpreter.
     done, began, worked = 0, time.perf_counter(), time.thread_time()
-    while done < len(items) and time.perf_counter() - began < _PATIENCE_SECONDS + 2 * (time.thread_time() - worked):
+    while patience and done < len(items) and time.perf_counter() - began < patience + 2 * (time.thread_time() - worked):
         yield call(items[done])
         done += 1
     with ThreadPoolExecutor(THREADS) as threads:

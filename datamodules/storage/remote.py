@@ -42,6 +42,7 @@ def _digest(versions: dict[str, str]) -> str:
 
 
 class RemoteFiles(NetworkFiles):
+    replaces_whole = True
     _inventory: _Inventory | None = None
 
     def _connect(self, key: str) -> tuple[Any, str]:
@@ -65,6 +66,8 @@ class RemoteFiles(NetworkFiles):
         data, facts = self.guarded(key, lambda: self._get(key))
         if self._inventory and "ETag" in facts and facts["ETag"].strip('"') not in self.version(key):
             self._inventory.changed[key] = version_of(facts)
+        if not self._inventory and stated_version(facts):
+            self.arrived(key, facts)
         return data
 
     def facts(self, key: str) -> Mapping[str, Any]:

@@ -1,16 +1,17 @@
 """A shard, as it is known before it is read, and how its bytes travel."""
 
 import contextlib
+import functools
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from datamodules.errors import ChangedError, DataError, DataModulesError, DataNotFoundError, MediaError, StorageError
 from datamodules.storage.index_validity import file_system
-from datamodules.storage.stores import FileSystem
+from datamodules.storage.stores import Extent, FileSystem
 
 _NETWORK = "nfs cifs smb lustre gpfs beegfs ceph wekafs panfs afs glusterfs fuse. 9p virtiofs vboxsf".split()  # noqa: SIM905
 """How their types begin."""
@@ -25,6 +26,11 @@ class Shard(NamedTuple):
     @property
     def location(self) -> str:
         return self.files.locate(self.name)
+
+    def open(self) -> IO[bytes]:
+        """Where it lies, for a few small reads. Each is a request."""
+        read = functools.partial(self.files.read_unchanged, self.name, version=self.version)
+        return Extent(self.size, self.version, read).open(1)
 
 
 def find_shards(files: FileSystem, names: Iterable[str]) -> list[Shard]:
@@ -65,7 +71,8 @@ def transfer(shard: Shard, write: Callable[[int, bytes], None], pulse: Callable[
     try:
         while receiver.reached < shard.size:  # only tries that bring nothing new count as failures
             shard.files.guarded(shard.name, receiver.attempt, receiver.sleep)
-        receiver.check()  # a server sends on from a file that is being written over
+        if not (receiver.is_told and shard.files.replaces_whole):
+            receiver.check()  # a server sends on from a file that is being written over
     except MediaError as error:
         raise DataError(f"Cannot read the shard {shard.location}: {error}. {how_to_exclude(shard)}") from None
     except StorageError as error:
@@ -78,6 +85,8 @@ class _Receiver:
     def __init__(self, shard: Shard, write: Callable[[int, bytes], None], pulse: Callable[[], None]) -> None:
         self._shard, self._write, self.pulse = shard, write, pulse
         self._at = self.reached = 0
+        self.is_told = True
+        """Whether each reply has stated its version."""
         self.fault: StorageError | None = None
         """One of the receiving end, for which the shard is not to blame."""
 
@@ -110,7 +119,7 @@ class _Receiver:
             raise changed(self._shard)
         if start > self.reached:
             raise ConnectionError("the server sent another range than was asked for")
-        self._at = start
+        self._at, self.is_told = start, self.is_told and version is not None
 
     def write(self, piece: bytes) -> None:
         self.pulse()

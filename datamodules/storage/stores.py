@@ -169,6 +169,13 @@ class Store(ABC):
 class FileSystem(Store):
     """A store whose files can be read in parts, as archives and long lists are."""
 
+    replaces_whole = False
+    """Whether a reply that states a version is all of that version, even if the file is written meanwhile."""
+
+    def has_ranges(self, key: str) -> bool:
+        """Whether a part can be read without downloading the file."""
+        return True
+
     @abstractmethod
     def open(self, key: str, ahead: int = 2**20) -> IO[bytes]:
         """Over a network, each request takes `ahead` bytes or more."""
@@ -197,7 +204,7 @@ class FileSystem(Store):
             except MediaError:
                 return None
 
-        return parallel.each(state, keys, f"Looking at the files in {self.root}")
+        return parallel.each(state, keys, f"Looking at the files in {self.root}", waits=self.remote)
 
     def state(self, key: str) -> tuple[int, str]:
         return self.extent(key)[:2]
@@ -433,7 +440,7 @@ def _read(path: str, start: int, stop: int) -> bytes:
 def by_folder(keys: Iterable[str]) -> Listing:
     folders = defaultdict(list)
     for key in keys:
-        if all(is_visible(part) for part in key.split("/")):
+        if all(map(is_visible, key.split("/"))):
             folder, name = posixpath.split(key)
             folders[folder].append(name)
     return iter(folders.items())

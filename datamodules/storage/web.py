@@ -28,7 +28,6 @@ from datamodules.storage.stores import ByKey, Extent, Listing, Receiver, check_f
 
 STALL_SECONDS = 30.0
 _DEEPEST = 20
-_MOST_IN_FLIGHT = 1024
 _Sink = Callable[[bytes], Any]
 
 
@@ -42,7 +41,7 @@ class WebFiles(NetworkFiles):
         self._signed, self.is_public = signed, self.is_public and signed is None
         self._editions: dict[str, str] = {}
         """The version of each file that was opened for an index, which its copy goes by."""
-        self._arrived: dict[str, str] = {}
+        self._has_ranges: bool | None = None
         self.asks_since = time.time()
 
     @property
@@ -110,10 +109,7 @@ class WebFiles(NetworkFiles):
             check_file_size(body.tell() + len(piece))  # a reply need not state its length, or ever end
             body.write(piece)
 
-        facts = self._download(key, keep)
-        if len(self._arrived) > _MOST_IN_FLIGHT:
-            self._arrived.clear()
-        self._arrived[key] = version_of(facts)
+        self.arrived(key, self._download(key, keep))
         return body.getvalue()
 
     def read(self, key: str) -> bytes:
@@ -132,8 +128,10 @@ class WebFiles(NetworkFiles):
             self._editions[key] = version
         return version
 
-    def version_as_read(self, key: str) -> str:
-        return self._arrived.pop(key, None) or self.version(key)
+    def has_ranges(self, key: str) -> bool:
+        if self._has_ranges is None:
+            self._has_ranges = self.guarded(key, lambda: self._ask(key, span="0-0"))["start"] == 0
+        return self._has_ranges
 
     def fetch(self, key: str, start: int, stop: int) -> tuple[bytes, Mapping[str, Any]]:
         if (copy := copies.get(self._copy_name(key))) is None:

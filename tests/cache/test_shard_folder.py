@@ -144,6 +144,9 @@ def test_a_changed_shard_is_an_error_and_is_not_kept(server, at, change):
         server.fail(break_off if change == "between tries" else lambda: write("00.tar", 99), where="GET")
     else:
         write("00.tar", 99, SIZE + {"content": 0, "longer": 1, "shorter": -1}[change])
+    if (at, change) == ("s3", "in mid-transfer"):  # a bucket sends the rest of the version that it began with
+        assert make().files(shard).read("00.tar") == np.random.default_rng(0).bytes(SIZE)
+        return
     with pytest.raises(ChangedError, match=r"00.tar has changed.*exclude=\['.*/00.tar'\]"):
         make().wait(shard)
     assert not make().has(shard) and not unfinished()
@@ -188,6 +191,7 @@ def test_a_killed_or_suspended_transfer_is_neither_believed_nor_waited_for(serve
     try:
         until(lambda: any(path.stat().st_size for path in unfinished()))
         os.kill(other.pid, getattr(signal, fate))
+        other.join(60 * (fate == "SIGKILL"))
         assert not make().has(shard) and is_right(make(), shard)
         assert len(unfinished()) == (fate == "SIGSTOP")
     finally:
