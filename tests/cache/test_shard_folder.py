@@ -196,7 +196,7 @@ def test_a_killed_or_suspended_transfer_is_neither_believed_nor_waited_for(serve
         assert len(unfinished()) == (fate == "SIGSTOP")
     finally:
         go_on.set()
-        os.kill(other.pid, signal.SIGCONT)
+        fate == "SIGSTOP" and os.kill(other.pid, signal.SIGCONT)
     assert succeeds(other) == (fate == "SIGSTOP") and not unfinished()
 
 
