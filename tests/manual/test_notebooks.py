@@ -12,6 +12,8 @@ LEAST_SCORES = {
     "samplers_and_resume": 1,
     "pixels_and_views": 0.6,
     "submission": 0.45,
+    "detection": 0.7,
+    "image_text": 0.3,
 }
 CHEAPER = {"retrieval": ("PER_CLASS, SIZE = 40, 128", "PER_CLASS, SIZE = 20, 96")}
 

@@ -2,8 +2,10 @@ import re
 import runpy
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
+import packing
 import pytest
 
 import kit
@@ -12,6 +14,12 @@ from datamodules.cli.config import compose_config
 from datamodules.cli.main import COMMANDS
 
 PAGES = [*sorted(kit.REPOSITORY.glob("*.md")), *sorted(kit.REPOSITORY.glob("docs/*.md"))]
+GENERATED = {
+    "products": partial(synthetic.products, per_class=4),
+    "scenes": partial(synthetic.masks, count=40),
+    "objects": partial(synthetic.objects, count=16),
+    "captioned": partial(synthetic.captioned, shards=2, per_shard=8),
+}
 
 
 def blocks(page, language):
@@ -23,12 +31,12 @@ def test_python_examples_run(page, images, videos):
     code = "\n".join(blocks(page, "python"))
     shutil.copytree(images, "photos")
     shutil.copytree(videos, "clips")
-    if "products/" in code:
-        synthetic.products("products", 4)
+    for folder in (folder for folder in GENERATED if f"{folder}/" in code):
+        GENERATED[folder](folder)
+    if "shards/" in code:
+        packing.write_shards("shards", [8] * 5)
     rows = [f"{path.relative_to(images)},{path.parent.name}" for path in images.rglob("*.jpg")]
     Path("labels.csv").write_text("\n".join(["file,species", *rows]))
-    if "scenes/" in code:
-        synthetic.masks("scenes", 40)
     files = sorted(Path("photos").rglob("*.jpg"))
     Path("faces.csv").write_text("\n".join(["file,eyes", *(f"{path},10 20 30 20" for path in files)]))
     training = sorted(Path("photos/train").rglob("*.jpg"))
