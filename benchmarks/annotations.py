@@ -70,11 +70,13 @@ def opened(data, cache, masks):
     from datamodules import DetectionDataModule
     from datamodules.samples.objects import objects_of
 
+    imported = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
     began, worked = time.perf_counter(), time.process_time()
     dm = DetectionDataModule(data, cache_dir=cache, instance_masks=masks)
     len(dm.train_dataloader())
     cost = {"seconds": time.perf_counter() - began, "CPU seconds": time.process_time() - worked}
     cost["peak MB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    cost["of which imports"] = imported
     table = dm.read_catalog().table("train")
     if not os.fork():
         before = psutil.Process().memory_full_info().uss

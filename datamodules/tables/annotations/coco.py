@@ -3,7 +3,7 @@
 import array
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -80,15 +80,16 @@ def _decoded(data: bytes, where: str) -> _Document:
 
 
 def _table(document: _Document, where: str, shapes: bool) -> Table:
-    table, found = from_records(enumerate(map(_image, document.images), 1), where), _Found()
-    for number, text in enumerate(document.annotations or (), 1):
+    images, federated = [each["id"] for each in document.images], "neg_category_ids" in next(iter(document.images), ())
+    table, found = from_records(enumerate(map(_image, _drained(document.images)), 1), where), _Found()
+    for number, text in enumerate(_drained(document.annotations or []), 1):
         try:
             found.add(_ANNOTATION.decode(text))
         except (msgspec.ValidationError, ValueError, TypeError, RecursionError) as error:
             raise DataError(f"{where}, annotation {number}: {error}. Correct it.") from None
     ids = category_ids(document.categories or [], set(found.categories))
     table = replace(table, classes={"label": list(ids)} if ids else {}, class_ids=ids)
-    if any("neg_category_ids" in image for image in document.images[:1]):
+    if federated:
         note = f"LVIS's lists of checked classes in {where}: scores follow COCO's rules, and so are lower than LVIS's."
         table = replace(table, unused=(note,))
     numbers = np.array(found.numbers).reshape(-1, 6)
@@ -97,7 +98,7 @@ def _table(document: _Document, where: str, shapes: bool) -> Table:
         return table
     if bare.any():
         raise DataError(f"{where}, annotation {bare.argmax() + 1}: it has no bbox and no polygon. Give it one.")
-    owners = _positions(found.images, "image_id", [image["id"] for image in document.images], where)
+    owners = _positions(found.images, "image_id", images, where)
     labels = _positions(found.categories, "category_id", ids.values(), where)
     order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=len(table))
     columns = {"label": labels, "area": numbers[:, 4], "iscrowd": numbers[:, 5] > 0}
@@ -105,6 +106,13 @@ def _table(document: _Document, where: str, shapes: bool) -> Table:
     columns["box"] = as_lists(counts * 4, numbers[order, :4].ravel())
     columns |= outlines([found.outlines[at] for at in order], counts, shapes=shapes)
     return replace(table, columns=table.columns | columns)
+
+
+def _drained(items: list[Any]) -> Iterator[Any]:
+    """Each leaves the list as it is given, so that its memory serves again."""
+    items.reverse()
+    while items:
+        yield items.pop()
 
 
 def _image(image: dict[str, Any]) -> dict[str, Any]:
