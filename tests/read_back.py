@@ -10,14 +10,14 @@ from datamodules.samples.table import Paths
 from datamodules.tasks import catalog_reader, data_lookup
 
 DESCRIBING = {"columns": {}, "mask_folders": {}} | dict.fromkeys(
-    ("layout", "label_separator", "time_unit", "camera_pattern")
+    ("layout", "label_separator", "time_unit", "camera_pattern", "box_format")
 )
 
 
 def facts(table):
     return (
         list(Paths(table)),
-        (table.digest(), table.names, table.naming, table.codes),
+        (table.digest(), table.names, table.naming, table.codes, table.class_ids),
         {name: repr(np.asarray(column).tolist()) for name, column in table.columns.items() if name != "store"},
         {name: repr(column.to_pylist()) for name, column in table.cells.items()},
         {name: list(Paths(files)) for name, files in table.linked.items()},

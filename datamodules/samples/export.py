@@ -64,8 +64,9 @@ def _objects(samples: Samples) -> Any:
     rows, corners = np.arange(len(samples)).repeat(counts), np.asarray(found.field("box").flatten()).reshape(-1, 4)
     labels = samples.labels[rows, found.field("place").to_numpy()]
     fields = dict(zip(("xmin", "ymin", "xmax", "ymax"), corners.T), label=pa.array(samples.names, TEXT).take(labels))
-    if all(type(samples.class_ids.get(name)) is int for name in samples.names):
-        fields["category_id"] = np.array([samples.class_ids[name] for name in samples.names], np.int64)[labels]
+    ids = [own if type(own := samples.class_ids.get(name)) is int else None for name in samples.names]
+    if not (numbers := pa.array(ids, pa.int64()).take(labels)).null_count:
+        fields["category_id"] = numbers
     fields |= {"iscrowd": found.field("crowd"), "difficult": found.field("difficult"), "area": found.field("area")}
     if DRAWN in samples.columns:
         shapes = (shape_of(text.as_py(), samples, row) for text, row in zip(found.field("shape"), rows))

@@ -29,7 +29,8 @@ from datamodules.tables.table import REST
 from datamodules.tables.text import read_utf8
 
 _GLANCED = 20
-_UPLOADED = "^/[0-9a-f]{8}-"
+_BEFORE_THE_NAME = r"^.*[/\\]", r"^.*[/\\]([0-9a-f]{8}-)?"
+"""Label Studio puts a hash before the name of an uploaded file."""
 
 
 def tool_source(store: Store, key: str, request: Search) -> Source | None:
@@ -98,23 +99,28 @@ def draft_document(source: Source, request: Search, split: str | None) -> Found:
     roles = find_roles(replace(table, columns=own), request.with_columns(path="path"))
     draft = Draft(source | field_rules(roles, request)).remarking(*roles.doubts)
     draft = draft.but(under=_images_folder(source, roles, request, split) or None)
-    if source["format"] == "label_studio" and _were_renamed(source, roles, request):
-        draft = draft.but(path={"column": "path", "replace": [_UPLOADED, "/"]})
-    return {
-        name: [
-            with_files_found(
-                draft.but(rows=name and {"column": roles.named["split"], "is": cells}), roles, request, split or name
-            )
-        ]
-        for name, cells in split_cells(table, roles.named.get("split"), request).items()
-    }
+    found = Found()
+    for name, cells in split_cells(table, roles.named.get("split"), request).items():
+        part = draft.but(rows=name and {"column": roles.named["split"], "is": cells})
+        found[name] = [_with_images(part, roles, request, split or name)]
+    return found
 
 
-def _were_renamed(source: Source, roles: Roles, request: Search) -> bool:
-    """Label Studio puts a hash before the name of an uploaded file, which the user's own copy lacks."""
-    paths, store = roles.table.text("path"), request.reader.places.store(source["root"])
-    name = posixpath.basename(paths[0].as_py())
-    return all_match(paths, f"{_UPLOADED}.+") and not any(name in own for own in request.reader.media(store).values())
+def _with_images(draft: Draft, roles: Roles, request: Search, split: str | None) -> Draft:
+    """Paths on the labeller's machine may leave only the names to go by, unless their folders speak of a split."""
+    try:
+        return with_files_found(draft, roles, request, split)
+    except MissingFilesError as error:
+        folders = pc.replace_substring_regex(roles.table.text("path"), r"[^/\\]*$", "").unique()
+        foreign = all_match(folders, r"(\.\.|[a-zA-Z]:)?[/\\].*") and not any(
+            map(request.split_in, folders.to_pylist())
+        )
+        for start in _BEFORE_THE_NAME if foreign and not error.files and len(folders) == 1 else ():
+            with contextlib.suppress(MissingFilesError):
+                return with_files_found(
+                    draft.but(path={"column": "path", "replace": [start, ""]}), roles, request, split
+                )
+        raise
 
 
 def _images_folder(source: Source, roles: Roles, request: Search, split: str | None) -> str:
