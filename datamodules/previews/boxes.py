@@ -1,6 +1,7 @@
 """Boxes on images: a batch's objects, and what a detector missed or made up."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,8 +34,8 @@ _VERDICTS = {"found": "#2ee66b", "missed": "#ffc400", "false": "#ff4d6a"}
 
 
 def draw_objects(pipeline: Pipeline, field: Boxes, batch: Batch, limit: int) -> Figure:
-    batch, names, shown = batch.to("cpu"), pipeline.table.names, set[int]()
-    figure, grid = _grid(count := min(limit, len(batch.valid)))
+    batch, names, shown = batch.to("cpu"), pipeline.table.names, Counter[int]()
+    figure, grid = _grid(count := min(limit, len(batch.valid)), batch.inputs[0].shape[-2:])
     colours = class_colours(len(names))
     for row, axes, target in zip(range(count), grid.flat, batch.targets):
         pixels, boxes = visible(pipeline, batch.inputs[row], batch.inputs), target["boxes"]
@@ -52,8 +53,8 @@ def draw_objects(pipeline: Pipeline, field: Boxes, batch: Batch, limit: int) -> 
             [f"{len(labels):,} object{'s' * (len(labels) != 1)}{place}" if batch.valid[row] else "padding"],
             width=44,
         )
-        shown |= set(labels)
-    add_legend(figure, [(names[label], colours[label]) for label in sorted(shown)[:24]])
+        shown.update(labels)
+    add_legend(figure, [(names[label], colours[label]) for label, _ in sorted(shown.most_common(24))])
     return figure
 
 
@@ -71,7 +72,7 @@ def draw_box_mistakes(table: BoxTable, pipeline: Pipeline, shape: Shape, limit: 
         row: (len(images[row].labels) - (own == IS_HIT).sum(), (own == IS_FALSE).sum()) for row, own in kept.items()
     }
     worst = sorted((row for row in counts if any(counts[row])), key=lambda row: -sum(counts[row]))[:limit]
-    figure, grid = _grid(max(len(worst), 1))
+    figure, grid = _grid(max(len(worst), 1), shape.size)
     lost = len(table.matched) - len(images)
     figure.suptitle(
         f"Detections from a score of {threshold:.2f}, where F1 is best"
@@ -131,8 +132,8 @@ def _showing_most(samples: Samples, rows: range, boxes: np.ndarray) -> int:
     return rows[int(np.argmax(inside))]
 
 
-def _grid(count: int) -> tuple[Figure, Any]:
-    return tiles(math.ceil(count / _COLUMNS), min(count, _COLUMNS), _INCHES, _INCHES + 0.2)
+def _grid(count: int, size: Sequence[int]) -> tuple[Figure, Any]:
+    return tiles(math.ceil(count / _COLUMNS), min(count, _COLUMNS), _INCHES, _INCHES * min(size[0] / size[1], 2) + 0.4)
 
 
 def _show(axes: Any, pixels: np.ndarray) -> None:
@@ -147,7 +148,7 @@ def _outline(
     """The first `below` boxes are named at their foot, as a missed object often lies under a false detection."""
     corners, styles = boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]], ["--" if each else "-" for each in dashed] or "-"
     axes.add_collection(
-        PolyCollection(corners, facecolors="none", edgecolors=colours, linestyles=styles, linewidths=1.3)
+        PolyCollection(list(corners), facecolors="none", edgecolors=colours, linestyles=styles, linewidths=1.3)
     )
     size = np.array([axes.get_xlim()[1], axes.get_ylim()[0]])
     in_sight = np.flatnonzero(((boxes[:, :2] < size) & (boxes[:, 2:] > 0)).all(1))

@@ -493,7 +493,10 @@ class DataModule(Options, lightning.LightningDataModule):
         return draw_confusion(table.pairs(), table.classes)
 
     def show_mistakes(self, table: PredictionTable, *, limit: int = 16) -> "Figure":
-        """Draw the samples that the model got wrong with the most confidence, or for regression by the most."""
+        """Draw the samples that the model got wrong with the most confidence, or for regression by the most.
+
+        In detection they are the images with the most missed objects and false detections.
+        """
         from datamodules.previews.mistakes import draw_mistakes
 
         pipeline = self.planner.make_pipeline(table.split, training=False)
@@ -527,7 +530,7 @@ class DataModule(Options, lightning.LightningDataModule):
         return summaries.as_html(repr(self), self.summary_rows)
 
     def show_batch(self, split: str | None = None, *, batch: Batch | None = None, limit: int = 16) -> "Figure":
-        """Draw what the model gets, un-normalised, with class names and mixing weights.
+        """Draw what the model gets, un-normalised, with class names, mixing weights, masks and boxes.
 
         Args:
             split: Training by default, if there is any.

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import kit
+import painted
 
 QUICK = (
     "model.name=test_resnet",
@@ -98,3 +99,23 @@ class Signal(pl.Callback):
                 os.kill(pid, signal.SIGUSR1)
 
     on_validation_start = on_before_optimizer_step
+
+
+class Colours(painted.Detector):
+    """It finds the generated shapes by their colours, in normalised inputs, and has nothing to learn."""
+
+    first_label = 0
+
+    def __init__(self):
+        super().__init__((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+        self.weight = nn.Parameter(torch.zeros(()))
+
+    def shown(self, inputs):
+        pixels = inputs * self.std + self.mean
+        return pixels - pixels.median(1, keepdim=True).values > 0.27
+
+    def training_step(self, batch, index):
+        return self.weight * 0
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)

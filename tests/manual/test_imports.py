@@ -42,7 +42,7 @@ def test_no_module_uses_the_underscore_names_of_another():
                 yield name
 
     own = {path: set(private(tree, defined=True)) for path, tree in trees.items()}
-    ours = set().union(*own.values()) - {"_batches_that_stepped", "_wrap_compute"}  # Lightning's and torchmetrics'
+    ours = set().union(*own.values()) - {"_batches_that_stepped", "_wrap_compute", "_fields"}  # libraries have them too
     assert {
         (path.name, name) for path in trees for name in set(private(trees[path], defined=False)) & ours - own[path]
     } == set()

@@ -15,7 +15,7 @@ SHARED = {
     "Mixup": "draw",
     "Pixels": "behind chosen count edition formats open plain scaled take",
     "PredictionTable": "answers has_scores pairs places scored scored_rows",
-    "Sampler": "make_plan make_schedule make_stream",
+    "Sampler": "make_plan make_schedule make_stream reads_shards",
     "View": "erasures frames in_region moves ops region size",
     "Whitening": "fitted project",
 }

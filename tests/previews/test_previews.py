@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import datamodules as d
 import kit
+import painted
 
 
 def titles(figure):
@@ -50,3 +53,48 @@ def test_class_names_stay_text(tmp_path):
     dm = d.ClassificationDataModule(tmp_path, batch_size=1, image_size=8, num_workers=0)
     assert "&lt;b&gt;" in dm._repr_html_() and dm.show_batch()._repr_png_() and dm.plot_classes()._repr_png_()
     assert repr(next(iter(dm.train_dataloader()))).startswith("Batch(inputs=float32[1, 3, 8, 8], targets=int64[1]")
+
+
+def drawn_boxes(axes, at=0):
+    return np.array([[*path.vertices[0], *path.vertices[2]] for path in axes.collections[at].get_paths()])
+
+
+@pytest.fixture
+def squares():
+    """Two images of 96 x 64 pixels, with red, green and blue squares."""
+    rows = ["file,x1,y1,x2,y2,label"]
+    for name in "ab":
+        pixels = np.zeros((64, 96, 3), np.uint8)
+        for label, (x, y) in enumerate([(4, 8), (28, 40), (72, 16)]):
+            pixels[y : y + 16, x : x + 16] = painted.PAINT[label]
+            rows.append(f"{name}.png,{x},{y},{x + 16},{y + 16},{painted.NAMES[label]}")
+        kit.save(f"{name}.png", pixels)
+    Path("boxes.csv").write_text("\n".join(rows))
+    return {"data": {"val": "boxes.csv"}, "classes": painted.NAMES, "num_workers": 0}
+
+
+@pytest.mark.parametrize("style", ["torchvision", "detr", "plain"])
+def test_boxes_are_drawn_on_their_objects(squares, style):
+    axes = d.DetectionDataModule(**squares, style=style, image_size=(32, 48)).show_batch(limit=1).axes[0]
+    assert [text.get_text() for text in axes.texts] == painted.NAMES and axes.get_title() == "3 objects"
+    assert np.allclose(drawn_boxes(axes), [[2, 4, 10, 12], [14, 20, 22, 28], [36, 8, 44, 16]], atol=1e-4)
+    assert axes.images[0].get_array()[24, 18].tolist() == [0, 255, 0]
+
+
+@pytest.mark.parametrize("tiles", [None, d.Tiles((64, 48))])
+def test_a_detectors_mistakes_are_drawn_where_they_are(squares, tiles):
+    class Careless(painted.Detector):
+        def found(self, planes):
+            """It takes blue for green, and adds a guess that it has no faith in."""
+            found = super().found(planes)
+            boxes = torch.cat([found["boxes"], torch.tensor([[20.0, 0, 30, 5]])])
+            labels = torch.tensor([*found["labels"].clamp(max=2), 1])
+            return {"boxes": boxes, "labels": labels, "scores": torch.tensor([*found["scores"] * 0.9, 0.1])}
+
+    dm = d.DetectionDataModule(**squares, tiles=tiles, image_size=None if tiles else (64, 96))
+    figure = dm.show_mistakes(dm.predict(Careless()), limit=1)
+    (axes,), left = figure.axes, 24 if tiles else 72
+    assert axes.get_title() == "1 missed, 1 false\na.png" and "score of 0.90" in figure.texts[0].get_text()
+    assert [text.get_text() for text in axes.texts] == ["blue", "green 0.90"]
+    assert np.allclose(drawn_boxes(axes, 1), [[left, 16, left + 16, 32]] * 2) and len(drawn_boxes(axes)) == 2
+    assert titles(dm.show_mistakes(dm.predict(painted.Detector()))) == []
