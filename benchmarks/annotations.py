@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
 IMAGES, ANNOTATIONS, CLASSES = 118_000, 860_000, 80
@@ -63,10 +64,13 @@ def make_coco(root):
     time.sleep(0.1)  # an index of a file that is still changing is not kept
 
 
+def private_bytes():
+    """Pages of a mapped index are the system's, even while only one process has touched them."""
+    return sum(part.private_dirty for part in psutil.Process().memory_maps())
+
+
 def opened(data, cache, masks):
     """Peak memory is the whole process's, with PyTorch."""
-    import psutil
-
     from datamodules import DetectionDataModule
     from datamodules.samples.objects import objects_of
 
@@ -79,10 +83,10 @@ def opened(data, cache, masks):
     cost["of which imports"] = imported
     table = dm.read_catalog().table("train")
     if not os.fork():
-        before = psutil.Process().memory_full_info().uss
+        before = private_bytes()
         for row in range(0, len(table), 10):
             objects_of(table, row, shapes=masks)
-        cost["a worker's own MB"] = (psutil.Process().memory_full_info().uss - before) / 1e6
+        cost["a worker's own MB"] = (private_bytes() - before) / 1e6
         print(json.dumps({name: round(value, 1) for name, value in cost.items()}), flush=True)
         os._exit(0)
     os.wait()

@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 from datamodules.discovery.drafts import Draft, Found, Search, doubt
 from datamodules.discovery.folders import split_folders
 from datamodules.samples import rules
+from datamodules.samples.schema import Source
+from datamodules.samples.table import Samples
 
 _IN_A_NAME = r"(?:^|[/_. -])(?P<split>(?i:train|training|val|valid|validation|test|testing))[A-C]?(?:[-_. \d][^/]*)?$"
 
@@ -68,10 +70,13 @@ def without_overlap(found: Found, request: Search) -> Found:
             draft for draft in listed if not {"start", "span", "first_frame", "box", "without"} & draft.source.keys()
         ]
 
+    def files(source: Source) -> Samples:
+        return request.reader.rows({"root": source["root"]} | source.get("only", source)).files
+
     for split in ("val", "test"):
         for at, draft in enumerate(whole_files("train")[:1]):
-            train = request.reader.rows(draft.source).files
-            for held in (request.reader.rows(other.source).files for other in whole_files(split)[:1]):
+            train = files(draft.source)
+            for held in (files(other.source) for other in whole_files(split)[:1]):
                 both = train.take(np.asarray(pc.is_in(train.keys, held.keys)) & (held.stores == train.stores))
                 if len(held.stores) == 1 and len(both := both.take(request.reader.wanted(both))):
                     text = (

@@ -284,7 +284,7 @@ def _repeats(facts: list[Any]) -> np.ndarray:
 
 def _check_shapes(shapes: Any, needed: np.ndarray, images: np.ndarray, drawn: np.ndarray, found: Annotated) -> None:
     def starting(pattern: str) -> np.ndarray:
-        return np.asarray(pc.match_substring_regex(shapes.dictionary, pattern))[shapes.indices.to_numpy()]
+        return np.asarray(pc.match_substring_regex(shapes.dictionary, pattern).take(shapes.indices))
 
     def keys(objects: np.ndarray) -> str:
         return some(list(map(found.rows.files.key, np.unique(images[objects]))), 10)

@@ -69,7 +69,7 @@ def _objects(samples: Samples) -> Any:
         fields["category_id"] = numbers
     fields |= {"iscrowd": found.field("crowd"), "difficult": found.field("difficult"), "area": found.field("area")}
     if DRAWN in samples.columns:
-        shapes = (shape_of(text.as_py(), samples, row) for text, row in zip(found.field("shape"), rows))
+        shapes = (shape_of(text.as_py(), samples, row) for text, row in zip(found.field("shape"), rows.tolist()))
         fields["segmentation"] = pa.array((msgspec.json.encode(each) if each else None for each in shapes), TEXT)
     return as_lists(counts, pa.StructArray.from_arrays(list(fields.values()), list(fields)))
 

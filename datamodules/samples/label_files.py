@@ -1,12 +1,14 @@
 """The formats of boxes, and reading those that have a file for each image."""
 
 import posixpath
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
+from datamodules.errors import DataError
 from datamodules.samples.request import Request
 from datamodules.samples.schema import Source
 from datamodules.samples.table import Samples
@@ -62,6 +64,12 @@ def read_label_files(files: Samples, source: Source, request: Request) -> Table:
     """A row for each image. One without a file has no objects."""
     store, kind, rule = files.stores[0], source["format"], source.get("objects", {})
     keys = _label_keys(files, rule.get("folders", {}), ENDINGS[kind])
+    if shared := [key for key, count in Counter(filter(None, keys)).items() if count > 1]:
+        images = [files.key(row) for row, key in enumerate(keys) if key == shared[0]]
+        raise DataError(
+            f"{store.locate(shared[0])} could label {' or '.join(images)}. Rename all but one, or name them in "
+            f"`exclude`. In all, {len(shared):,} label files are shared in this way."
+        )
     names = [key and store.locate(key) for key in keys]
     if kind == "yolo":
         options = {"keypoints": rule.get("keypoints", False), "shapes": request.shapes}

@@ -135,6 +135,28 @@ def test_label_files_that_have_lost_their_images_names():
         read(module())
 
 
+def test_one_label_file_for_two_images():
+    photos("images", [*SCENE, "p1.jpeg"])
+    lab.yolo("labels", SCENE)
+    with pytest.raises(DataError, match=r"p1.txt could label images/p1.jpeg or images/p1.jpg"):
+        read(module())
+    assert read(module(exclude=["images/p1.jpeg"], classes=NAMES)) == {"train": SCENE}
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "message"),
+    [
+        ("x1,y1,x2,y2,x3,y3,x4,y4", [5, 5, 30, 7, 29, 20, 4, 18], "more points than two corners"),
+        ("bbox", [[0.6, 0.7, 0.9, 0.95]], "corners with y first"),
+    ],
+)
+def test_tables_that_would_be_misread(header, cells, message):
+    photos(".", ["p1.jpg"])
+    lab.table("boxes.csv", f"file,{header}", [("p1.jpg", *cells)])
+    with pytest.raises(DataError, match=message):
+        read(module())
+
+
 def test_xml_with_entities_is_refused():
     photos(".", ["p1.jpg"])
     put("p1.xml", '<!DOCTYPE annotation [<!ENTITY name "fox">]><annotation>&name;</annotation>')

@@ -187,6 +187,18 @@ def test_one_images_boxes_in_two_splits_are_refused():
         read(module())
 
 
+@pytest.mark.parametrize("kind", ["json", "csv"])
+def test_lists_divide_one_file_of_boxes(kind):
+    photos("images", SCENE)
+    put("all.json", lab.coco(SCENE)) if kind == "json" else lab.table("all.csv", "", lab.rows(SCENE))
+    for split, scene in SPLITS.items():
+        put(f"{split}.txt", "\n".join(scene))
+    assert read(module()) == SPLITS
+    put("val.txt", "p2.jpg\np3.jpg")
+    with pytest.raises(DataError, match=r"p2.jpg.* both train and val"):
+        read(module())
+
+
 def test_a_file_of_boxes_may_have_an_images_name():
     photos("images", SCENE)
     put("p1.json", lab.coco(SCENE))

@@ -96,6 +96,9 @@ def object_columns(table: Table, request: Search) -> tuple[dict[str, Any] | None
     if not parts or given.get("box") == []:
         return {"id": "image_id"} if "image_id" in names and not _names_files(table, "image_id") else None, []
     rule: dict[str, Any] = {"box": [own[0] for own in parts]} | ({"box_format": form} if form else {})
+    if not box and _named("x2", rule["box"], f"{_OF_A_BOX}?") and _named("x3", names, f"{_OF_A_BOX}?"):
+        text = f"{table.where} has more points than two corners. Add the box's xmin, ymin, xmax and ymax as columns."
+        doubts.append(doubt("objects", [rule], text))
     if any(name.endswith(".original_width") for name in names):  # Label Studio's records
         rule |= {"box_format": "xywh", "unit": "percent"}
     rivals = next(({"box": own} for own in parts if len(own) > 1), {})
@@ -225,9 +228,11 @@ def _fitting_forms(drafts: list[Draft], unit: str, request: Search) -> list[str]
 
 
 def _with_form(draft: Draft, forms: list[str], request: Search) -> Draft:
-    if len(forms) == 1:
-        return _stating(draft, box_format=forms[0])
     rule, meanings = draft.source["objects"], " or ".join(f"{box_forms.FORMS[form]} ({form})" for form in forms)
+    if "xyxy" in forms and rule.get("unit") == "shares" and len(rule["box"]) == 1:  # both ways always fit
+        meanings += " or corners with y first, as TensorFlow has them (swap those yourself)"
+    elif len(forms) == 1:
+        return _stating(draft, box_format=forms[0])
     text = (
         f"The boxes in {', '.join(rule['box'])} of {request.reader.table(draft.source).where} could be {meanings}, "
         f"which fit the images about as well. Say which, as in box_format={forms[0]!r}."
