@@ -1,6 +1,7 @@
 """From rendered views to a batch's inputs: stacked in a worker, and finished there or on the training device."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -25,8 +26,9 @@ from datamodules.errors import SettingError
 from datamodules.fields.base import Share
 from datamodules.fields.collate import collate
 from datamodules.settings import Size
-from datamodules.workers.buffers import Buffers, Lease
+from datamodules.workers.buffers import Buffers, Lease, laid_out
 
+_ALIGNMENT = 64
 _RENDERED = 0, 1, 2, 4, 5, 3
 """The order in memory in which pixels are rendered: channels last."""
 
@@ -98,7 +100,10 @@ class Stacker:
         """What to send, and the tensor to fill."""
         if self._shares():
             return (lease := buffers.lease(shape, order, dtype)), lease.tensor
-        return (tensor := torch.empty_permuted(shape, order, dtype=dtype)), tensor
+        # While a metric keeps small blocks, glibc cannot reuse PyTorch's aligned ones, and every batch stays.
+        memory = np.empty((size := math.prod(shape) * dtype.itemsize) + _ALIGNMENT, np.uint8)
+        aligned = torch.from_numpy(memory[-memory.ctypes.data % _ALIGNMENT :][:size])
+        return (tensor := laid_out(aligned, shape, order, dtype)), tensor
 
     def stack(self, values: list[list[Rendered | Encoded]], share: Share) -> list[Stack]:
         """One stack for each view, with all of a video's clips and crops."""

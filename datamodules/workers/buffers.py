@@ -111,5 +111,10 @@ class Buffers:
             _owners.add(self)
         buffer = fitting[-1]
         buffer.memory[_IN_USE] = 1
-        laid_out = buffer.shared[_HEADER:size].view(dtype).view([shape[axis] for axis in order])
-        return Lease(laid_out.permute([order.index(axis) for axis in range(len(order))]), buffer)
+        return Lease(laid_out(buffer.shared[_HEADER:size], shape, order, dtype), buffer)
+
+
+def laid_out(memory: Tensor, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """These bytes as a tensor of `shape` whose axes lie in `order`."""
+    stored = memory.view(dtype).view([shape[axis] for axis in order])
+    return stored.permute([order.index(axis) for axis in range(len(order))])
