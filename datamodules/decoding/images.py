@@ -34,7 +34,8 @@ def open_image(data: bytes, background: tuple[int, ...] | None = None) -> Media:
     except MediaError:  # a stack has a first page, and Pillow names any damage
         return open_pillow(load_with_pillow(data), background, Loss.BANDS)
     image = _tiff_image(tiff, data)
-    return tiff_as_rgb(tiff, image, lambda: np.atleast_3d(image) if tiff.ordinary else tiff.values(), background)
+    values = (lambda: np.atleast_3d(np.asarray(image))) if tiff.ordinary else tiff.values
+    return tiff_as_rgb(tiff, image, values, background)
 
 
 def tiff_as_rgb(

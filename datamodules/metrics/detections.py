@@ -1,10 +1,11 @@
 """The one way in which a detector's outputs are read, for scores and for tables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules.batch import Batch
@@ -55,7 +56,7 @@ def read_detections(
         raise SettingError("Boxes are scored against their files. Give the whole batch of an evaluation loader.")
     size = tuple(batch.inputs.shape[-2:])
     if isinstance(outputs, Mapping) and {"logits", "pred_boxes"} <= outputs.keys():
-        outputs = _from_queries(outputs["logits"].detach().float(), outputs["pred_boxes"].detach().float(), count, size)
+        outputs = _from_queries(outputs, count, size, masks=masks and "pred_masks" in outputs)
     elif isinstance(outputs, list | tuple):
         _check_rows(outputs, len(batch.valid))
     else:
@@ -67,8 +68,9 @@ def read_detections(
     ]
 
 
-def _from_queries(logits: Tensor, shares: Tensor, count: int, size: tuple[int, ...]) -> list[dict[str, Tensor]]:
+def _from_queries(outputs: Any, count: int, size: tuple[int, ...], *, masks: bool) -> Iterator[dict[str, Tensor]]:
     """DETR has a last class for "no object". Its successors have none, and score each class by itself."""
+    logits, shares = (outputs[name].detach().float() for name in ("logits", "pred_boxes"))
     queries = torch.arange(logits.shape[1], device=logits.device).expand(logits.shape[:2])
     if logits.shape[2] == count + 1:
         scores, labels = logits.softmax(2)[..., :-1].max(2)
@@ -79,7 +81,11 @@ def _from_queries(logits: Tensor, shares: Tensor, count: int, size: tuple[int, .
         raise SettingError(f"The model scores {logits.shape[2]} classes, but there are {count}. Give its `classes`.")
     centres, sides = shares.split(2, 2)
     boxes = torch.cat([centres - sides / 2, centres + sides / 2], 2) * shares.new_tensor(size[::-1] * 2)
-    return [dict(zip(_KEYS, (own[at], *rest))) for own, at, *rest in zip(boxes, queries, scores, labels)]
+    for row, chosen in enumerate(queries):
+        found = dict(zip(_KEYS, (boxes[row, chosen], scores[row], labels[row])))
+        if masks:
+            found["masks"] = F.interpolate(outputs["pred_masks"][row, chosen, None].float(), size, mode="bilinear") > 0
+        yield found
 
 
 def _check_rows(rows: Any, count: int) -> None:

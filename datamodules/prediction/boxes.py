@@ -58,9 +58,7 @@ class BoxReader(Answers):
     def table(self, rows: PredictionTable, meaning: Meaning, answers: list[Any]) -> "BoxTable":
         found = [each and Detections._make([*(part.numpy() for part in each[:3]), each[3]]) for each in answers]
         if REGION in self._table.columns:
-            tiles: list[Any] = [tile_of(self._table, row) for row in range(len(found))]
-            spans = (slice(own.start, own.stop) for own in rows_by_image(self._table))
-            found = [merged(tiles[own], found[own]) if all(found[own]) else None for own in spans]
+            found = [self._merged(own, found[own.start : own.stop]) for own in rows_by_image(self._table)]
             rows = by_image(rows, self._table)
         images = whole_images(self._table)
         classes = list(dict.fromkeys([*meaning.names, *images.names]))
@@ -70,6 +68,10 @@ class BoxReader(Answers):
             found=found,
             category_ids={name: own for own, name in (meaning.codes or {}).items()},
         )
+
+    def _merged(self, rows: range, found: list[Any]) -> Detections | None:
+        tiles: list[Any] = [tile_of(self._table, row) for row in rows]
+        return merged(tiles, found) if all(found) else None
 
 
 def _stored(found: Detections) -> list[Any]:
@@ -110,7 +112,7 @@ def _columns(found: list[Detections | None], names: list[str]) -> dict[str, pa.A
         "prediction": pa.array(names, pa.string()).take(labels),
     }
     if any(each.masks is not None for each in answered):
-        masks = [mask for each in answered for mask in each.masks or [None] * len(each.scores)]
+        masks = [mask for each in answered for mask in each.masks or pa.nulls(len(each.scores)).to_pylist()]
         values["masks"] = pa.array(masks, _RUN_LENGTHS)
     missing = pa.array([each is None for each in found], pa.bool_())
     return {name: pa.ListArray.from_arrays(offsets, each, mask=missing) for name, each in values.items()}

@@ -42,7 +42,7 @@ class Gatherer(Callback):
         answers: What reads the outputs, if they are not a row of numbers.
         released: The same job's folder of version 1, if there may be one.
         checks: Whether a step is run to check the pieces in `folder`.
-        handover: Where spawned ranks leave all pieces for the process that spawned them.
+        handover: Where spawned ranks leave all pieces, and the model's memory, for the process that spawned them.
         pieces: In the end, those of all ranks.
     """
 
@@ -190,4 +190,5 @@ class Gatherer(Callback):
         self._save(trainer)
         self.pieces = [piece for pieces in gather(self.pieces, self._world) for piece in pieces]
         if self.handover is not None and trainer.local_rank == 0:
-            torch.save(self.pieces, self.handover)
+            memory = trainer.datamodule.checkpoint_memory.of_model()
+            torch.save((self.pieces, memory and memory.as_state()), self.handover)

@@ -1,6 +1,7 @@
 """What a DataModule leaves in a checkpoint, and takes from one."""
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
@@ -111,7 +112,9 @@ class CheckpointMemory:
         for name in {"windows", "tiles"} - keep:
             if getattr(self.dm, name, False) is None:
                 take(name, from_plain(memory.settings.get(name)))
-        for name, (was, now) in memory.changed(preprocessing(self.dm), "test").items():
+        # The second look is for the defaults that follow another setting, as the mean follows `style`.
+        looks = (memory.changed(preprocessing(self.dm), "test").items() for _ in range(2))
+        for name, (was, now) in itertools.chain.from_iterable(looks):
             setting, _, part = name.partition(".")
             if {name, setting} & keep or name == "add_transform":
                 continue

@@ -20,10 +20,10 @@ from datamodules.errors import (
     DataNotFoundError,
     SettingError,
 )
-from datamodules.lightning.memory import BY_SPLIT
+from datamodules.lightning.memory import BY_SPLIT, Memory
 from datamodules.lightning.plain_models import as_module, predicts_itself, quiet_trainer, spawns
 from datamodules.loading.loader import EvaluationLoader
-from datamodules.prediction.answers import by_row
+from datamodules.prediction.answers import Answers, by_row
 from datamodules.prediction.assembly import assemble
 from datamodules.prediction.digests import code_digests, weights_digest
 from datamodules.prediction.gatherer import Gatherer
@@ -74,7 +74,8 @@ def predict(
     split, trainer = split or split_to_predict(dm), trainer or quiet_trainer(model)
     module, outputs = as_module(model, trainer), outputs or ("features" if hasattr(dm, "embed") else None)
     _check_predicting(dm, split, trainer, ckpt_path, progress)
-    answers, own_progress = dm.make_answers(split, outputs, save_to), None
+    make_answers = functools.partial(dm.make_answers, split, outputs, save_to)
+    answers, own_progress = make_answers(), None
     if answers is None and save_to is not None:
         raise SettingError(f"save_to={save_to!r} is for masks. Call `save` on the table that `predict` gives.")
     if answers and progress is None and ckpt_path is None and not dm.read_catalog().is_stream(split):
@@ -88,20 +89,26 @@ def predict(
         if spawns(trainer):
             handover = Path(stack.enter_context(tempfile.TemporaryDirectory()), "pieces.pt")
         gatherer = Gatherer(split, outputs, folder, code, handover)
-        gatherer.answers = answers
         if folder is not None and has_released_pieces(folder.parent) and not dm.read_catalog().is_sharded(split):
             memory = dm.checkpoint_memory.make()
             gatherer.released = folder.with_name(released_job(dm.read_catalog(), memory, module, split, outputs))
         stack.enter_context(dm.checkpoint_memory.serving(None if ckpt_path else model, embeds=outputs == "features"))
         stack.enter_context(_with(dm.planner, gatherer=gatherer))
-        stack.enter_context(_with(dm, predict_dataloader=functools.partial(_gathered_loader, dm, gatherer)))
+        stack.enter_context(
+            _with(dm, predict_dataloader=functools.partial(_gathered_loader, dm, gatherer, make_answers))
+        )
         if not predicts_itself(module):
             stack.enter_context(_with(module, predict_step=forward_step(dm, model)))
         stack.callback(lambda: trainer.callbacks.remove(gatherer))
         trainer.callbacks.append(gatherer)
         for gatherer.checks in (True, False):  # if kept rows prove wrong, a second pass predicts them
             trainer.predict(module, datamodule=dm, return_predictions=False, ckpt_path=ckpt_path)
-            pieces = torch.load(handover, weights_only=True) if handover and handover.exists() else gatherer.pieces
+            pieces, answers = gatherer.pieces, gatherer.answers
+            if handover and handover.exists():
+                pieces, state = torch.load(handover, weights_only=True)
+                if state is not None:  # as the ranks did
+                    dm.checkpoint_memory.follow(Memory.of(state))
+                answers = make_answers()
             if not any(piece.get("refuted") for piece in pieces):
                 break
     if not pieces:
@@ -189,9 +196,13 @@ def make_table(
     return assemble(catalog, split, meaning, [piece | {"further": further, "unread": labels or {}}], dm.extras)
 
 
-def _gathered_loader(dm: "DataModule", gatherer: Gatherer) -> EvaluationLoader:
+def _gathered_loader(
+    dm: "DataModule", gatherer: Gatherer, make_answers: Callable[[], Answers | None]
+) -> EvaluationLoader:
     """One loader for all of a split's named sets, so that `predict_step` needs no `dataloader_idx`."""
-    gatherer.skip_finished(dm.planner.make_whole_feed(gatherer.split), dm)
+    feed = dm.planner.make_whole_feed(gatherer.split)
+    gatherer.answers = make_answers()  # only now, as the model's checkpoint may have given tiles or another style
+    gatherer.skip_finished(feed, dm)
     return dm.evaluation_loader(gatherer.split)
 
 

@@ -231,13 +231,15 @@ def test_detrs_queries_are_read_as_they_are(no_object):
 
     def queries(batch):
         logits, boxes = torch.full((len(batch.valid), 5, 3 + no_object), -9.0), torch.rand(len(batch.valid), 5, 4)
-        logits[..., 3:] = 0
+        logits[..., 3:], masks = 0, torch.full((len(boxes), 5, 96, 128), -0.5)
         for row, target in enumerate(batch.targets):
             own = torch.arange(len(target["boxes"])) + 2
             logits[row, own, target["class_labels"]], boxes[row, own] = 9, target["boxes"]
-        return {"logits": logits, "pred_boxes": boxes}
+            masks[row, own] += target["masks"]
+        return {"logits": logits, "pred_boxes": boxes, "pred_masks": masks}
 
-    assert scored(make(style="detr", image_size=(96, 128)), queries)["mAP"] == 1
+    scores = scored(make(style="detr", image_size=(96, 128), instance_masks=True), queries)
+    assert scores["mAP"] == scores["mask_mAP_75"] == 1
 
 
 @pytest.mark.parametrize(

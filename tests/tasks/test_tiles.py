@@ -1,9 +1,11 @@
 """Tiles, from the files to scores and predictions for whole images. Run as a script, it is one of three ranks."""
 
+import itertools
 import json
 import os
 import shutil
 import warnings
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -22,6 +24,8 @@ import kit
 import painted
 from datamodules.cli.config import build_datamodule, compose_config
 from datamodules.decoding.media import Box
+from datamodules.metrics.detections import Detections
+from datamodules.metrics.merging import merged
 from datamodules.samples.table import from_names
 from datamodules.samples.tiles import FILE_SIZE, cut, tile_of
 from datamodules.storage.stores import LocalFiles
@@ -88,6 +92,10 @@ class Blurred(painted.Segmenter):
         self.seen += 1
         scores = super().forward(inputs)
         return torch.cat([scores[:, :1], torch.nn.functional.avg_pool2d(scores[:, 1:], 7, 1, 3)], 1)
+
+
+class Plain(painted.Detector):
+    first_label = 0
 
 
 def scored(model, dm, trainer=None):
@@ -218,6 +226,25 @@ def test_a_config_and_a_checkpoint_give_the_tiles():
         cases.trainer(max_steps=2).fit(cases.Recorder(), dm, ckpt_path="model.ckpt")
 
 
+@pytest.mark.parametrize("how", ["ckpt_path", "model", pytest.param("spawned", marks=pytest.mark.long)])
+@pytest.mark.filterwarnings("ignore:The state dict in")
+def test_predictions_take_the_tiles_and_style_from_the_models_checkpoint(how):
+    paint("data", SIZES[:2])
+    dm, trainer = detection(d.Tiles(32, 20), style="plain", instance_masks=True), cases.trainer()
+    trainer.validate(model := Plain(), dm, verbose=False)
+    trainer.save_checkpoint("model.ckpt")
+    expected, fresh = (
+        dm.predict(model).to_arrow(),
+        d.DetectionDataModule({"val": "data.json"}, root="data", num_workers=0),
+    )
+    if how == "model":
+        table = fresh.predict(Plain.load_from_checkpoint("model.ckpt"))
+    else:
+        trainer = cases.trainer(**{"strategy": "ddp_fork", "devices": 2} if how == "spawned" else {})
+        table = fresh.predict(model, trainer, ckpt_path="model.ckpt")
+    assert table.to_arrow() == expected and table.scores()["mask_mAP"] == 1
+
+
 # Whole images
 
 
@@ -275,6 +302,58 @@ def test_objects_come_out_once_and_whole(tiles):
         for objects in (json.loads(Path("results.json").read_text()), annotations)
     )
     assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("hop", "left", "right", "expected"),
+    [
+        # The whole box wins over a cut one, which still lends its score. Another class stays apart.
+        (80, [(70, 100, 0.9, 0)], [(80, 110, 0.5, 0), (80, 100, 0.4, 1)], [(70, 110, 0.9, 0), (80, 100, 0.4, 1)]),
+        (80, [(85, 100, 0.9, 0)], [(84, 110, 0.5, 0)], [(84, 110, 0.9, 0)]),
+        # A model may stop short of the edge.
+        (80, [(85, 97, 0.9, 0)], [(84, 130, 0.5, 0)], [(84, 130, 0.9, 0)]),
+        # One tile's boxes are never merged, and the sure ones find each other before a closer but faint one.
+        (80, [(82, 96, 0.9, 0), (83, 97, 0.1, 0)], [(83, 97, 0.8, 0)], [(82, 96, 0.9, 0), (83, 97, 0.1, 0)]),
+        (100, [(60, 100, 0.9, 0)], [(100, 190, 0.1, 0)], [(60, 100, 0.9, 0)]),
+        (100, [(60, 100, 0.9, 0)], [(105, 140, 0.8, 0)], [(60, 100, 0.9, 0), (105, 140, 0.8, 0)]),
+        (100, [], [], []),
+    ],
+)
+def test_which_boxes_of_two_tiles_are_one(hop, left, right, expected):
+    """Each is its left, right, score and label."""
+    table = from_names(LocalFiles(""), ["a"], None).with_columns(**{FILE_SIZE: [(100, 100 + hop)]})
+    table, found = cut(table, d.Tiles(100, hop)), []
+    for rows in (np.array(each, np.float32).reshape(-1, 4) for each in (left, right)):
+        found.append(Detections(np.insert(rows[:, :2], [1, 2], [20, 60], 1), rows[:, 2], rows[:, 3].astype(int)))
+    boxes, scores, labels, _ = merged([tile_of(table, 0), tile_of(table, 1)], found)
+    assert np.column_stack([boxes[:, ::2], scores, labels]) == pytest.approx(np.reshape(expected, (-1, 4)))
+
+
+def test_scoring_holds_the_tiles_of_one_image_and_leaves_out_an_unfinished_one():
+    paint("data")
+    dm, held = detection(d.Tiles(32), batch_size=1), weakref.WeakValueDictionary()
+    metric, counts = dm.metric(), []
+    for step, batch in enumerate(itertools.islice(dm.val_dataloader(), 25)):
+        metric.update(painted.Detector()(batch.inputs), batch)
+        held[step] = batch.originals[0].back
+        counts.append(len(held))
+    assert counts[18] == 19 and counts[24] <= 6 and metric.compute()["mAP"] == 1  # the first image has 20
+
+
+def test_painted_objects_fill_their_boxes_in_augmented_tiles():
+    paint("data")
+    augment = d.Augment(quarter_turns=True, rotate=30, mosaic=0.5, interpolation="bilinear")
+    dm, seen = detection(d.Tiles(48, 40), "train", augment=augment, instance_masks=True), 0
+    for batch in dm.train_dataloader():
+        for paints, target in zip(painted.Detector().shown(batch.inputs), batch.targets):
+            near = torch.max_pool2d(paints.float(), 5, 1, 2) > 0
+            for box, label, mask in zip(target["boxes"], target["labels"] - 1, target["masks"]):
+                left, top, width, height = cv2.boundingRect((mask & near[label]).numpy().astype(np.uint8))
+                assert near[label][mask].all() and box.tolist() == pytest.approx(
+                    [left, top, left + width, top + height], abs=1.5
+                )
+                seen += 1
+    assert seen > 20
 
 
 def test_boxes_go_on_after_an_interruption():
