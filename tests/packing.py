@@ -90,6 +90,33 @@ def write_shard(stem, rows, kinds=("jpg", "cls"), sidecars=()):
         pq.write_table(pa.Table.from_pylist(failed[:1] + facts[::-1] + failed[1:]), f"{stem}.parquet")
 
 
+def write_img2dataset(folder, shards, count, form="tar", failed=()):
+    """Its files, with every fifth download and the `failed` shards lost. It gives the rows that have an image."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    kept = []
+    for shard in range(shards):
+        rows, stem = [], f"{folder}/{shard:05}"
+        for own in records(shard, count)[::-1]:  # in the order in which they arrive
+            lost = shard in failed or int(own["key"]) % 5 == 3
+            row = {"similarity": own["score"], "caption": f"photo {own['key']}", "key": own["key"]}
+            row |= {"url": f"https://example.com/{own['key']}.jpg?size=large", "width": None if lost else 16}
+            row |= {"status": "failed_to_download" if lost else "success", "error_message": "404" if lost else None}
+            rows.append(row | {"jpg": None if lost else own["jpg"]})
+        table = pa.Table.from_pylist(rows)
+        kinds = {"width": pa.int32(), "error_message": pa.string(), "jpg": pa.binary()}
+        table = table.cast(pa.schema([(each.name, kinds.get(each.name, each.type)) for each in table.schema]))
+        pq.write_table(table.drop_columns(["jpg"] * (form == "tar")), f"{stem}.parquet")
+        kept += (good := [row for row in rows if row["jpg"]])
+        Path(f"{stem}_stats.json").write_text(json.dumps({"count": count, "successes": len(good)}, indent=4))
+        members = {}
+        for row in good:
+            facts = json.dumps({name: value for name, value in row.items() if name != "jpg"}, indent=4)
+            parts = {"jpg": row["jpg"], "json": facts.encode(), "txt": row["caption"].encode()}
+            members |= {f"{row['key']}.{ending}": data for ending, data in parts.items()}
+        form == "tar" and write_tar(f"{stem}.tar", members)
+    return kept
+
+
 def write_shards(folder, counts, **options):
     """It gives every key."""
     shards = [records(shard, count) for shard, count in enumerate(counts)]

@@ -63,7 +63,8 @@ class ShardCounts:
         found = []
         for file in files:
             record = records[_location(file)]
-            shard, count = Shard(*file, record["size"], record["version"]), Count._make(map(record.get, Count._fields))
+            shard = Shard(*file, record["size"], record["version"])
+            count = Count(**{name: record[name] for name in Count.__annotations__})
             self._note_sidecar(shard, count.sidecar, count.sidecar_version)
             found.append((shard, count))
         return found

@@ -11,7 +11,6 @@ import math
 import os
 import re
 import shutil
-import sys
 import threading
 import time
 import weakref
@@ -42,7 +41,9 @@ HEAD_START_SECONDS = 2.0
 ROOM_SECONDS = 120.0
 """How long a reader waits for room while no shard is arriving."""
 _FOLDER = re.compile(r"v\d+-shards-[0-9a-f]{16}(-u\d+)?")
-_COPY = re.compile(rf"\.?([0-9a-f]{{32}})-(\d+)\.(shard|cells|\w+\.index)(\.[0-9a-f]{{32}}{re.escape(UNFINISHED)})?")
+_COPY = re.compile(
+    rf"\.?([0-9a-f]{{32}})-(\d+)\.(shard|table|cells|\w+\.index)(\.[0-9a-f]{{32}}{re.escape(UNFINISHED)})?"
+)
 _POLL_SECONDS = 0.01, 0.2
 _TRIES = 8
 
@@ -103,6 +104,7 @@ class ShardFolder:
     def __init__(self, root: Path, data: str, budget_gb: float | None) -> None:
         self._root, self._data, self._budget_gb = root, data, budget_gb
         self._is_slow: dict[str, bool] = {}
+        self._held: set[Shard] = set()
 
     @functools.cached_property
     def path(self) -> Path:
@@ -181,7 +183,8 @@ class ShardFolder:
         with contextlib.ExitStack() as held:
             if self.room_for(shard) and self.key(shard) not in shard_plans.steps_until(self.path):
                 held.callback(self.announce({shard: 0}, 0).close)
-                self.fetch(shard, _limited(progress, shard))
+                held.callback(self._held.discard, shard)
+                self._held.add(shard)
             self.wait(shard)
             yield
 
@@ -239,9 +242,16 @@ class ShardFolder:
         """Write the file once there is room, unless another process does. False if that was not waited for."""
         name, (poll, slowest) = _name(shard, kind), _POLL_SECONDS
         steps: int | None = None
+        room = self.room_for(shard) if kind == "shard" else size
+        head_start = 0 if ahead or shard in self._held else HEAD_START_SECONDS
         waited = idle = 0.0  # counted, as the clock goes on while a job is suspended
         limited = pulse if ahead else _limited(pulse, shard)
-        with self._on_disk(), contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as writing:  # if cleared
+        with (
+            self._on_disk(),
+            contextlib.suppress(FileNotFoundError),  # if the folder is cleared
+            contextlib.ExitStack() as naming,
+            contextlib.ExitStack() as writing,
+        ):
             while True:
                 # A worker that is ahead of training waits for as long as that takes, as through a validation.
                 pulse() if steps else limited()
@@ -253,15 +263,15 @@ class ShardFolder:
                     if name in arriving and ahead:
                         return False
                     steps = shard_plans.steps_until(self.path).get(self.key(shard))
-                    leaves_it = name in arriving or (steps is not None and not ahead and waited < HEAD_START_SECONDS)
-                    if not leaves_it and self._make_room(stored, size, self.key(shard), steps or 0):
+                    leaves_it = name in arriving or (steps is not None and waited < head_start)
+                    if not leaves_it and self._make_room(stored, room, self.key(shard), is_due=not steps):
                         file = writing.enter_context(replacing(self.path / name, buffering=0))
                         _held_open.add(file)
                         break
                 idle = 0 if arriving or ahead or steps else idle + poll
-                if idle > ROOM_SECONDS + HEAD_START_SECONDS or size > self._budget(stored):
+                if idle > ROOM_SECONDS + HEAD_START_SECONDS or room > self._budget(stored):
                     raise StorageError(
-                        f"There is no room for the {gigabytes(size)} of {shard.location} beside the shards that are "
+                        f"There is no room for the {gigabytes(room)} of {shard.location} beside the shards that are "
                         f"being read from {self.path}: {self.describe_budget()}. Raise `cache_gb`, set `cache_dir` to "
                         "a larger disk, or end the other jobs that read this data."
                     )
@@ -269,6 +279,7 @@ class ShardFolder:
                 waited, poll = waited + poll, min(max(waited / 8, poll), slowest)
             writing.enter_context(locks.beating(Path(file.name)))
             fill(functools.partial(self._write, file), limited)
+            naming.enter_context(self._locked(shard))  # or a listing could miss the file under both its names
         return True
 
     def _write(self, file: IO[bytes], start: int, data: Any) -> None:
@@ -278,13 +289,21 @@ class ShardFolder:
             while rest:
                 rest = rest[file.write(rest) :]
 
-    def _make_room(self, stored: list[_Stored], size: int, key: int, steps: int) -> bool:
-        """Evict what no pass needs, the oldest first, and then what is needed last, if later than in `steps`."""
-        lacking = sum(each.size for each in stored) + size - self._budget(stored)
+    def _make_room(self, stored: list[_Stored], size: int, key: int, *, is_due: bool) -> bool:
+        """Evict what no pass needs, the oldest first. For a shard that `is_due`, also what is needed last."""
+        budget = self._budget(stored)
+        # A Parquet file keeps room for its cells. Otherwise such files could fill the folder, and all wait for it.
+        unpacked = {key} | {each.key for each in stored if each.name.endswith(".cells")}
+        stored = [
+            each._replace(size=2 * each.size) if each.name.endswith(".table") and each.key not in unpacked else each
+            for each in stored
+        ]
+        lacking = sum(each.size for each in stored) + size - budget
         if lacking <= 0:
             return True
         until = shard_plans.steps_until(self.path)
-        spare = [each for each in stored if each.whole and each.key != key and until.get(each.key, math.inf) > steps]
+        kept = {key} | {each for each, steps in until.items() if not (is_due and steps)}
+        spare = [each for each in stored if each.whole and each.key not in kept]
         if sum(each.size for each in spare) < lacking:
             return False
         by_shard = defaultdict(list)
@@ -304,7 +323,7 @@ class ShardFolder:
         with self._on_disk(), self._locked(next(iter(firsts))):
             plan = PlanFile(self.path, {self.key(shard): first for shard, first in firsts.items()}, step)
             _held_open.add(plan.file)
-            self._make_room(_stored_in(self.path), 0, 0, sys.maxsize)  # indexes take theirs without asking
+            self._make_room(_stored_in(self.path), 0, 0, is_due=False)  # indexes take theirs without asking
         return plan
 
     @contextlib.contextmanager
@@ -360,7 +379,7 @@ def _digest(shard: Shard) -> str:
 
 
 def _name(shard: Shard, kind: str) -> str:
-    return f"{_digest(shard)}-{shard.size}.{kind}"
+    return f"{_digest(shard)}-{shard.size}.{'table' if kind == 'shard' and _is_parquet(shard) else kind}"
 
 
 def _is_parquet(shard: Shard) -> bool:

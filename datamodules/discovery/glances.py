@@ -1,16 +1,19 @@
 """Under ShardSampler, the first and last of many shards stand for all. Their sources carry the `Group` as "shards"."""
 
+import contextlib
 import functools
 import re
+import tarfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from datamodules.discovery.drafts import Draft, Search
-from datamodules.errors import DataError, some
+from datamodules.errors import DataError, MediaError, some
 from datamodules.samples.manifest import Manifest
 from datamodules.samples.places import File, check_indexable, is_shard
+from datamodules.samples.rules import chosen
 from datamodules.samples.schema import SHARDS, Source, as_list
 from datamodules.samples.shard_reader import DOWNLOADED
 from datamodules.storage import parallel
@@ -19,7 +22,9 @@ from datamodules.storage.archives import Archive
 from datamodules.storage.names import suffix
 from datamodules.storage.opening import open_files
 from datamodules.storage.shards import find_shards
+from datamodules.storage.stores import FileSystem
 from datamodules.tables.parquet import read_parquet
+from datamodules.tables.table import Table
 
 _INDEX_ALL = "Or use a sampler other than ShardSampler, which looks at every shard."
 
@@ -56,19 +61,20 @@ def glance(files: list[File], request: Search, *, by_split: bool) -> list[tuple[
     if not request.sharded or not all(is_shard(name) for _, name in files):
         return [(file, None) for file in files]
 
-    def copy(file: File) -> File:
-        (shard,) = find_shards(file[0], [file[1]])
-        copied = request.copy_of(shard)
-        if shard.files.remote:
-            copied.open(shard.name).close()  # so that both arrive at once
-        return copied, shard.name
+    def first_of(files: list[File]) -> tuple[File, File]:
+        """The first that is not empty, with the node's copy."""
+        for folder, name in files:
+            if not is_empty(*(copy := (request.copy_of(*find_shards(folder, [name])), name))):
+                break
+        return (folder, name), copy
 
     groups, found = defaultdict(list), list[tuple[File, Group | None]]()
     for file in files:
         groups[by_split and request.split_of_file(file[1]), suffix(file[1])].append(file)
     for (_, ending), own in groups.items():
         kept = [file for file in own if not request.excludes(*file)]
-        seen = list(parallel.each(copy, list(dict.fromkeys(kept[:1] + kept[-1:])), "Fetching shards", waits=True))
+        ends = [kept, kept[::-1]][: len(kept)]
+        seen = list(dict(parallel.each(first_of, ends, "Fetching shards", waits=True)).values())
         if ending == "parquet" and seen and not read_parquet(*seen[0]).stores:  # lists of files, and not shards
             found += [(file, None) for file in own]
         else:
@@ -76,12 +82,27 @@ def glance(files: list[File], request: Search, *, by_split: bool) -> list[tuple[
     return found
 
 
+def is_empty(files: FileSystem, name: str) -> bool:
+    """Whether it is what img2dataset writes if all of a shard's downloads fail."""
+    with contextlib.suppress(MediaError, OSError):  # reading it says what is wrong
+        if suffix(name) == "parquet":
+            return _has_downloads(table := read_parquet(files, name)) and not chosen(DOWNLOADED, table).any()
+        return files.read_range(name, 0, tarfile.RECORDSIZE + 1) == bytes(tarfile.RECORDSIZE)
+    return False
+
+
+def _has_downloads(table: Table) -> bool:
+    return bool(table.stores) and {"status", "error_message"} <= table.columns.keys()
+
+
 def standing_for(draft: Draft, group: Group | None, request: Search) -> Draft:
-    """Without what may be true of the shard that was looked at alone: its top folder's name, and no failed download."""
+    """Without img2dataset's failed downloads, and without a top folder's name, which may be one shard's alone."""
+    if draft.source.get("dialect", {}).get("format") == "parquet" and _has_downloads(
+        request.reader.table(draft.source)
+    ):
+        draft = draft.but(rows=draft.source.get("rows", DOWNLOADED))
     if group is None:
         return draft
-    if "table" in draft.source and {"status", "error_message"} <= request.reader.table(draft.source).columns.keys():
-        draft = draft.but(rows=draft.source.get("rows", DOWNLOADED))
     if isinstance(wanted := draft.source.get("files"), str):
         draft = draft.but(files="/".join(p if "*" in p or request.split_in(p) else "*" for p in wanted.split("/")))
     return draft.but(**{SHARDS: group})

@@ -9,7 +9,7 @@ from datamodules.discovery.captions import draft_captions
 from datamodules.discovery.detection import folder as detection
 from datamodules.discovery.drafts import Doubt, Draft, Found, Search, doubt, each, merge, remarking
 from datamodules.discovery.folders import draft_folders, has_classes
-from datamodules.discovery.glances import Group, glance, standing_for
+from datamodules.discovery.glances import Group, glance, is_empty, standing_for
 from datamodules.discovery.label_files import mentions, unlisted, with_label_files
 from datamodules.discovery.layouts.common import draft_layout
 from datamodules.discovery.lists import draft_list
@@ -73,7 +73,12 @@ def draft_files(files: list[File], request: Search) -> tuple[list[str], list[Fou
 
     def draft(looked: tuple[File, Group | None]) -> Found:
         (folder, name), group = looked
-        return each(_draft_file(folder, name, request), lambda own: standing_for(own, group, request))
+        try:
+            return each(_draft_file(folder, name, request), lambda own: standing_for(own, group, request))
+        except DataNotFoundError:
+            if len(files) > 1 and is_empty(folder, name):
+                return {}
+            raise
 
     looked = glance(files, request, by_split=True)
     return [name for (_, name), _ in looked], list(parallel.each(draft, looked, "Indexing files"))

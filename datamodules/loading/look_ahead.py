@@ -62,7 +62,7 @@ class _Span:
     first: int
     last: int
     room: int
-    is_tried: bool = False
+    tries: int = 0
 
 
 class _Unwanted(DataModulesError):
@@ -145,8 +145,9 @@ class LookAhead:
             taken += span.room
             if number >= due and (taken > self._room or number >= due + max(due, _LEAST_AHEAD)):
                 break
-            if span.room and not span.is_tried:
-                span.is_tried = True
+            tries = 1 + (number < due)  # again when it is due, in case it has failed or had to make room
+            if span.room and span.tries < tries:
+                span.tries = tries
                 wanted.append(shard)
         return wanted
 

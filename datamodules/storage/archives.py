@@ -23,6 +23,7 @@ COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".7
 _MEMBER = np.dtype([("offset", "i8"), ("stored", "i8"), ("size", "i8"), ("method", "i2"), ("crc", "u4")])
 _TAR = -1
 _ZIP_HEADER = 30
+_MOST_PADDING = 2**20
 _NOTHING = 0, 0, 0, _TAR, 0
 _PLAIN = re.compile(rb"(?s)(.{100}).{24}([0-7]{11})[\0 ].{12}([0-7]{6})\0 ([05x]).{188}\0.{166}")
 """A tar header's name, size, checksum and kind, where the name has no prefix."""
@@ -86,6 +87,8 @@ class Archive(Inside):
             file.seek(tar.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops silently at a bad header
                 raise tarfile.ReadError("it ends early")
+            if not tar.offset and self._size > _MOST_PADDING:  # as a download that has only reserved its room
+                raise tarfile.ReadError("it begins with zeros")
 
     def _member(self, key: str) -> _Member:
         wanted = hash_keys([os.fsencode(key)])[0]

@@ -44,7 +44,7 @@ def test_a_tar_that_is_cut_or_has_a_damaged_header_is_refused(form):
     pack([(name, tarfile.REGTYPE, 600, 1.5) for name in ("second", "third")], form)
     data = Path("x.tar").read_bytes()
     cuts = [data[:end] for end in range(0, len(data.rstrip(b"\0")) + 512, 256)]
-    for damaged in *cuts, data.replace(b"second", b"secund"):
+    for damaged in *cuts, bytes(2**21), data.replace(b"second", b"secund"):
         Path("x.tar").write_bytes(damaged)
         with pytest.raises(d.DataError, match="damaged"):
             Archive(LocalFiles("."), "x.tar")

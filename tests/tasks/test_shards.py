@@ -8,8 +8,6 @@ from collections import Counter
 from pathlib import Path
 
 import packing
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -32,6 +30,7 @@ KINDS = {
 
 @pytest.fixture
 def server():
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_PROXY="127.0.0.1")
     yield (running := serving.Server())
     running.close()
 
@@ -96,7 +95,8 @@ def test_batches_are_those_of_an_ordinary_index_and_of_a_bucket_and_of_workers(s
         ("bucket/val/{000..007}.tar", {"cache": "raw"}),
     ]:
         dm = module({"val": data}, **settings, **more)
-        assert dm.read_catalog().is_sharded("val") and kit.epoch(batches := list(dm.val_dataloader())) == expected
+        batches = list(dm.val_dataloader())
+        assert dm.read_catalog().is_sharded("val") and kit.epoch(batches) == expected
         scores = torch.cat([batch.extras["score"] for batch in batches])
         assert scores.tolist() == pytest.approx([packing.score_of(key_of(path)) for path in dm.paths("val")])
     assert dm.samples("val").equals(indexed.samples("val")) and dm.class_counts == indexed.class_counts
@@ -173,15 +173,15 @@ def test_classes_come_from_every_shard_or_from_the_user():
         list(module("data", classes=list("wxyz")).train_dataloader())
 
 
-def test_parquet_from_img2dataset_leaves_out_failed_downloads():
-    Path("data").mkdir()
-    for shard in range(4):
-        rows = [row | {"status": "success", "error_message": None} for row in packing.records(shard, 5)]
-        rows[1] |= {"jpg": None, "status": "failed_to_download", "error_message": "404"}
-        pq.write_table(pa.Table.from_pylist(rows), f"data/{shard}.parquet")
-    dm = module("data", target="none", extras=["key"], columns={"path": "jpg"}, on_error="raise")
-    keys = sorted(key for batch in dm.train_dataloader() for key in batch.extras["key"])
-    assert keys == [f"{shard:03}{at:03}" for shard in range(4) for at in (0, 2, 3, 4)]
+@pytest.mark.parametrize("form", ["tar", "parquet"])
+@pytest.mark.parametrize("failed", [(0, 4), (2,)])
+def test_img2datasets_failed_downloads_are_no_samples_under_any_sampler(form, failed, server):
+    rows = packing.write_img2dataset("data", 5, 6, form, failed)
+    for more in {}, {"filters": [("similarity", ">", 0.15)]}, {"sampler": d.ShuffleSampler(drop_last=False)}:
+        dm = module(f"{server.url}/data", d.ImageTextDataModule, extras=["key"], on_error="raise", **more)
+        pairs = [pair for batch in dm.train_dataloader() for pair in zip(batch.extras["key"], batch.labels)]
+        kept = [row for row in rows if "filters" not in more or row["similarity"] > 0.15]
+        assert sorted(pairs) == sorted((row["key"], row["caption"]) for row in kept)
 
 
 def test_whole_shards_are_held_out_and_stay_so_for_a_checkpoint():
