@@ -294,7 +294,7 @@ def _check_shapes(shapes: Any, needed: np.ndarray, images: np.ndarray, drawn: np
             f"{len(bare):,} objects in {found.table.where} have a box but no outline, in {keys(bare)}. Draw them, "
             "name those images in `exclude`, or set instance_masks=False."
         )
-    if len(turned := np.flatnonzero(starting(r"^\{") & drawn[:, 2:].any(1)[images])):
+    if len(turned := np.flatnonzero(starting(r"^\{") & drawn[images, 2:].any(1))):
         raise DataError(
             f"{found.table.where} has run lengths that ignore the EXIF orientation of {keys(turned)}. Remove that "
             "orientation from the images, or name them in `exclude`."

@@ -64,7 +64,7 @@ def _with_filters(
 ) -> tuple[dict[str, list[Source]], dict[tuple[str, str], list[Note]]]:
     """Each source with its set's filter, and each set's note on what that keeps."""
     filters, sets = reader.request.filters, defaultdict(list)
-    found, notes = defaultdict(list), defaultdict[tuple[str, str], list[Note]](list)
+    found, notes = defaultdict[str, list[Source]](list), defaultdict[tuple[str, str], list[Note]](list)
     if not filters:
         return sources, notes
     for split, own in sources.items():

@@ -211,11 +211,12 @@ class Options:
         if not isinstance(self.columns, Mapping | None):
             raise SettingError(f"columns={self.columns!r} must be a mapping, such as {{'label': 'species'}}.")
         for role, value in (self.columns or {}).items():
-            several = role in ("label", "caption") and isinstance(value, Sequence) and len(value)
+            several = role in ("label", "caption", "box") and isinstance(value, Sequence) and len(value)
             several = several and not isinstance(value, str)
             if value is not None and not all(isinstance(name, str | int) for name in (value if several else [value])):  # type: ignore[union-attr]
                 raise SettingError(
-                    f"columns[{role!r}]={value!r} must be a column's name or position. Or, for a label, a list."
+                    f"columns[{role!r}]={value!r} must be a column's name or position. "
+                    "Only a label, caption or box takes a list."
                 )
 
 

@@ -181,6 +181,13 @@ def test_a_column_that_could_be_the_classes_must_be_named():
     assert read(module(columns={"label": "animal"})) == {"train": SCENE}
 
 
+def test_columns_of_unusual_names():
+    photos(".", SCENE)
+    lab.table("boxes.csv", "file,west,north,east,south,class", lab.rows(SCENE))
+    for data in (".", "boxes.csv"):
+        assert read(module(data, columns={"box": ["west", "north", "east", "south"]})) == {"train": SCENE}
+
+
 def test_slips_in_the_spelling_of_a_class():
     def spelt(*names, **settings):
         lab.voc(".", {"p1.jpg": [(2 + at, 2, 20, 20, name) for at, name in enumerate(names)]})

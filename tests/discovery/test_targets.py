@@ -346,7 +346,7 @@ def test_extras_have_one_type_in_all_splits():
         ({"target": "regression"}, "Use one of"),
         ({"target": "class", "label_separator": "|"}, "Drop one"),
         ({"extras": [3]}, "list of names"),
-        ({"columns": {"path": ["a", "b"]}}, "Only 'label' takes a list"),
+        ({"columns": {"path": ["a", "b"]}}, "Only a label, caption or box takes a list"),
     ],
 )
 def test_settings_that_cannot_work(options, message):

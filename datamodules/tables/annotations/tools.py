@@ -91,5 +91,5 @@ def _region(value: dict[str, Any], width: Any, height: Any) -> dict[str, Any]:
     if not degrees:
         return {"label": labels[0], "box": box}
     sides = np.array([width, height] * 4, float)  # it turns in pixels, about its first corner
-    pixels = (box * sides[:4]).tolist()
+    pixels = np.multiply(box, sides[:4]).tolist()
     return {"label": labels[0], "polygons": [np.divide(rotated(pixels, degrees, pixels[:2]), sides).tolist()]}
