@@ -68,19 +68,25 @@ def objects_of(
     if OBJECTS not in table.cells or (own := table.cells[OBJECTS][row].values) is None:
         return None
     if region is not None:
-        own = own.filter(_overlaps(np.asarray(own.field("box").flatten()).reshape(-1, 4), region))
-    box, *plain, shape = own.flatten()
-    place, crowd, difficult, area = (np.array(each) for each in plain)
-    unclipped, (height, width) = np.array(box.flatten()).reshape(-1, 4), table.columns[SIZE][row]
+        own = own.filter(_overlaps(_boxes(own), region))
+    plain = (own.field(name) for name in ("place", "crowd", "difficult", "area"))
+    place, crowd, difficult, area = (each.to_numpy(zero_copy_only=False, writable=True) for each in plain)
+    unclipped, (height, width) = _boxes(own).copy(), table.columns[SIZE][row].tolist()
     return Objects(
-        unclipped.clip(0, [width, height, width, height]),
+        np.minimum(np.maximum(unclipped, 0), (width, height, width, height)),
         table.labels[row][place].astype(np.int64),
         crowd | difficult,
         area,
-        [shape_of(each, table, row) for each in shape.to_pylist()] if shapes else None,
+        [shape_of(each, table, row) for each in own.field("shape").to_pylist()] if shapes else None,
         unclipped,
         difficult & ~crowd,
     )
+
+
+def _boxes(objects: pa.StructArray) -> np.ndarray:
+    """Arrow's `flatten` would take longer than all else in `objects_of`."""
+    boxes = objects.field("box")
+    return boxes.values.to_numpy().reshape(-1, 4)[boxes.offset : boxes.offset + len(boxes)]
 
 
 def _overlaps(boxes: np.ndarray, region: Sequence[int]) -> np.ndarray:
