@@ -16,7 +16,8 @@ import harness
 import loaders
 import peers
 
-SIZE, BATCH, IMAGES, CLASSES = 640, 16, 384, 80
+SIZE, BATCH, IMAGES, CLASSES = 640, 16, 1024, 80
+"""ultralytics keeps eight batches of decoded images, which must be a small part of the data."""
 OBJECTS = 7
 """In the average image, as in COCO."""
 TARGETS = {
