@@ -7,11 +7,14 @@ import numpy as np
 from pycocotools import mask as coco_masks
 from torch import Tensor
 
+from datamodules.errors import SettingError
 from datamodules.fields.objects import OriginalObjects
 from datamodules.settings import Size
 
 RunLengths = dict[str, Any]
 """The `size`, and the `counts` as text."""
+_MOST_PIXELS = 2**29
+"""pycocotools misreads the text of longer runs."""
 
 
 def of_shape(shape: Any, box: np.ndarray, size: Size) -> RunLengths:
@@ -24,6 +27,12 @@ def of_shape(shape: Any, box: np.ndarray, size: Size) -> RunLengths:
 
 def in_file(planes: Tensor, original: OriginalObjects) -> list[RunLengths] | None:
     """From `[N, H, W]` booleans, probabilities or logits at the input's size. None if there is a NaN."""
+    assert original.size is not None
+    if original.size[0] * original.size[1] > _MOST_PIXELS:
+        raise SettingError(
+            f"An image has {original.size[1]:,} x {original.size[0]:,} pixels, but COCO's run lengths hold only "
+            f"{_MOST_PIXELS:,}. Let the model give no `masks` for it, or divide the file."
+        )
     lowest, highest = map(float, planes.aminmax()) if len(planes) else (0, 0)
     if np.isnan(highest):
         return None

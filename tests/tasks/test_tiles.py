@@ -17,6 +17,7 @@ import tifffile
 import torch
 from hypothesis import strategies as st
 from PIL import Image
+from pycocotools import mask as coco_masks
 
 import cases
 import datamodules as d
@@ -24,8 +25,10 @@ import kit
 import painted
 from datamodules.cli.config import build_datamodule, compose_config
 from datamodules.decoding.media import Box
+from datamodules.fields.objects import OriginalObjects
 from datamodules.metrics.detections import Detections
 from datamodules.metrics.merging import merged
+from datamodules.metrics.run_lengths import in_file
 from datamodules.samples.table import from_names
 from datamodules.samples.tiles import FILE_SIZE, cut, tile_of
 from datamodules.storage.stores import LocalFiles
@@ -327,6 +330,16 @@ def test_which_boxes_of_two_tiles_are_one(hop, left, right, expected):
         found.append(Detections(np.insert(rows[:, :2], [1, 2], [20, 60], 1), rows[:, 2], rows[:, 3].astype(int)))
     boxes, scores, labels, _ = merged([tile_of(table, 0), tile_of(table, 1)], found)
     assert np.column_stack([boxes[:, ::2], scores, labels]) == pytest.approx(np.reshape(expected, (-1, 4)))
+
+
+def test_masks_of_huge_images_are_exact_or_refused():
+    def square(at, side):
+        return in_file(torch.ones(1, 8, 8), OriginalObjects(None, (side, side), np.c_[np.eye(2), (at, at)], None))[0]
+
+    corners = coco_masks.merge([square(0, 23_170), square(23_162, 23_170)])
+    assert coco_masks.toBbox(corners).tolist() == [0, 0, 23_170, 23_170] and coco_masks.area(corners) == 128
+    with pytest.raises(d.SettingError, match="23,171 x 23,171 pixels"):
+        square(0, 23_171)
 
 
 def test_scoring_holds_the_tiles_of_one_image_and_leaves_out_an_unfinished_one():
