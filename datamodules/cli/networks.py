@@ -149,7 +149,13 @@ class Levels(nn.Module):
 def create_detector(config: DictConfig, dm: DataModule, num_classes: int, *, masks: bool) -> Any:
     """torchvision's FCOS, or for instance masks its Mask R-CNN, on a timm backbone."""
     levels, count = Levels(create_network(config, dm, features_only=True)), dm.num_channels
-    own = {name: levels.backbone.pretrained_cfg[name] for name in ("mean", "std")}
+    known, stride, size = levels.backbone.pretrained_cfg, levels.strides[-2], dm.make_shape(training=False).size
+    if known.get("fixed_input_size") and any(side % stride for side in size):  # the detector would pad it
+        raise SettingError(
+            f"model.name={config.name!r} takes one input size, and {size[0]} x {size[1]} does not fit its grid. Make "
+            f"datamodule.image_size a multiple of {stride}."
+        )
+    own = {name: known[name] for name in ("mean", "std")}
     scale = {f"image_{name}": each if len(each) == count else [sum(each) / len(each)] for name, each in own.items()}
     if masks:
         anchors = AnchorGenerator([(4 * each,) for each in levels.strides], [(0.5, 1, 2)] * len(levels.strides))
@@ -159,7 +165,7 @@ def create_detector(config: DictConfig, dm: DataModule, num_classes: int, *, mas
         network = FCOS(levels, num_classes, anchor_generator=anchors, **scale)
         nn.init.ones_(network.head.regression_head.bbox_reg.bias)  # from 0, the ReLU after it may never open
     network.transform.resize = _unchanged  # the DataModule chooses the size, perhaps anew for each step
-    network.transform.size_divisible = levels.strides[-2]
+    network.transform.size_divisible = stride
     return network
 
 

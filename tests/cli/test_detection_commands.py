@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import kit
-from datamodules import synthetic
+from datamodules import SettingError, synthetic
 from datamodules.cli.config import build_datamodule, compose_config
 from datamodules.cli.models import build_model
 
@@ -76,6 +76,9 @@ def test_the_built_in_detector_follows_the_data():
     assert built(f"datamodule.data={synthetic.objects('shapes', 2)}", "augment=none")[1].image_size == 640
     masked, dm = built("datamodule.data=shapes", "datamodule.instance_masks=true", "datamodule.image_size=64")
     assert "loss_mask" in masked.network(*next(iter(dm.train_dataloader())))
+
+    with pytest.raises(SettingError, match="a multiple of 16"):
+        built("datamodule.data=shapes", "model.name=test_vit", "datamodule.image_size=100")
 
     edit("shapes/annotations/instances_train.json", crowd)
     trained, new = built("datamodule.data=shapes")[0], built("datamodule.data={predict:shapes/val}")[0]
