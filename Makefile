@@ -63,10 +63,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# FFCV goes in without its dependencies, as its OpenCV would replace ours.
+# FFCV and ultralytics go in without their dependencies, as their OpenCV would replace ours.
 peers: .venv/installed-dev
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
-	$(BIN)/pip install -q --no-deps --no-build-isolation ffcv
+	$(BIN)/pip install -q --no-deps --no-build-isolation ffcv ultralytics
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
