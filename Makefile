@@ -5,7 +5,7 @@ NEWEST_ENV := .venv-$(notdir $(NEWEST))
 QUICK := tests/contract/test_guarantees.py tests/contract/test_formats.py tests/decoding tests/tasks/test_video.py \
 	tests/loading/test_stand_in.py tests/lightning/test_launchers.py
 TOOLS := hypothesis psutil pydicom pytest pytest-timeout pytest-xdist
-UV := $(BIN)/uv --quiet --native-tls
+UV := $(BIN)/uv --quiet --system-certs
 # Tests start many processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -72,7 +72,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 $(BIN)/uv: | $(BIN)/pip
-	$(BIN)/pip install -q uv
+	$(BIN)/pip install -q "uv==0.14.*"
 
 .venv/installed: pyproject.toml $(wildcard datamodules/c/*) | $(BIN)/pip
 	$(BIN)/pip install -q -e .
