@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import os
+import random
 import tarfile
 import tempfile
 from pathlib import Path
@@ -101,7 +102,7 @@ def write_img2dataset(folder, shards, count, form="tar", failed=()):
             row = {"similarity": own["score"], "caption": f"photo {own['key']}", "key": own["key"]}
             row |= {"url": f"https://example.com/{own['key']}.jpg?size=large", "width": None if lost else 16}
             row |= {"status": "failed_to_download" if lost else "success", "error_message": "404" if lost else None}
-            rows.append(row | {"jpg": None if lost else own["jpg"]})
+            rows.append(row | {"jpg": None if lost else own["jpg"] + random.Random(own["key"]).randbytes(4000)})
         table = pa.Table.from_pylist(rows)
         kinds = {"width": pa.int32(), "error_message": pa.string(), "jpg": pa.binary()}
         table = table.cast(pa.schema([(each.name, kinds.get(each.name, each.type)) for each in table.schema]))

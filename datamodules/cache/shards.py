@@ -71,32 +71,41 @@ class _Stored(NamedTuple):
 
     path: Path
     name: str
+    key: int
     size: int
     changed: float
     whole: bool
-
-    @property
-    def key(self) -> int:
-        return int(self.name[:16], 16)
 
     @property
     def is_arriving(self) -> bool:
         return not self.whole and time.time() - self.changed < locks.PATIENCE_SECONDS
 
 
+def _look_at(path: str) -> _Stored | None:
+    if not (name := _COPY.fullmatch(os.path.basename(path))):
+        return None
+    status, whole = os.stat(path), not name[4]
+    size = max(status.st_size, 0 if whole else int(name[2]))
+    return _Stored(Path(path), f"{name[1]}-{name[2]}.{name[3]}", int(name[1][:16], 16), size, status.st_mtime, whole)
+
+
+@functools.lru_cache(2**15)
+def _look_once(path: str, inode: int) -> _Stored | None:
+    """A whole file never changes, and the folder may hold thousands."""
+    return _look_at(path)
+
+
 def _stored_in(folder: Path) -> list[_Stored]:
     """What killed writers have left is removed on the way."""
     found = []
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        for name in filter(None, map(_COPY.fullmatch, os.listdir(folder))):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
             with contextlib.suppress(OSError):
-                status, whole = (path := folder / name[0]).stat(), not name[4]
-                size = max(status.st_size, 0 if whole else int(name[2]))
-                each = _Stored(path, f"{name[1]}-{name[2]}.{name[3]}", size, status.st_mtime, whole)
-                if whole or each.is_arriving or not is_abandoned(path):
+                each = _look_at(entry.path) if entry.name[0] == "." else _look_once(entry.path, entry.inode())
+                if each and (each.whole or each.is_arriving or not is_abandoned(each.path)):
                     found.append(each)
-                else:
-                    path.unlink()
+                elif each:
+                    each.path.unlink()
     return found
 
 
@@ -179,14 +188,18 @@ class ShardFolder:
 
     @contextlib.contextmanager
     def holding(self, shard: Shard) -> Iterator[None]:
-        """It can be read, and is not evicted meanwhile, even if no pass has planned it."""
+        """While it is indexed: it can be read, and is not evicted, even if no pass has planned it."""
         with contextlib.ExitStack() as held:
-            if self.room_for(shard) and self.key(shard) not in shard_plans.steps_until(self.path):
+            with self._on_disk(), self._locked(shard):
+                is_planned = self.key(shard) in shard_plans.steps_until(self.path)
+            if self.room_for(shard) and not is_planned:
                 held.callback(self.announce({shard: 0}, 0).close)
                 held.callback(self._held.discard, shard)
                 self._held.add(shard)
             self.wait(shard)
             yield
+            with self._on_disk(), self._locked(shard):  # an index takes its room without asking
+                self._make_room(_stored_in(self.path), 0, self.key(shard), is_due=False)
 
     def index_path(self, shard: Shard, name: str) -> Path:
         """For what a reader makes of the shard. It is evicted with the shard. `name` has only letters and digits."""
@@ -323,7 +336,6 @@ class ShardFolder:
         with self._on_disk(), self._locked(next(iter(firsts))):
             plan = PlanFile(self.path, {self.key(shard): first for shard, first in firsts.items()}, step)
             _held_open.add(plan.file)
-            self._make_room(_stored_in(self.path), 0, 0, is_due=False)  # indexes take theirs without asking
         return plan
 
     @contextlib.contextmanager

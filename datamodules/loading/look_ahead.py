@@ -22,6 +22,8 @@ from datamodules.storage.shards import Shard
 TRANSFERS = 8
 """At once, on a node."""
 _LEAST_AHEAD = 4
+_FILLED = 0.9
+"""The rest of the room is for the shards' indexes."""
 _SCANNED_A_STEP = 8
 _RECURRENCE = 16
 """A shard is finished if it does not come up in this many rows for each shard that does."""
@@ -82,7 +84,7 @@ class LookAhead:
             room: The bytes for all `ranks` of the node.
         """
         self._folder, self._steps, self._lead = folder, steps, lead
-        self._room, self._most_threads = room / ranks, max(TRANSFERS // ranks, 2)
+        self._room, self._most_threads = _FILLED * room / ranks, max(TRANSFERS // ranks, 2)
         self._step, self._counts, self._rows = 0, deque[int](), 0
         """The number of rows at each step that has been scanned, from this one on, and their sum."""
         self._spans: dict[Shard, _Span] = {}
