@@ -11,7 +11,7 @@ import numpy as np
 from datamodules.samplers.base import Sampler
 from datamodules.samplers.plan import Job, Place, Shape, Step
 from datamodules.samplers.sharding import evaluation_run, evaluation_slice, evaluation_steps, training_slice
-from datamodules.samples.tiles import first_rows
+from datamodules.samples.tiles import REGION, first_rows
 from datamodules.seeds import derive, derive_each
 from datamodules.world import World
 
@@ -112,7 +112,7 @@ class TrainingFeed(ResumableFeed):
         self._mined: np.ndarray | None = None
         self.plan = sampler.make_plan(replace(job, negatives=lambda: self._mined))
         self.length, self.substitutes, self.batch_sizes = len(self.plan), self.plan.rows, self.plan.batch_sizes
-        self.samples = len(job.rows if job.table is None else first_rows(job.table))
+        self.samples = len(first_rows(job.table) if job.table is not None and REGION in job.table.columns else job.rows)
         self.drop_last, self.most_open = self.plan.drop_last, self.plan.most_open
         self.own_size = math.ceil(job.batch_size / (1 if self.plan.replicated else world.devices))
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tracemalloc
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -102,6 +103,21 @@ def test_batches_are_those_of_an_ordinary_index_and_of_a_bucket_and_of_workers(s
     assert dm.samples("val").equals(indexed.samples("val")) and dm.class_counts == indexed.class_counts
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 4))
     assert dm.predict(model).to_arrow().equals(indexed.predict(model).to_arrow())
+
+
+def test_starting_takes_no_memory_for_each_sample():
+    packing.write_shards("data", COUNTS, sidecars=["stats"])
+    for path in Path("data").glob("*_stats.json"):
+        path.write_text(json.dumps({"successes": 10_000_000}))
+    dm = module("data", classes=range(5), global_batch_size=32_000, val_split=0.25)
+    dm.read_catalog()
+    tracemalloc.start()
+    try:
+        assert "60,000,000 images" in dm.summary() and len(dm.train_dataloader()) == 1875
+        dm.load_state_dict(dm.state_dict()), len(dm.val_dataloader())
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_counting_goes_on_after_an_interruption_and_a_new_shard_is_read_alone(monkeypatch):
