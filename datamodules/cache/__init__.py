@@ -43,6 +43,14 @@ A video's index is `indexes/video1-<XXH3-128 of its location and version>.index`
 JSON, with the version, the lengths of four arrays, the time base and the picture's size and turn. The arrays follow as
 int64 differences: the frames' timestamps, the keyframes' timestamps, where those are sought, and the damaged spans.
 
+Under ShardSampler, a folder `v1-shards-<hash of the data's location>` has an `about.json`, the plans of running passes
+(`shard_plans.py`), and files named `<XXH3-128 of a shard's location and version>-<its size>` with these endings:
+
+- `.shard` for a copy of a tar, and `.table` for one of a Parquet file.
+- `.cells` for a Parquet file's images: the file's size (uint64), a line of JSON with the rows and columns, each cell's
+  start and size (int64), and the images.
+- `.<hash of the rules>.index`, with 0 for the size: its samples, as a stored index.
+
 `index_file.py` describes the stored indexes, and `checked.py` the hashes of the JPEGs that are known to be whole.
 
 Windows neither replaces nor deletes a file that is open. Packs are written in place, so jobs share a cache there too. A
