@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections import Counter
@@ -19,6 +20,7 @@ import datamodules as d
 import kit
 import serving
 from datamodules.cache import shards
+from datamodules.cli.main import main
 from datamodules.errors import StorageError
 from datamodules.storage import stores
 
@@ -120,6 +122,16 @@ def test_shards_arrive_ahead_of_need_and_a_resume_fetches_only_those_that_are_le
     assert shards_in(batches[16:21]) <= downloads(server).keys() <= shards_in(batches[16:28])
     assert kit.epoch([first, *rest]) == kit.epoch(batches[16:])
     assert downloads(server) == Counter(shards_in(batches[16:])) and len(downloads(server)) == SHARDS // 2
+
+
+def test_clearing_the_cache_spares_the_shards_of_a_running_pass(server, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["datamodules", "cache", "clear", "datamodule.cache_dir=cache"])
+    next(batches := iter(module(server).train_dataloader()))
+    main()
+    assert stored_bytes()
+    batches.close()
+    main()
+    assert not list(Path("cache").glob("*shards*"))
 
 
 def test_a_slow_disk_is_copied_from_within_the_budget(server, monkeypatch):

@@ -251,3 +251,46 @@ def test_what_cannot_follow_shards_is_refused(server, monkeypatch):
     packing.write_tar("data/019.tar", {"cat/1.jpg": packing.jpeg(0), "dog/2.jpg": packing.jpeg(0)})
     with pytest.raises(d.DataError, match=r"000\.tar and .*019\.tar stand for 20 shards, but are laid out differently"):
         module("data").paths("train")
+
+
+def test_a_position_holds_for_moved_shards_and_not_for_others():
+    keys = packing.write_shards("data", COUNTS, kinds=("jpg", "json"))
+    loader = module("data").train_dataloader()
+    next(batches := iter(loader))
+    state, rest = loader.state_dict(), kit.epoch(batches)
+    shutil.copytree("data", "moved")
+    (resumed := module("moved").train_dataloader()).load_state_dict(state)
+    assert kit.epoch(resumed) == rest
+    packing.write_shard("moved/003", packing.records(3, 6), kinds=("jpg", "json"))
+    for other in module("moved"), module("data", exclude=["003.tar"]), module("data", filters=[("score", ">", 0.05)]):
+        with pytest.raises(d.DataError, match="Cannot resume exactly"):
+            other.train_dataloader().load_state_dict(state)
+    dm = module("data", exclude=["003.tar"], on_changed_data="restart")
+    with warnings.catch_warnings(action="ignore"):
+        dm.train_dataloader().load_state_dict(state)
+    assert sorted(seen(dm)) == truth(key for key in keys if key[:3] != "003")
+
+
+def test_copied_counts_serve_another_node_and_statistics_read_eight_shards(server):
+    packing.write_shards("data", [2] * 12)
+    module(data := f"{server.url}/data").summary()
+    shutil.copytree("cache/indexes", "other/indexes")
+    server.requests.clear()
+    dm = module(data, cache_dir="other")
+    assert len(dm.paths("train")) == 24 and not downloads(server)
+    dm.mean_std()
+    assert len(downloads(server)) == 8
+
+
+def test_what_draws_from_all_rows_is_refused(videos):
+    for shard in range(3):
+        members = {f"images/{shard}.jpg": packing.jpeg(0), f"labels/{shard}.txt": b"0 .5 .5 .2 .2"}
+        packing.write_tar(f"data/{shard}.tar", members)
+    clips = packing.as_shards(videos / "train")
+    for dm in [
+        module("data", d.DetectionDataModule, mosaic=0.5),
+        module("data", d.DetectionDataModule, tiles=d.Tiles(8)),
+        module(clips, d.VideoDataModule, windows=d.Windows(seconds=0.2)),
+    ]:
+        with pytest.raises(d.SettingError, match="ShardSampler"):
+            dm.train_dataloader()
