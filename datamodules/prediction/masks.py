@@ -33,7 +33,7 @@ from datamodules.settings import check_choice
 from datamodules.writing.files import writing
 from datamodules.writing.guard import check_outputs, is_ours
 
-_FIX = "Choose another folder as `save_to`."
+_FIX = "Choose another folder."
 
 
 class MaskWriter(Answers):

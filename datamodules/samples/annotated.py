@@ -60,7 +60,7 @@ def read_annotated(rows: Rows, source: Source, request: Request) -> Annotated:
 def without_objects(samples: Samples) -> Samples:
     """With the cells that labelled images have, so that both kinds can be joined."""
     none = np.zeros(len(samples), np.int64)
-    lists = pa.LargeListViewArray.from_arrays(none, none, pa.array([], CELL.value_type), mask=pa.array(none == 0))
+    lists = pa.LargeListViewArray.from_arrays(none, none, pa.nulls(0, CELL.value_type), mask=pa.array(none == 0))
     cells = {OBJECTS: pa.chunked_array([lists]), OWN_ID: pa.chunked_array([pa.nulls(len(samples))])}
     return replace(samples, cells=samples.cells | cells).with_columns(**{SIZE: np.zeros((len(samples), 2), np.int64)})
 

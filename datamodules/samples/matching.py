@@ -7,7 +7,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -81,15 +81,22 @@ class Finder:
             )
         keys, missing = [os.fsdecode(key) for key in iter_keys(samples.keys)], {}
         root, search, under = self._parts(store.root), len(absent) == len(samples), source.get("under")
-        unwanted = self.request.filters.leave_out(table)
+        unwanted, found = self.request.filters.leave_out(table), {}
         for row in absent.tolist():
             if self.request.excluded & {store.locate(keys[row]), keys[row]}:
                 continue
-            matches = self._find(index, root, keys[row], search=search)
-            if under and search and not matches:
+            found[row] = self._find(index, root, keys[row], search=search)
+            if under and search and not found[row]:
                 matches = self._find(index, root, keys[row].removeprefix(f"{under}/"), search=True)
-                matches = [key for key in matches if key.startswith(f"{under}/")] or matches
-            if len(matches) > 1 and len(matches := self._preferred(matches, store, source)) > 1:
+                found[row] = [key for key in matches if key.startswith(f"{under}/")] or matches
+        rivals = _passed_over(found.values(), set(as_list(source.get("prefer"))))
+        for row, fitting in found.items():
+            if not (matches := [key for key in fitting if posixpath.dirname(key) not in rivals]) and fitting:
+                folder, name = posixpath.split(fitting[0])
+                keys[row] = posixpath.join(rivals[folder], name)  # a namesake never stands in for a missing file
+                if self.request.excludes(store, keys[row]):
+                    continue
+            if len(matches) > 1 and len(matches := self._preferred(matches, store)) > 1:
                 error = AmbiguousPathError(
                     f"{table.where}, row {table.numbers[row]}: {keys[row]!r} could be {some(sorted(matches))} in "
                     f"{store.root}. Set `root` to the folder that the list describes, or write the path in full."
@@ -105,12 +112,10 @@ class Finder:
             raise _missing(missing, int((~unwanted).sum()), table.where, store)
         return replace(samples, keys=pack_keys(keys))
 
-    def _preferred(self, keys: list[str], store: Store, source: Source) -> list[str]:
+    def _preferred(self, keys: list[str], store: Store) -> list[str]:
         """A file goes before a folder of its frames."""
         keys = [key for key in keys if not self.request.excludes(store, key)] or keys[:1]
-        keys = list(filter(self.request.is_media, keys)) or keys
-        folders = set(as_list(source.get("prefer")))
-        return [key for key in keys if not folders.isdisjoint(key.split("/")[:-1])] or keys
+        return list(filter(self.request.is_media, keys)) or keys
 
     def _are_unlisted(self, samples: Samples, rows: np.ndarray, store: Store) -> bool:
         """Whether a web server has files that it does not list. A few stand for all, as each is a request."""
@@ -179,6 +184,15 @@ class Finder:
     def _ending(self, key: str) -> str:
         found = (f".{end}" for end in (suffix(key), "nii.gz") if end and end in self._suffixes)
         return next((end for end in found if key.lower().endswith(end)), "")
+
+
+def _passed_over(found: Iterable[list[str]], preferred: set[str]) -> dict[str, str]:
+    """The folders that hold namesakes of files in `preferred` ones, each with such a preferred folder."""
+    rivals: dict[str, str] = {}
+    for folders in ([posixpath.dirname(key) for key in keys] for keys in found if len(keys) > 1):
+        if own := [folder for folder in folders if not preferred.isdisjoint(folder.split("/"))]:
+            rivals |= {folder: own[0] for folder in folders if folder not in own}
+    return rivals
 
 
 def _missing(missing: dict[int, str], count: int, where: str, store: Store) -> MissingFilesError:

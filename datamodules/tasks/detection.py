@@ -33,6 +33,8 @@ class DetectionDataModule(TiledDataModule):
         box_format: "xyxy", "xywh" or "cxcywh", for a table of boxes that leaves doubt.
         instance_masks: Adds `masks`, `[N, H, W]` bool, to each target.
         mosaic: The probability that a training image is made from parts of four. It sets `Augment`'s.
+        tiles: Makes every tile of every image a sample, with `batch.regions`. Scores and predictions are still for
+            whole images.
         no_flip: An image with one of these classes is never flipped. Nor is one with a class that has "left" or "right"
             in its name, unless `flip_labels` says what that becomes.
         flip_labels: A flip swaps these pairs of classes, given as a mapping. True pairs the names that differ only by

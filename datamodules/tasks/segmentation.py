@@ -31,6 +31,8 @@ class SegmentationDataModule(TiledDataModule):
         ignore_index: The target of unlabelled pixels, and of what is padded or rotated in.
         mask_values: What the masks store, if not class indices: each class's value or colour in class order, or a
             mapping from those to a class index, a class name or None for ignored.
+        tiles: Makes every tile of every image a sample, with `batch.regions`. Scores and predictions are still for
+            whole images.
 
     Example:
         dm = SegmentationDataModule("images/", masks="masks/", image_size=512, val_split=0.1)

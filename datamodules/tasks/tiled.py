@@ -22,12 +22,6 @@ from datamodules.tasks.base import DataModule
 
 @settings
 class TiledDataModule(DataModule):
-    """
-    Args:
-        tiles: Makes every tile of every image a sample, with `batch.regions`. Scores and predictions are still for
-            whole images.
-    """
-
     tiles: Tiles | None = None
 
     def check_settings(self) -> None:

@@ -62,6 +62,16 @@ def test_splits_whose_files_have_the_same_names():
     assert read(module(layout="cvat")) == {"train": TRAIN, "val": val}
 
 
+def test_another_splits_namesake_never_stands_in_for_a_missing_image():
+    for split in ("train", "val"):
+        photos(split, SCENE)
+        put(f"annotations/{split}.json", lab.coco(SCENE))
+    Path("train/p2.jpg").unlink()
+    with pytest.raises(DataError, match=r"1 of the 3 files .* train/p2\.jpg"):
+        read(module())
+    assert read(module(exclude=["train/p2.jpg", "train/p1.jpg"])) == {"train": VAL, "val": SCENE}
+
+
 @pytest.mark.parametrize(
     ("images", "labels", "paths"),
     [

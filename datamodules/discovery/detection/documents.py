@@ -129,7 +129,7 @@ def _images_folder(source: Source, roles: Roles, request: Search, split: str | N
     paths = roles.table.text("path")[:: len(roles.table) // _GLANCED + 1].to_pylist()
     if not store.lists_all:
         return under
-    above, name = posixpath.split(paths[0])
+    above, glanced = posixpath.dirname(paths[0]), set(map(posixpath.basename, paths))
 
     def holds(start: str) -> bool:
         keys = [posixpath.split(posixpath.join(start, path)) for path in paths]
@@ -138,14 +138,15 @@ def _images_folder(source: Source, roles: Roles, request: Search, split: str | N
 
     if holds(under):
         return under
-    folders = [folder for folder, names in request.reader.media(store).items() if name in names]
+    folders = [folder for folder, names in request.reader.media(store).items() if not glanced.isdisjoint(names)]
     starts = [
         folder.removesuffix(above).rstrip("/") for folder in folders if f"/{folder}".endswith(above and f"/{above}")
     ]
-    starts = [start for start in starts if not is_for_companions(start) and holds(start)]
+    starts = [start for start in starts if not is_for_companions(start)]
     top = posixpath.join(posixpath.dirname(under), "")
     starts = [start for start in starts if start.startswith(top)] or starts
     starts = [start for start in starts if split and request.split_of_file(f"{start}/") == split] or starts
+    starts = list(filter(holds, starts))  # only now, or one missing image would let another split's folder win
     return starts[0] if len(starts) == 1 else under
 
 
