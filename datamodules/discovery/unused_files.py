@@ -73,12 +73,12 @@ def other_formats(store: Store, samples: Listing, found: Found, request: Search)
     """Files that the task cannot read are a doubt where they lie as the samples do, and are not twins of those."""
     kinds, listing = defaultdict(list), request.listing(store)
     sources = [draft.source for drafts in found.values() for draft in drafts]
-    frames = any(source.get("frames") for source in sources)
+    used = {ending for source in sources for ending in as_list(source.get("members"))}
+    if any(source.get("frames") for source in sources):
+        used.update(IMAGE_SUFFIXES)
     for folder, names in request.other_files(store).items():
         for name in names:
-            if frames and suffix(name) in IMAGE_SUFFIXES:
-                continue
-            if not request.excludes(store, key := posixpath.join(folder, name)):
+            if suffix(name) not in used and not request.excludes(store, key := posixpath.join(folder, name)):
                 kinds["nii" if name.lower().endswith(".nii.gz") else suffix(name)].append(key)
     if not kinds:
         return []

@@ -33,7 +33,8 @@ class Lanes:
         self._starts = np.append(0, self._counts.cumsum())
         self._bounds = np.append(0, np.cumsum(-((np.argsort(self._turns) - self._starts[-1]) // lanes)))
         # A shard is walked in strides, so that a lane which has only a piece of it gets rows from all over it.
-        self._shifts, self._strides = rng.integers(self._counts), np.ceil(self._counts * _GOLDEN).astype(np.int64)
+        self._shifts = np.asarray(rng.integers(self._counts))
+        self._strides = np.ceil(self._counts * _GOLDEN).astype(np.int64)
         while (misses := np.gcd(self._strides, self._counts) > 1).any():
             self._strides += misses
         self._edges = [self._windows(lane) for lane in range(lanes)]

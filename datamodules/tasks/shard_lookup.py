@@ -27,7 +27,7 @@ def folder_name(places: Iterable[str]) -> str:
     """What the folders of these files, folders and patterns have in common."""
     whole = (redact(place) if is_url(place) else absolute(place) for place in places)
     folders = [re.sub(r"(?is)/[^/]*([*{].*|\.(tar|parquet))$|/$", "", place).split("/") for place in whole]
-    return "/".join(os.path.commonprefix(folders))
+    return "/".join(os.path.commonprefix(folders))  # noqa: RUF071 (it compares lists of names here)
 
 
 def with_few_rows(splits: Splits, listed: list[Listed], request: Request) -> Splits:

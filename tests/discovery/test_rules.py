@@ -115,6 +115,11 @@ def test_members_go_with_the_longest_common_stem():
         sizes(C(shard("s.tar", members | {"d.cls": "1"})))
 
 
+def test_only_members_that_are_not_read_are_told_as_unused():
+    summary = C(shard("s.tar", {"a.jpg": "", "a.cls": "0", "a.txt": "x", "b.jpg": "", "b.cls": "1"})).summary()
+    assert "besides the images, 1 .txt file in" in summary
+
+
 def test_an_archive_is_a_folder():
     for name in ("cat", "dog"):
         shard(f"packed/{name}.tar", {"1.jpg": "", "2.jpg": ""})

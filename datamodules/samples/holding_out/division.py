@@ -109,7 +109,8 @@ def check_divisible(sets: dict[str, Samples], division: Division) -> None:
     }
     if cause := next((cause for cause, holds in causes.items() if holds), None):
         raise SettingError(
-            f"Under ShardSampler, {division} holds out whole shards, but {cause}. Pass data={{'train': ..., 'val': ...}}."
+            f"Under ShardSampler, {division} holds out whole shards, but {cause}. "
+            "Pass data={'train': ..., 'val': ...}."
         )
 
 
