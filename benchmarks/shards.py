@@ -22,6 +22,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import aiohttp  # noqa: F401  (no import is timed, on either side)
+import pandas  # noqa: F401  (pyarrow imports it at its first use)
 import pyarrow as pa
 import pyarrow.parquet
 import s3fs  # noqa: F401

@@ -101,10 +101,9 @@ class Shards:
         return kept[0]
 
     def prepare(self, rows: Sequence[int]) -> None:
-        """Wait for these rows' shards, and index them. Each worker begins with another, so they share the work."""
+        """Wait for these rows' shards, and index them. Workers first take turns along the order of arrival."""
         wanted, worker = self.numbers(rows), get_worker_info()
-        first = len(wanted) * worker.id // worker.num_workers if worker else 0
-        for number in wanted[first:] + wanted[:first]:
+        for number in dict.fromkeys(wanted[worker.id :: worker.num_workers] + wanted if worker else wanted):
             self.table(number)
             if (part := self.parts[number]).tables is not None and part.shard is not None:
                 part.tables.wait(part.shard)

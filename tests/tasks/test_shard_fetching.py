@@ -151,7 +151,7 @@ def test_a_budget_that_cannot_hold_the_open_shards_is_refused_before_any_is_fetc
 
 
 def test_a_worker_waits_for_room_for_as_long_as_training_pauses(server, monkeypatch):
-    monkeypatch.setattr(shards, "ROOM_SECONDS", 0)
+    monkeypatch.setattr(shards, "ROOM_SECONDS", 0.3)
     monkeypatch.setattr(shards, "HEAD_START_SECONDS", 0.2)
     sampler = d.ShardSampler(lanes=1, window=1)
     batches = iter(module(server, room=2.9, sampler=sampler, num_workers=1, prefetch=6).train_dataloader())
