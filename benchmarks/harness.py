@@ -90,20 +90,22 @@ def _ratios(ours, theirs):
     return {"ratio": round(statistics.median(ratios), 2), "range": [round(min(ratios), 2), round(max(ratios), 2)]}
 
 
-def compare(ours, peers, folder, rounds=ROUNDS, earlier=None):
+def compare(ours, peers, folder, rounds=ROUNDS, releases=()):
     """Alternate the loaders after an epoch of each that is not counted. All their files are in `folder`.
 
-    `peers` is one, or a list of which the quickest counts. `earlier` is our loader in an `Earlier` release.
+    `peers` is one, or a list of which the quickest counts. `releases` are today's code and an earlier commit's,
+    each in a process of its own, as a peer's threads and memory would count against whichever shared a process with it.
     """
-    (kinds, workers), trials = first_epoch(ours), []
+    (kinds, _), trials, workers = first_epoch(ours), [], []
     for peer in peers if isinstance(peers, list) else [peers]:
         inputs = iter(peer())
         kinds.add((tuple((first := next(inputs)).shape[1:]), first.dtype))
         trials.append((time_epoch(lambda rest=inputs: rest)[0], peer))
     timers = [functools.partial(time_epoch, each) for each in (ours, min(trials, key=lambda trial: trial[0])[1])]
-    if earlier:
-        earlier_kinds, earlier_workers = earlier.ask("first_epoch")
-        kinds, timers = kinds | earlier_kinds, [*timers, functools.partial(earlier.ask, "time_epoch")]
+    for release in releases:
+        its_kinds, its_workers = release.ask("first_epoch")
+        kinds, workers = kinds | its_kinds, [*workers, its_workers]
+        timers.append(functools.partial(release.ask, "time_epoch"))
     assert len(kinds) == 1, f"The loaders give different outputs: {kinds}"
     times = [[] for _ in timers]
     for _, (own, timer) in itertools.product(range(rounds), zip(times, timers)):
@@ -115,9 +117,8 @@ def compare(ours, peers, folder, rounds=ROUNDS, earlier=None):
         "cpu_ms": [float(f"{each:.3g}") for each in (cpu, peer_cpu)],
         "cap": int(float(f"{1000 / main:.2g}")),
     }
-    if earlier:
-        result["earlier"] = _ratios(times[0], times[2])
-        result["worker_mb"] = [_private_mb(each) for each in (workers, earlier_workers)]
+    if releases:
+        result |= {"earlier": _ratios(*times[2:]), "worker_mb": list(map(_private_mb, workers))}
     return result
 
 

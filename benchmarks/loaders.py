@@ -38,15 +38,20 @@ def check_out(commit, folder):
     return folder
 
 
-class Earlier:
-    """A process with an earlier commit installed, C loops and all. It holds one loader at a time."""
+def installed(commit, folder):
+    """Where that commit now is, C loops and all."""
+    install = "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index", "--target", folder / "site"
+    subprocess.run([sys.executable, "-m", *install, check_out(commit, folder / "source")], check=True)
+    return folder / "site"
 
-    def __init__(self, commit, folder):
-        install = "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index", "--target", folder / "site"
-        subprocess.run([sys.executable, "-m", *install, check_out(commit, folder / "source")], check=True)
-        environment, pipes = os.environ | {"PYTHONPATH": str(folder / "site")}, subprocess.PIPE
+
+class Release:
+    """A process that imports the package from `site`. It holds one loader at a time."""
+
+    def __init__(self, site):
+        environment, pipes = os.environ | {"PYTHONPATH": str(site)}, subprocess.PIPE
         self._process = subprocess.Popen([sys.executable, __file__], env=environment, stdin=pipes, stdout=pipes)
-        assert self.ask("where").startswith(str(folder)), "the earlier commit was not the one that was imported"
+        assert self.ask("where").startswith(str(site)), f"the package was not imported from {site}"
 
     def ask(self, *request):
         pickle.dump(request, self._process.stdin)

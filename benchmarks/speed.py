@@ -87,12 +87,15 @@ def count_operations(data):
             print(f"| {work} | {size} | {' | '.join(map(str, operations.count(dm).values()))} |")
 
 
-def measure(row, data, scratch, earlier, rounds):
+def measure(row, data, scratch, releases, rounds):
     def compare(peer, *arguments, **settings):
-        earlier.ask("open", arguments, settings | {"cache_dir": scratch / "earlier-cache"})
+        for release, cache in zip(releases, ("cache", "earlier-cache")):
+            release.ask("open", arguments, settings | {"cache_dir": scratch / cache})
         own = ours(*arguments, **settings, cache_dir=scratch / "cache")
-        result = harness.compare(own, peer, scratch, rounds, earlier)
-        own.loader.close(), earlier.ask("close")
+        result = harness.compare(own, peer, scratch, rounds, releases)
+        own.loader.close()
+        for release in releases:
+            release.ask("close")
         return result
 
     kind, _, variant = row.partition("_")
@@ -128,14 +131,14 @@ def measure(row, data, scratch, earlier, rounds):
     return result | {"disk_mb": [round(size / 1e6, 1) for size in (harness.disk_bytes(scratch / "cache"), payload)]}
 
 
-def measure_apart(row, data, earlier, rounds):
+def measure_apart(row, data, releases, rounds):
     """In a forked process, so that no row inherits another's memory or threads. None if it fails."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "result.json")
 
         def run():
             os.dup2(2, 1)  # what the peers print stays out of the table
-            file.write_text(json.dumps(measure(row, data, Path(scratch), earlier, rounds)))
+            file.write_text(json.dumps(measure(row, data, Path(scratch), releases, rounds)))
 
         (child := multiprocessing.get_context("fork").Process(target=run)).start()
         child.join()
@@ -207,11 +210,13 @@ def main():
     print(f"| {' | '.join(names)} |\n{'|---' * len(names)}|", flush=True)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(loaders.Earlier(EARLIER, Path(scratch))) as earlier,
+        contextlib.closing(loaders.Release(Path(compiled.__file__).parent.parent)) as today,
+        contextlib.closing(loaders.Release(loaders.installed(EARLIER, Path(scratch)))) as earlier,
     ):
+        releases = today, earlier
         for row in filter(TARGETS.get, arguments.rows):
             rounds = (3 if row in HEADLINES else 2) if arguments.quick else harness.ROUNDS
-            results[row] = measure_apart(row, arguments.data, earlier, rounds)
+            results[row] = measure_apart(row, arguments.data, releases, rounds)
             if results[row]:
                 print(table_row(row, results[row]), flush=True)
     if "operations" in arguments.rows:
