@@ -98,7 +98,7 @@ def test_a_shard_folder_written_by_the_manual_is_read():
     shard = Shard(open_files("memory://data"), "0.parquet", 4, "any")
     name = xxhash.xxh3_128_hexdigest(b"memory://data/0.parquet\0any")
     (folder := Path(f"v1-shards-{xxhash.xxh3_64_hexdigest(b'data')}")).mkdir()
-    (folder / f"{name}-4.shard").write_bytes(b"PAR1")
+    (folder / f"{name}-4.table").write_bytes(b"PAR1")
     header, table = b'{"rows": 2, "columns": ["jpg"]}\n', struct.pack("<4q", -1, -1, 72, 3)
     (folder / f"{name}-4.cells").write_bytes(struct.pack("<Q", 75) + header + table + b"abc")
     files = ShardFolder(Path(), "data", None).files(shard)
