@@ -35,7 +35,8 @@ test-gpu:
 
 test-oldest: .venv-oldest/installed
 	$(call test-wheel,.venv-oldest,$(QUICK) tests/contract/test_answers.py tests/lightning/test_resume.py tests/augment/test_fast_paths.py \
-		tests/lightning/test_agreement.py tests/lightning/test_wraps.py tests/workers/test_processes.py::test_pinning_workers_leave_no_open_files)
+		tests/lightning/test_agreement.py tests/lightning/test_wraps.py tests/workers/test_processes.py::test_pinning_workers_leave_no_open_files \
+		tests/tasks/test_tiles.py)
 
 test-newest: $(NEWEST_ENV)/installed
 	$(call test-wheel,$(NEWEST_ENV),$(QUICK))

@@ -32,4 +32,5 @@ def unsigned_column(column: Any) -> Any:
     text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
     if text and not pc.any(pc.match_substring(column, "://")).as_py():
         return column
-    return pa.array(list(map(unsigned, column.to_pylist())), column.type)
+    cells = list(map(unsigned, given := column.to_pylist()))
+    return column if cells == given else pa.array(cells, column.type)  # pyarrow 18 cannot make every type from cells
