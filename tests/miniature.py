@@ -1,11 +1,10 @@
 """Small datasets in the working directory. Their media are empty files, unless a test needs pixels."""
 
-import io
 import json
-import tarfile
 from pathlib import Path
 
 import numpy as np
+from packing import write_tar
 
 import datamodules as d
 import kit
@@ -37,12 +36,7 @@ def table(header, cells, name="labels.csv", separator=",", files=PHOTOS):
 
 
 def shard(name, members):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(name, "w") as tar:
-        for member, content in members.items():
-            info = tarfile.TarInfo(member)
-            info.size = len(content)
-            tar.addfile(info, io.BytesIO(content.encode()))
+    write_tar(name, {member: content.encode() for member, content in members.items()})
     return name
 
 

@@ -51,7 +51,8 @@ def run(config: DictConfig) -> None:
                 faults[table.path(row)] = str(result)
                 continue
             digests[split][row], loss, count, labels = result
-            seen.update(np.ravel(labels).tolist() if table.names else ())
+            if table.shards is not None and table.names:  # any other table has its own counts
+                seen.update(np.ravel(labels).tolist())
             for kind in Loss(loss):
                 lost[kind][table.path(row)] = None
             if count and count != dm.num_channels:

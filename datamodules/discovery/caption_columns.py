@@ -71,7 +71,7 @@ def _rule(roles: Roles, name: str) -> Rule:
 def with_shared_images(draft: Draft, request: Search) -> Draft:
     """The rows of one file become one sample. Rows that each hold a copy of an image are told by its id."""
     rows = request.reader.rows(draft.source)
-    if "caption" not in draft.source or not len(rows.files):
+    if not len(rows.files):
         return draft
     keys = whole(rows.files.keys)
     if len(keys.unique()) < len(keys) and len(set(Paths(rows.files))) < len(keys):

@@ -1,6 +1,6 @@
 """The captions of a folder or an archive: in a file beside each image, or in tables, with lists for the splits."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 
 from datamodules.discovery.caption_columns import TEXT_MEMBERS, with_caption_column
@@ -8,12 +8,12 @@ from datamodules.discovery.drafts import Draft, Found, Search, merge, remarking
 from datamodules.discovery.folders import draft_folders
 from datamodules.discovery.label_files import description, lists_among, unlisted
 from datamodules.discovery.lists import draft_list
-from datamodules.discovery.members import by_roles
+from datamodules.discovery.members import by_roles, usual_members
 from datamodules.discovery.sidecars import sidecar_columns
 from datamodules.errors import DataError, DataModulesError, StorageError, some
 from datamodules.samples import patterns
 from datamodules.samples.captions import usual_columns
-from datamodules.samples.formats import companions_of, member_table
+from datamodules.samples.formats import member_table
 from datamodules.samples.places import Listing
 from datamodules.samples.table import unused
 from datamodules.storage.names import normal, suffix
@@ -43,11 +43,8 @@ def _is_captioned(draft: Draft) -> bool:
 
 def _by_members(store: Store, samples: Listing, draft: Draft, split: str | None, request: Search) -> Found:
     """A text file goes before a record's field. Records are read only if they have something to add."""
-    keys = sorted(patterns.keys_of(patterns.select(samples, [draft.source.get("files", "**")])))
     members = [key for key in patterns.keys_of(request.other_files(store)) if suffix(key) in (*TEXT_MEMBERS, "json")]
-    owned = companions_of(keys, members)
-    counts = Counter(kind for own in owned.values() for kind in set(map(suffix, own)))
-    usual = [kind for kind in (*TEXT_MEMBERS, "json") if counts[kind] * 2 > len(keys)]
+    keys, owned, usual = usual_members(samples, draft, members, (*TEXT_MEMBERS, "json"))
     endings, given = [kind for kind in usual if kind != "json"][:1], request.columns.get("caption")
     if "json" in usual:
         fields = member_table(store, keys[:_GLANCED], [key for key in members if suffix(key) == "json"], ()).columns

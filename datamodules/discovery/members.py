@@ -22,10 +22,7 @@ def with_members(store: Store, samples: Listing, draft: Draft, request: Search) 
     members = [key for key in patterns.keys_of(request.other_files(store)) if suffix(key) in ("cls", "json")]
     if not members:
         return {}
-    keys = sorted(patterns.keys_of(patterns.select(samples, [draft.source.get("files", "**")])))
-    found = companions_of(keys, members)
-    counts = Counter(kind for own in found.values() for kind in set(map(suffix, own)))
-    endings = [kind for kind in ("cls", "json") if counts[kind] * 2 > len(keys)]
+    keys, found, endings = usual_members(samples, draft, members, ("cls", "json"))
     asked = request.kept or request.columns.get("label")
     if "cls" in endings and not asked:
         endings = ["cls"]
@@ -43,6 +40,16 @@ def with_members(store: Store, samples: Listing, draft: Draft, request: Search) 
         if bare:
             raise DataError(f"{store.root} has no .{endings[0]} label for {some(bare)}. Add them, or `exclude` those.")
     return by_roles(draft, found, request.with_columns(label=label))
+
+
+def usual_members(
+    samples: Listing, draft: Draft, members: list[str], endings: tuple[str, ...]
+) -> tuple[list[str], dict[str, list[str]], list[str]]:
+    """The draft's samples, the members of each, and those of the `endings` that most samples have."""
+    keys = sorted(patterns.keys_of(patterns.select(samples, [draft.source.get("files", "**")])))
+    found = companions_of(keys, members)
+    counts = Counter(kind for own in found.values() for kind in set(map(suffix, own)))
+    return keys, found, [kind for kind in endings if counts[kind] * 2 > len(keys)]
 
 
 def by_roles(draft: Draft, members: dict[str, list[str]], request: Search) -> Found:
